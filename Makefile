@@ -1,0 +1,20 @@
+SHELL := /bin/bash
+TIERS := lint unit datapath controller kind
+
+.PHONY: demo test $(addprefix test-,$(TIERS)) images crds
+
+demo:
+	@e2e/demo
+
+test:
+	@scripts/test.sh $(TIERS)
+
+$(addprefix test-,$(TIERS)): test-%:
+	@scripts/test.sh $*
+
+images:
+	@scripts/build-images.sh
+
+crds:
+	@source scripts/env.sh && cargo build --workspace --all-targets \
+		&& "$$CARGO_TARGET_DIR/debug/examples/crdgen" charts/static-egress/crds

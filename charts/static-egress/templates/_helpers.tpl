@@ -1,0 +1,72 @@
+{{/* Each takes a list: the root context, then a component's name or its values. */}}
+
+{{- define "static-egress.selector" -}}
+app.kubernetes.io/name: static-egress
+app.kubernetes.io/instance: {{ (index . 0).Release.Name }}
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end }}
+
+{{- define "static-egress.clusterMetadata" -}}
+name: static-egress-{{ index . 1 }}
+labels:
+  {{- include "static-egress.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ (index . 0).Chart.AppVersion | quote }}
+{{- end }}
+
+{{- define "static-egress.metadata" -}}
+namespace: {{ (index . 0).Release.Namespace }}
+{{ include "static-egress.clusterMetadata" . }}
+{{- end }}
+
+{{/* A service account, bound to the Role and ClusterRole of the same name. */}}
+{{- define "static-egress.bindings" -}}
+{{- $context := . }}
+{{- range $kind := list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  {{- include (eq $kind "Role" | ternary "static-egress.metadata" "static-egress.clusterMetadata") $context | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: static-egress-{{ index $context 1 }}}
+subjects:
+  - {kind: ServiceAccount, namespace: {{ (index $context 0).Release.Namespace }}, name: static-egress-{{ index $context 1 }}}
+{{- end }}
+{{- end }}
+
+{{- define "static-egress.pod" -}}
+{{- $root := index . 0 }}{{ $values := index . 1 -}}
+priorityClassName: {{ $values.priorityClassName | quote }}
+imagePullSecrets: {{ toJson ($root.Values.common.imagePullSecrets | default list) }}
+nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") ($values.nodeSelector | default dict) | toJson }}
+{{- end }}
+
+{{- define "static-egress.container" -}}
+{{- $root := index . 0 }}{{ $values := index . 1 }}
+{{- $repository := $values.imageRepository | default $root.Values.common.imageRepository | trim | trimSuffix "/" }}
+{{- /* By way of JSON, because a tag that YAML took for a number would print as 2.0261225e+07. */}}
+{{- $tag := $values.imageTag | default $root.Values.common.imageTag | default $root.Chart.AppVersion | toJson | trimAll "\"" | trim -}}
+image: {{ printf "%s:%s" (list $repository $values.imageName | compact | join "/") $tag | quote }}
+imagePullPolicy: {{ $values.imagePullPolicy }}
+resources: {{ toJson $values.resources }}
+terminationMessagePolicy: FallbackToLogsOnError
+env:
+  - {name: MY_POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
+  - {name: MY_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  {{- range $values.extraEnv }}
+  - {{ toJson . }}
+  {{- end }}
+{{- with $values.healthProbeBindPort }}
+livenessProbe: {httpGet: {path: /healthz, port: {{ . }}}, timeoutSeconds: 5, failureThreshold: 6}
+readinessProbe: {httpGet: {path: /readyz, port: {{ . }}}, timeoutSeconds: 5, periodSeconds: 2}
+{{- end }}
+{{- end }}
+
+{{/* These take the root context alone. */}}
+
+{{- define "static-egress.wireguardBackend" -}}
+--wireguard-backend={{ .Values.userspaceWireguard.enabled | ternary "auto" "kernel" }}
+{{- end }}
+
+{{- define "static-egress.wireguardVolume" -}}
+{name: wireguard, hostPath: {path: /var/run/wireguard, type: DirectoryOrCreate}}
+{{- end }}

@@ -1,0 +1,65 @@
+{{- $component := list . "controller" }}
+{{- if .Values.gatewayControllerManager.enabled }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+  {{- with .Values.gatewayControllerManager.workloadIdentityClientId }}
+  annotations:
+    azure.workload.identity/client-id: {{ trim . | quote }}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "static-egress.clusterMetadata" $component | nindent 2 }}
+rules:
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [staticgatewayconfigurations]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [staticgatewayconfigurations/status]
+    verbs: [update]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [gatewaylbconfigurations, gatewayvmconfigurations]
+    verbs: [get, list, watch, create, update, patch, delete]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [gatewaylbconfigurations/status, gatewayvmconfigurations/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list, watch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [static-egress-cluster]
+    verbs: [list, watch, create, patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [gatewaystatuses]
+    verbs: [list, watch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [0a299682.microsoft.com]
+    verbs: [get, update]
+{{- include "static-egress.bindings" $component }}
+{{- end }}

@@ -1,0 +1,99 @@
+{{- $values := .Values.gatewayControllerManager }}
+{{- $component := list . "controller" }}
+{{- $leaderElect := eq (toString $values.leaderElect) "true" }}
+{{- if and (gt (int $values.replicas) 1) (not $leaderElect) }}
+{{- fail "gatewayControllerManager.replicas above 1 needs gatewayControllerManager.leaderElect" }}
+{{- end }}
+{{- if $values.enabled }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+spec:
+  replicas: {{ $values.replicas }}
+  strategy:
+    type: {{ $leaderElect | ternary "RollingUpdate" "Recreate" }}
+  selector:
+    matchLabels:
+      {{- include "static-egress.selector" $component | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "static-egress.selector" $component | nindent 8 }}
+        {{- if $values.workloadIdentityClientId }}
+        azure.workload.identity/use: "true"
+        {{- end }}
+      annotations:
+        {{- /* A new client secret is picked up without a restart. */}}
+        checksum/config: {{ list (omit .Values.config.azureCloudConfig "aadClientSecret") .Values.config.caBundle | toJson | sha256sum }}
+    spec:
+      {{- include "static-egress.pod" (list . $values) | nindent 6 }}
+      serviceAccountName: static-egress-controller
+      tolerations: {{ toJson ($values.tolerations | default list) }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "static-egress.selector" $component | nindent 14 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: controller
+          {{- include "static-egress.container" (list . $values) | nindent 10 }}
+          args:
+            - --leader-elect={{ $leaderElect }}
+            - --health-probe-bind-port={{ $values.healthProbeBindPort }}
+            - --gateway-lb-probe-port={{ .Values.common.gatewayLbProbePort }}
+            - --azure-sync-seconds={{ $values.azureSyncSeconds }}
+            - {{ printf "--claim-policy=%s" (toJson (.Values.claimPolicy | default list)) | quote }}
+            {{- if .Values.config.caBundle }}
+            - --azure-ca-file=/etc/kubernetes/kube-egress-gateway/ca.pem
+            {{- end }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: azure, mountPath: /etc/kubernetes/kube-egress-gateway, readOnly: true}
+      volumes:
+        - name: azure
+          projected:
+            sources:
+              - secret:
+                  name: {{ .Values.config.existingSecret | default "static-egress-controller" }}
+                  items: [{key: azure.json, path: azure.json}]
+              {{- if .Values.config.caBundle }}
+              - configMap: {name: static-egress-controller}
+              {{- end }}
+{{- if not .Values.config.existingSecret }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+data:
+  azure.json: {{ toJson .Values.config.azureCloudConfig | b64enc }}
+{{- else if .Values.config.azureCloudConfig }}
+{{- fail "set only one of config.azureCloudConfig and config.existingSecret" }}
+{{- end }}
+{{- with .Values.config.caBundle }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+data:
+  ca.pem: {{ quote . }}
+{{- end }}
+---
+# The controller fills this in for the pod agents.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "static-egress.metadata" (list . "cluster") | nindent 2 }}
+{{- end }}

@@ -1,0 +1,92 @@
+{{- $values := .Values.gatewayCNIManager }}
+{{- $component := list . "pod-agent" }}
+{{- if $values.enabled }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+spec:
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  selector:
+    matchLabels:
+      {{- include "static-egress.selector" $component | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "static-egress.selector" $component | nindent 8 }}
+    spec:
+      {{- include "static-egress.pod" (list . $values) | nindent 6 }}
+      serviceAccountName: static-egress-pod-agent
+      hostNetwork: true
+      tolerations: {{ toJson ($values.tolerations | default list) }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubeegressgateway.azure.com/mode, operator: NotIn, values: ["true"]}
+                  - {key: kubernetes.azure.com/mode, operator: NotIn, values: [gateway]}
+      containers:
+        - name: pod-agent
+          {{- include "static-egress.container" (list . $values) | nindent 10 }}
+          command: [egress-pod-agent]
+          args:
+            - --health-probe-bind-port={{ $values.healthProbeBindPort }}
+            - {{ printf "--exception-cidrs=%s" (join "," $values.exceptionCidrs) | quote }}
+            - --cni-conf-file={{ $values.cniConfigFileName }}
+            - --tunnel-mtu={{ .Values.tunnel.mtu }}
+            - {{ include "static-egress.wireguardBackend" . }}
+          # It enters pods' network namespaces, and sets a sysctl there.
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
+            - {name: state, mountPath: /var/run/static-egress}
+            - {name: cni-config, mountPath: /etc/cni/net.d}
+            - {name: cni-binaries, mountPath: /opt/cni/bin}
+            {{- if .Values.userspaceWireguard.enabled }}
+            - {name: wireguard, mountPath: /var/run/wireguard}
+            {{- end }}
+      volumes:
+        - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
+        - {name: state, hostPath: {path: /var/run/static-egress, type: DirectoryOrCreate}}
+        - {name: cni-config, hostPath: {path: {{ quote $values.cniConfigDirectory }}, type: DirectoryOrCreate}}
+        - {name: cni-binaries, hostPath: {path: {{ quote $values.cniBinaryDirectory }}, type: DirectoryOrCreate}}
+        {{- if .Values.userspaceWireguard.enabled }}
+        - {{ include "static-egress.wireguardVolume" . }}
+        {{- end }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "static-egress.clusterMetadata" $component | nindent 2 }}
+rules:
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [staticgatewayconfigurations]
+    verbs: [list, watch]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [podendpoints]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [podendpoints/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [static-egress-cluster]
+    verbs: [list, watch]
+{{- include "static-egress.bindings" $component }}
+{{- end }}

@@ -1,0 +1,34 @@
+{{- $values := .Values.userspaceWireguard }}
+{{- $component := list . "userspace-wireguard" }}
+{{- if $values.enabled }}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "static-egress.metadata" $component | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "static-egress.selector" $component | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "static-egress.selector" $component | nindent 8 }}
+    spec:
+      {{- include "static-egress.pod" (list . $values) | nindent 6 }}
+      automountServiceAccountToken: false
+      hostNetwork: true
+      tolerations:
+        - operator: Exists
+      containers:
+        - name: wireguard
+          {{- include "static-egress.container" (list . $values) | nindent 10 }}
+          command: [egress-wireguard]
+          # No liveness probe: a restart ends every tunnel on the node.
+          readinessProbe: {exec: {command: [egress-wireguard, --check]}, timeoutSeconds: 5, periodSeconds: 10}
+          # For /dev/net/tun.
+          securityContext: {privileged: true, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: wireguard, mountPath: /var/run/wireguard}
+      volumes:
+        - {{ include "static-egress.wireguardVolume" . }}
+{{- end }}

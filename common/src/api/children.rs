@@ -1,0 +1,175 @@
+//! The two resources that the controller keeps for each gateway. Azure names come from their UIDs.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{EgressSpec, is_default};
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "egressgateway.kubernetes.azure.com",
+    version = "v1alpha1",
+    kind = "GatewayLBConfiguration",
+    doc = "A gateway's part of the load balancer. Kept by the controller: do not edit or delete it.",
+    namespaced,
+    shortname = "gwlb",
+    status = "GatewayLBConfigurationStatus",
+    derive = "PartialEq",
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"LoadBalancerReady\")].status"}"#,
+    printcolumn = r#"{"name": "Frontend", "type": "string", "jsonPath": ".status.frontendIp"}"#,
+    printcolumn = r#"{"name": "Port", "type": "integer", "jsonPath": ".status.serverPort"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+pub struct GatewayLBConfigurationSpec {
+    #[serde(flatten)]
+    pub egress: EgressSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GatewayLBConfigurationStatus {
+    /// The pool's frontend address.
+    #[serde(skip_serializing_if = "is_default")]
+    pub frontend_ip: String,
+
+    /// The gateway's port on that frontend.
+    #[serde(skip_serializing_if = "is_default")]
+    pub server_port: i32,
+
+    /// The addresses that traffic leaves from.
+    #[serde(skip_serializing_if = "is_default")]
+    pub egress_ip_prefix: String,
+
+    /// LoadBalancerReady.
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "egressgateway.kubernetes.azure.com",
+    version = "v1alpha1",
+    kind = "GatewayVMConfiguration",
+    doc = "A gateway's addresses on the machines of its pool. Kept by the controller: do not edit or delete it.",
+    namespaced,
+    shortname = "gwvm",
+    status = "GatewayVMConfigurationStatus",
+    derive = "PartialEq",
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"MachinesReady\")].status"}"#,
+    printcolumn = r#"{"name": "Addresses", "type": "string", "jsonPath": ".status.egressIpPrefix"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+pub struct GatewayVMConfigurationSpec {
+    #[serde(flatten)]
+    pub egress: EgressSpec,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GatewayVMConfigurationStatus {
+    /// The addresses that traffic leaves from.
+    #[serde(skip_serializing_if = "is_default")]
+    pub egress_ip_prefix: String,
+
+    /// The machines that can carry the gateway's traffic. Each gateway agent looks for itself here.
+    #[serde(rename = "gatewayVMProfiles", skip_serializing_if = "is_default")]
+    pub gateway_vm_profiles: Vec<VmProfile>,
+
+    /// Every machine of the pool, as Azure describes it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub machines: Vec<Machine>,
+
+    /// The pool that has, or is about to have, the gateway's resources.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pool: Option<PoolReference>,
+
+    /// The prefixes that the gateway holds. No other gateway may use them.
+    #[serde(skip_serializing_if = "is_default")]
+    pub claimed_prefix_ids: Vec<String>,
+
+    /// The prefix that was created for the gateway, while it is still the controller's to delete.
+    #[serde(skip_serializing_if = "is_default")]
+    pub managed_prefix_id: String,
+
+    /// The generation of the StaticGatewayConfiguration that this status describes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gateway_generation: Option<i64>,
+
+    /// AzureSynced, Accepted, AddressesReady and MachinesReady.
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct VmProfile {
+    /// The computer name in a scale set, or the NIC's name in a pool of VMs.
+    #[serde(rename = "nodeName", skip_serializing_if = "is_default")]
+    pub node_name: String,
+
+    /// The machine's own address.
+    #[serde(rename = "primaryIP", skip_serializing_if = "is_default")]
+    pub primary_ip: String,
+
+    /// The address that the gateway's traffic is translated to on this machine.
+    #[serde(rename = "secondaryIP", skip_serializing_if = "is_default")]
+    pub secondary_ip: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Machine {
+    /// The node's name, or the machine's if it has not joined the cluster.
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: String,
+
+    /// The availability zone.
+    #[serde(skip_serializing_if = "is_default")]
+    pub zone: String,
+
+    /// The platform fault domain.
+    #[serde(skip_serializing_if = "is_default")]
+    pub fault_domain: Option<i32>,
+
+    /// The VM size.
+    #[serde(skip_serializing_if = "is_default")]
+    pub vm_size: String,
+
+    /// Azure's power state, such as running or deallocated.
+    #[serde(skip_serializing_if = "is_default")]
+    pub power_state: String,
+
+    /// Azure's provisioning state, such as Succeeded, Updating or Failed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub provisioning_state: String,
+
+    /// The machine's own address.
+    #[serde(skip_serializing_if = "is_default")]
+    pub primary_ip: String,
+
+    /// The gateway's private address on this machine.
+    #[serde(skip_serializing_if = "is_default")]
+    pub private_ip: String,
+
+    /// The gateway's public address on this machine.
+    #[serde(skip_serializing_if = "is_default")]
+    pub public_ip: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolReference {
+    /// The name of the pool's frontend and backend pool in the load balancer.
+    #[serde(skip_serializing_if = "is_default")]
+    pub id: String,
+
+    /// The scale set's resource id, if the pool is one.
+    #[serde(skip_serializing_if = "is_default")]
+    pub scale_set_id: String,
+
+    /// The pool's name, if it is a pool of VMs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub name: String,
+}

@@ -1,0 +1,73 @@
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+
+/// Where a gateway runs and where its addresses come from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct EgressSpec {
+    /// The node pool that the gateway runs on. Set this or gatewayVmssProfile.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gateway_nodepool_name: String,
+
+    /// The scale set that the gateway runs on. Set this or gatewayNodepoolName.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gateway_vmss_profile: VmssProfile,
+
+    /// Whether traffic leaves from public addresses. If false, it leaves from private addresses
+    /// in the pool's subnet.
+    #[serde(default = "yes")]
+    pub provision_public_ips: bool,
+
+    /// The resource id of a public IP prefix of your own, which is never deleted. Without it a
+    /// prefix is created for the gateway.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 1024))]
+    pub public_ip_prefix_id: String,
+
+    /// What becomes of a prefix that was created for the gateway, once the gateway is deleted or
+    /// takes its addresses from elsewhere: Delete (the default) or Retain.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub public_ip_prefix_reclaim_policy: ReclaimPolicy,
+}
+
+fn yes() -> bool {
+    true
+}
+
+impl Default for EgressSpec {
+    fn default() -> Self {
+        Self {
+            gateway_nodepool_name: String::new(),
+            gateway_vmss_profile: VmssProfile::default(),
+            provision_public_ips: true,
+            public_ip_prefix_id: String::new(),
+            public_ip_prefix_reclaim_policy: ReclaimPolicy::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VmssProfile {
+    /// The scale set's resource group.
+    #[serde(skip_serializing_if = "is_default")]
+    pub vmss_resource_group: String,
+
+    /// The scale set's name.
+    #[serde(skip_serializing_if = "is_default")]
+    pub vmss_name: String,
+
+    /// The length of the public IP prefix: 31 gives two addresses, 28 sixteen. Each node needs one.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(range(min = 0, max = 31))]
+    pub public_ip_prefix_size: i32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ReclaimPolicy {
+    #[default]
+    Delete,
+    Retain,
+}

@@ -1,0 +1,138 @@
+use k8s_openapi::api::core::v1::ObjectReference;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{EgressSpec, Machine, is_default, validation};
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "egressgateway.kubernetes.azure.com",
+    version = "v1alpha1",
+    kind = "StaticGatewayConfiguration",
+    doc = "A gateway: fixed outbound addresses for the pods that name it.",
+    namespaced,
+    shortname = "sgc",
+    status = "StaticGatewayConfigurationStatus",
+    derive = "PartialEq",
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name": "Addresses", "type": "string", "jsonPath": ".status.egressIpPrefix"}"#,
+    printcolumn = r#"{"name": "Reason", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].reason"}"#,
+    printcolumn = r#"{"name": "Degraded", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Degraded\")].status"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+#[schemars(transform = validation::gateway_spec)]
+pub struct StaticGatewayConfigurationSpec {
+    #[serde(flatten)]
+    pub egress: EgressSpec,
+
+    /// Where a pod's traffic goes unless excludeCidrs says otherwise: through the gateway
+    /// (staticEgressGateway) or out by the pod's own node (azureNetworking).
+    #[serde(default)]
+    pub default_route: DefaultRoute,
+
+    /// Destinations that take the other way than defaultRoute.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(transform = validation::cidr_list)]
+    pub exclude_cidrs: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub enum DefaultRoute {
+    #[default]
+    StaticEgressGateway,
+    AzureNetworking,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct StaticGatewayConfigurationStatus {
+    /// The addresses that traffic leaves from: a public prefix, or private addresses joined by commas.
+    #[serde(skip_serializing_if = "is_default")]
+    pub egress_ip_prefix: String,
+
+    /// How pods reach the gateway.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gateway_server_profile: ServerProfile,
+
+    /// The names of the gateway's resources in Azure. They never change.
+    #[serde(skip_serializing_if = "is_default")]
+    pub azure_names: AzureNames,
+
+    /// The machines of the gateway's pool.
+    #[serde(skip_serializing_if = "is_default")]
+    pub nodes: Vec<GatewayNode>,
+
+    /// The generation of the spec that this status describes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub observed_generation: Option<i64>,
+
+    /// Ready, Degraded, and one condition for each stage of setting the gateway up.
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ServerProfile {
+    /// The load balancer's frontend address.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ip: String,
+
+    /// The gateway's WireGuard port.
+    #[serde(skip_serializing_if = "is_default")]
+    pub port: i32,
+
+    /// The gateway's WireGuard public key.
+    #[serde(skip_serializing_if = "is_default")]
+    pub public_key: String,
+
+    /// The Secret that holds the private key.
+    #[serde(skip_serializing_if = "is_default")]
+    pub private_key_secret_ref: Option<ObjectReference>,
+}
+
+impl ServerProfile {
+    /// The frontend address and port, once the load balancer has both.
+    pub fn endpoint(&self) -> Option<std::net::SocketAddrV4> {
+        let port = u16::try_from(self.port).ok().filter(|port| *port != 0)?;
+        Some(std::net::SocketAddrV4::new(self.ip.parse().ok()?, port))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AzureNames {
+    /// The load balancer's rule and probe.
+    #[serde(skip_serializing_if = "is_default")]
+    pub load_balancer_rule: String,
+
+    /// The ipConfiguration on each machine, and the prefix if one is created.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ip_configuration: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GatewayNode {
+    #[serde(flatten)]
+    pub machine: Machine,
+
+    /// Whether the node carries this gateway's traffic.
+    pub ready: bool,
+
+    /// Why it does or does not, in one word.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reason: String,
+
+    /// What to do about it.
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: String,
+
+    /// The WireGuard implementation on the node: kernel or userspace.
+    #[serde(skip_serializing_if = "is_default")]
+    pub wireguard_backend: String,
+}

@@ -1,0 +1,48 @@
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::is_default;
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "egressgateway.kubernetes.azure.com",
+    version = "v1alpha1",
+    kind = "PodEndpoint",
+    doc = "A pod's end of its tunnel to a gateway. Kept by the pod agent on the pod's node.",
+    namespaced,
+    shortname = "podep",
+    status = "PodEndpointStatus",
+    derive = "PartialEq",
+    printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"}"#,
+    printcolumn = r#"{"name": "Gateway", "type": "string", "jsonPath": ".spec.staticGatewayConfiguration"}"#,
+    printcolumn = r#"{"name": "Address", "type": "string", "jsonPath": ".spec.podIpAddress"}"#,
+    printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodEndpointSpec {
+    /// The gateway, in the pod's namespace.
+    #[serde(skip_serializing_if = "is_default")]
+    pub static_gateway_configuration: String,
+
+    /// The pod's IPv4 address, as a /32.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pod_ip_address: String,
+
+    /// The pod's WireGuard public key.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pod_public_key: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PodEndpointStatus {
+    /// The WireGuard implementation at the pod's end: kernel or userspace.
+    #[serde(skip_serializing_if = "is_default")]
+    pub wireguard_backend: String,
+
+    /// Ready: the tunnel is in place, and the gateway has answered a handshake.
+    #[serde(skip_serializing_if = "is_default")]
+    pub conditions: Vec<Condition>,
+}

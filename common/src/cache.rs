@@ -1,0 +1,171 @@
+//! A watched copy of Kubernetes objects, which one malformed object cannot stop.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Debug};
+use std::pin::pin;
+
+use futures::StreamExt;
+use kube::core::{DeserializeGuard, ObjectMeta};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+/// An object's namespace, empty if it has none, and name.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Key {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Key {
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    pub fn of(metadata: &ObjectMeta) -> Self {
+        Self {
+            namespace: metadata.namespace.clone().unwrap_or_default(),
+            name: metadata.name.clone().unwrap_or_default(),
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+/// All the objects at one moment.
+#[derive(Debug, PartialEq)]
+pub struct Objects<T> {
+    pub valid: BTreeMap<Key, T>,
+    /// Objects that exist but cannot be read, with the reason. They are unknown, not absent:
+    /// whatever was made for them must be left alone.
+    pub malformed: BTreeMap<Key, String>,
+}
+
+impl<T> Default for Objects<T> {
+    fn default() -> Self {
+        Self { valid: BTreeMap::new(), malformed: BTreeMap::new() }
+    }
+}
+
+impl<T: PartialEq> Objects<T> {
+    /// Says whether that changed anything.
+    fn insert(&mut self, key: Key, object: Result<Option<T>, String>) -> bool {
+        match object {
+            Ok(None) => self.remove(&key),
+            Ok(Some(new)) => {
+                let changed = self.valid.get(&key) != Some(&new);
+                self.malformed.remove(&key);
+                self.valid.insert(key, new);
+                changed
+            }
+            Err(error) => {
+                self.valid.remove(&key);
+                self.malformed.insert(key, error.clone()) != Some(error)
+            }
+        }
+    }
+
+    fn remove(&mut self, key: &Key) -> bool {
+        self.valid.remove(key).is_some() | self.malformed.remove(key).is_some()
+    }
+}
+
+/// Only ever shows complete listings. Each clone notices changes on its own.
+pub struct Cache<T>(watch::Receiver<Objects<T>>);
+
+impl<T> Clone for Cache<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
+    /// Starts watching, and returns after the first complete listing.
+    ///
+    /// Only what `project` returns is kept, and only a change in that counts as a change.
+    pub async fn start<K>(
+        api: Api<DeserializeGuard<K>>,
+        config: watcher::Config,
+        project: impl Fn(K) -> Option<T> + Send + 'static,
+    ) -> Self
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        let (sender, mut receiver) = watch::channel(Objects::default());
+        tokio::spawn(follow(api, config, project, sender));
+        wait_for_change(&mut receiver).await;
+        Self(receiver)
+    }
+
+    /// Holds up the watch while it lives, so drop it before any `.await`.
+    pub fn read(&self) -> watch::Ref<'_, Objects<T>> {
+        self.0.borrow()
+    }
+
+    /// Waits until the objects differ from when this last returned.
+    pub async fn changed(&mut self) {
+        wait_for_change(&mut self.0).await;
+    }
+}
+
+async fn wait_for_change<T>(receiver: &mut watch::Receiver<T>) {
+    if receiver.changed().await.is_err() {
+        // The watch ends only when the runtime does.
+        std::future::pending::<()>().await;
+    }
+}
+
+async fn follow<K, T: PartialEq>(
+    api: Api<DeserializeGuard<K>>,
+    config: watcher::Config,
+    project: impl Fn(K) -> Option<T>,
+    sender: watch::Sender<Objects<T>>,
+) where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let kind = K::kind(&());
+    let read = move |mut object: DeserializeGuard<K>| {
+        let key = Key::of(object.meta());
+        object.meta_mut().managed_fields = None;
+        let object = object.0.map(&project).map_err(|invalid| invalid.error);
+        if let Err(error) = &object {
+            tracing::warn!(kind = %K::kind(&()), %key, error, "ignoring a malformed object");
+        }
+        (key, object)
+    };
+    let mut events = pin!(watcher::watcher(api, config).default_backoff());
+    let mut listing = Objects::default();
+    let mut listed_before = false;
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(Event::Init) => listing = Objects::default(),
+            Ok(Event::InitApply(object)) => {
+                let (key, object) = read(object);
+                listing.insert(key, object);
+            }
+            Ok(Event::InitDone) => {
+                sender.send_if_modified(|objects| {
+                    let changed = !listed_before || *objects != listing;
+                    *objects = std::mem::take(&mut listing);
+                    changed
+                });
+                listed_before = true;
+            }
+            Ok(Event::Apply(object)) => {
+                let (key, object) = read(object);
+                sender.send_if_modified(|objects| objects.insert(key, object));
+            }
+            Ok(Event::Delete(object)) => {
+                sender.send_if_modified(|objects| objects.remove(&Key::of(object.meta())));
+            }
+            Err(error) => tracing::warn!(%kind, %error, "watch failed; retrying"),
+        }
+    }
+}

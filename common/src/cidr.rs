@@ -1,0 +1,68 @@
+//! Address ranges, as people write them.
+
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is neither a CIDR nor an IP address")]
+pub struct InvalidCidr(String);
+
+/// Reads a list of ranges. Entries are trimmed, empty ones are skipped, host bits are masked,
+/// and a bare address stands for itself alone.
+pub fn parse_list<S: AsRef<str>>(entries: impl IntoIterator<Item = S>) -> Result<Vec<IpNet>, InvalidCidr> {
+    entries
+        .into_iter()
+        .filter(|entry| !entry.as_ref().trim().is_empty())
+        .map(|entry| parse(entry.as_ref().trim()))
+        .collect()
+}
+
+fn parse(entry: &str) -> Result<IpNet, InvalidCidr> {
+    let invalid = || InvalidCidr(entry.to_owned());
+    // `IpNet`'s own parser accepts leading zeros, which other tools read as octal.
+    let (address, length) = match entry.split_once('/') {
+        Some((address, length)) => (address, Some(length)),
+        None => (entry, None),
+    };
+    let address: IpAddr = address.parse().map_err(|_| invalid())?;
+    let Some(length) = length else {
+        return Ok(address.into());
+    };
+    if !length.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(invalid());
+    }
+    let length = length.parse().map_err(|_| invalid())?;
+    Ok(IpNet::new(address, length).map_err(|_| invalid())?.trunc())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn reads_what_people_write() {
+        let ranges = parse_list([" 10.1.2.3/16 ", "", "192.0.2.7", "  ", "fd00::1/8"]).unwrap();
+        let ranges: Vec<_> = ranges.iter().map(ToString::to_string).collect();
+        assert_eq!(ranges, ["10.1.0.0/16", "192.0.2.7/32", "fd00::/8"]);
+    }
+
+    #[test]
+    fn names_the_bad_entry() {
+        for bad in ["10.0.0.0/33", "10.0.0/8", "010.0.0.0/8", "10.0.0.0/+8", "10.0.0.0/", "a,b"] {
+            let error = parse_list(["10.0.0.0/8", bad]).unwrap_err();
+            assert!(error.to_string().contains(bad), "{error}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn a_range_contains_the_address_it_was_written_with(address: IpAddr, length in 0u8..=32) {
+            let range = parse(&format!("{address}/{length}")).unwrap();
+            prop_assert!(range.contains(&address));
+            prop_assert_eq!(parse(&range.to_string()), Ok(range));
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! What all components share: the custom resources, their names, and process plumbing.
+//! This crate knows neither Azure nor netlink.
+
+pub mod api;
+pub mod cache;
+pub mod cidr;
+pub mod conditions;
+pub mod names;
+pub mod process;

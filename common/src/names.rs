@@ -1,0 +1,32 @@
+//! Names that are part of the product's interface. Most are kube-egress-gateway's, and must stay so.
+
+/// On a pod: the gateway that it leaves by.
+pub const GATEWAY_ANNOTATION: &str = "kubernetes.azure.com/static-gateway-configuration";
+
+/// A node with any one of these labels is a gateway node.
+pub const GATEWAY_NODE_LABELS: [(&str, &str); 2] =
+    [("kubeegressgateway.azure.com/mode", "true"), ("kubernetes.azure.com/mode", "gateway")];
+
+/// In a key Secret: the gateway's WireGuard private key, as base64 text.
+pub const PRIVATE_KEY_ENTRY: &str = "PrivateKey";
+/// In a key Secret: the matching public key.
+pub const PUBLIC_KEY_ENTRY: &str = "PublicKey";
+/// On a key Secret: its gateway's namespace.
+pub const OWNER_NAMESPACE_LABEL: &str = "egressgateway.kubernetes.azure.com/owning-gateway-config-namespace";
+/// On a key Secret: its gateway's name.
+pub const OWNER_NAME_LABEL: &str = "egressgateway.kubernetes.azure.com/owning-gateway-config-name";
+
+/// The ConfigMap in which the controller tells pod agents about the cluster.
+pub const CLUSTER_CONFIG_MAP: &str = "static-egress-cluster";
+/// In that ConfigMap: the cluster's own address ranges, one on each line.
+pub const CLUSTER_RANGES_ENTRY: &str = "ranges";
+
+/// The Secret that holds a gateway's WireGuard keys.
+pub fn key_secret(gateway_uid: &str) -> String {
+    format!("sgw-{gateway_uid}")
+}
+
+/// Where the load balancer asks a gateway node whether it serves a gateway.
+pub fn probe_path(gateway_uid: &str) -> String {
+    format!("/gw/{gateway_uid}")
+}

@@ -1,0 +1,91 @@
+//! What every long-running component does: log, answer health probes, and stop when told to.
+
+use std::net::Ipv4Addr;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Context;
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::get;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::{EnvFilter, fmt};
+
+/// These log requests whole, credentials included, so no `RUST_LOG` may turn them on.
+const TARGETS_THAT_LOG_SECRETS: [&str; 3] =
+    ["azure_core::policies", "azure_core::http::policies", "typespec_client_core::http::policies"];
+
+/// Sets up logging and TLS, runs a component, and logs the error that ends it.
+pub async fn run(component: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let safe = filter_fn(|metadata| {
+        !TARGETS_THAT_LOG_SECRETS.iter().any(|target| metadata.target().starts_with(target))
+    });
+    let json = fmt::layer().json().flatten_event(true);
+    tracing_subscriber::registry()
+        .with(filter)
+        .with(json.with_writer(std::io::stderr).with_filter(safe))
+        .init();
+    install_crypto();
+
+    match component.await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Must come before the first TLS client or server is made.
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but needs no second crypto library")]
+pub fn install_crypto() {
+    // It fails only if it has been done already.
+    let _ = rustls::crypto::ring::default_provider().install_default();
+}
+
+/// Resolves on SIGTERM or SIGINT.
+pub async fn stop_requested() -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+/// Serves `routes` on every IPv4 address, in the background.
+pub async fn serve(port: u16, routes: Router) -> anyhow::Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
+        .await
+        .with_context(|| format!("cannot listen on port {port}"))?;
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    Ok(())
+}
+
+/// Answers `/healthz` from the start, and `/readyz` as it is told to.
+#[derive(Clone, Default)]
+pub struct Health(Arc<AtomicBool>);
+
+impl Health {
+    pub async fn serve(port: u16) -> anyhow::Result<Self> {
+        let health = Self::default();
+        let ready = Arc::clone(&health.0);
+        let readyz = async move || match ready.load(Ordering::Relaxed) {
+            true => (StatusCode::OK, "ok"),
+            false => (StatusCode::SERVICE_UNAVAILABLE, "not ready"),
+        };
+        let routes = Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readyz));
+        serve(port, routes).await?;
+        Ok(health)
+    }
+
+    pub fn set_ready(&self, ready: bool) {
+        self.0.store(ready, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,23 @@
+//! Azure Resource Manager. Documents stay JSON from the reply to the next write, because the SDK's
+//! types drop the fields that they do not know.
+
+mod client;
+mod config;
+mod credential;
+mod error;
+mod id;
+pub(crate) mod json;
+mod operation;
+mod sdk;
+mod transport;
+
+pub use client::{Arm, Tokens};
+pub(crate) use client::{Collection, Write};
+pub use config::{Config, Environment};
+pub(crate) use credential::Credential;
+pub use error::Error;
+pub(crate) use id::Kind;
+pub use id::ResourceId;
+pub(crate) use id::is_name;
+pub(crate) use transport::Https;
+pub use transport::Transport;

@@ -1,0 +1,191 @@
+//! Reading and writing resources.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use http::{HeaderMap, HeaderValue, Method, header};
+use reqwest::Url;
+use serde_json::Value;
+
+use super::{Config, Error, ResourceId, Transport, json, operation, sdk};
+
+/// The longest that Azure documents.
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(1200);
+
+/// Where bearer tokens come from.
+#[async_trait]
+pub trait Tokens: Send + Sync {
+    async fn token(&self) -> Result<String, Error>;
+    /// Called when Azure has refused a token.
+    fn discard(&self);
+    /// Who we are, for messages.
+    fn identity(&self) -> String;
+}
+
+#[derive(Clone)]
+pub struct Arm {
+    pub(crate) config: Arc<Config>,
+    transport: Arc<dyn Transport>,
+    tokens: Arc<dyn Tokens>,
+}
+
+/// Each holds the id of a resource group, or of a scale set where its name says so.
+#[derive(Clone, Debug)]
+pub enum Collection {
+    ScaleSets(ResourceId),
+    ScaleSetInstances(ResourceId),
+    ScaleSetNics(ResourceId),
+    ScaleSetPublicIps(ResourceId),
+    /// The members of a Flexible set.
+    ScaleSetVms(ResourceId),
+    Vms(ResourceId),
+    /// Every VM in the group's subscription, with nothing but its power state.
+    VmStatuses(ResourceId),
+    Nics(ResourceId),
+    PublicIps(ResourceId),
+    Prefixes(ResourceId),
+    LoadBalancers(ResourceId),
+}
+
+/// Always conditional, so that it cannot undo what someone else wrote since we read.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Write {
+    pub id: ResourceId,
+    /// `None` deletes.
+    pub body: Option<Value>,
+    pub(super) condition: Option<(header::HeaderName, String)>,
+}
+
+impl Write {
+    pub fn create(id: ResourceId, body: Value) -> Self {
+        Self { id, body: Some(body), condition: Some((header::IF_NONE_MATCH, "*".to_owned())) }
+    }
+
+    pub fn update(id: ResourceId, read: &Value, body: Value) -> Self {
+        Self { body: Some(body), ..Self::delete(id, read) }
+    }
+
+    pub fn delete(id: ResourceId, read: &Value) -> Self {
+        let condition = read["etag"].as_str().map(|etag| (header::IF_MATCH, etag.to_owned()));
+        Self { id, body: None, condition }
+    }
+}
+
+pub(super) struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub body: Value,
+}
+
+impl Reply {
+    pub fn retry_after(&self) -> Option<Duration> {
+        let seconds = self.headers.get(header::RETRY_AFTER)?.to_str().ok()?.trim().parse().ok()?;
+        Some(Duration::from_secs(seconds).min(MAX_RETRY_AFTER))
+    }
+}
+
+impl Arm {
+    pub fn new(config: Config, transport: Arc<dyn Transport>, tokens: Arc<dyn Tokens>) -> Self {
+        Self { config: Arc::new(config), transport, tokens }
+    }
+
+    pub(crate) async fn get(&self, id: &ResourceId) -> Result<Option<Value>, Error> {
+        match sdk::get(self, id).await {
+            Ok(reply) if json::id_of(&reply.body).is_some() => Ok(Some(reply.body)),
+            Ok(_) => Err(Error::new("InvalidReply", format!("the reply for {id} is not a resource"))),
+            Err(error) if is_absent(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Every page, or an error: a partial listing would make things look absent.
+    pub(crate) async fn list(&self, collection: Collection) -> Result<Vec<Value>, Error> {
+        let mut all = Vec::new();
+        for page in sdk::list(self, &collection).await {
+            match page {
+                Ok(Reply { body: Value::Object(mut body), .. })
+                    if body.get("value").is_some_and(Value::is_array) =>
+                {
+                    if let Some(Value::Array(page)) = body.remove("value") {
+                        all.extend(page);
+                    }
+                }
+                Ok(_) => {
+                    return Err(Error::new("InvalidReply", format!("a page of {collection:?} is not a list")));
+                }
+                Err(error) if error.code == "ResourceGroupNotFound" => return Ok(Vec::new()),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(all)
+    }
+
+    /// Returns when Azure has finished.
+    pub(crate) async fn write(&self, write: &Write) -> Result<(), Error> {
+        match sdk::write(self, write).await {
+            Ok(reply) => operation::follow(self, &write.id, reply).await,
+            Err(error) if write.body.is_none() && is_absent(&error) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) async fn send(
+        &self,
+        method: Method,
+        url: &Url,
+        write: Option<&Write>,
+    ) -> Result<Reply, Error> {
+        // Links to pages and operations come from replies, and the token must not follow them away.
+        if url.origin() != self.config.endpoint.origin() {
+            return Err(Error::new(
+                "InvalidReply",
+                format!("refusing a link to {}", url.origin().ascii_serialization()),
+            ));
+        }
+        let invalid = |error: &dyn std::fmt::Display| Error::new("InvalidRequest", error.to_string());
+        let mut authorization = HeaderValue::try_from(format!("Bearer {}", self.tokens.token().await?))
+            .map_err(|error| invalid(&error))?;
+        authorization.set_sensitive(true);
+        let mut request = http::Request::builder()
+            .method(method)
+            .uri(url.as_str())
+            .header(header::AUTHORIZATION, authorization)
+            .header(header::USER_AGENT, &self.config.user_agent);
+        if let Some((name, value)) = write.and_then(|write| write.condition.as_ref()) {
+            request = request.header(name, value);
+        }
+        let request = match write.and_then(|write| write.body.as_ref()) {
+            Some(body) => {
+                request.header(header::CONTENT_TYPE, "application/json").body(body.to_string().into_bytes())
+            }
+            None => request.body(Vec::new()),
+        };
+        let (parts, body) =
+            self.transport.send(request.map_err(|error| invalid(&error))?).await?.into_parts();
+        let body = serde_json::from_slice(&body).unwrap_or_default();
+        let reply = Reply { status: parts.status.as_u16(), headers: parts.headers, body };
+        if parts.status.is_success() { Ok(reply) } else { Err(self.refusal(&reply)) }
+    }
+
+    fn refusal(&self, reply: &Reply) -> Error {
+        let mut error = Error::from_body(&reply.body, &format!("Http{}", reply.status));
+        error.status = Some(reply.status);
+        error.retry_after = reply.retry_after();
+        match reply.status {
+            401 => self.tokens.discard(),
+            403 => {
+                error.message +=
+                    &format!(" Grant {} a role with that action on that scope.", self.tokens.identity())
+            }
+            _ => {}
+        }
+        error
+    }
+}
+
+/// A proxy's 404, or one for a wrong subscription, says nothing about the resource.
+fn is_absent(error: &Error) -> bool {
+    let codes = ["ResourceNotFound", "ResourceGroupNotFound", "NotFound", "ParentResourceNotFound"];
+    error.status == Some(404) && codes.contains(&error.code.as_str())
+}

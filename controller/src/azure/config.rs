@@ -1,0 +1,261 @@
+//! The Azure configuration file, `azure.json`, as people and cloud providers write it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use reqwest::Url;
+use serde_json::Value;
+
+use super::ResourceId;
+use super::id::is_name;
+
+const DEFAULT_BALANCER: &str = "kubeegressgateway-ilb";
+
+/// Each cloud's names, and its ARM host, login host and token audience.
+const CLOUDS: [(&[&str], [&str; 3]); 3] = [
+    (
+        &["AzurePublicCloud", "AzureCloud"],
+        ["management.azure.com", "login.microsoftonline.com", "management.core.windows.net"],
+    ),
+    (
+        &["AzureChinaCloud"],
+        ["management.chinacloudapi.cn", "login.chinacloudapi.cn", "management.core.chinacloudapi.cn"],
+    ),
+    (
+        &["AzureUSGovernmentCloud", "AzureUSGovernment", "AzureGovernmentCloud"],
+        ["management.usgovcloudapi.net", "login.microsoftonline.us", "management.core.usgovcloudapi.net"],
+    ),
+];
+
+/// The `AZURE_*` variables, which override the file.
+pub type Environment = BTreeMap<String, String>;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub(crate) endpoint: Url,
+    pub(crate) user_agent: String,
+    pub(crate) location: String,
+    /// Holds the pools that are chosen by name, and the prefixes and public IPs that we create.
+    pub(crate) group: ResourceId,
+    pub(crate) balancer: ResourceId,
+    /// Where the load balancer's frontends are.
+    pub(crate) subnet: ResourceId,
+    pub(super) login: Login,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Login {
+    pub authority: Url,
+    pub scope: String,
+    /// Stands in for the metadata service.
+    pub metadata_host: Option<Url>,
+    pub identity: Identity,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Identity {
+    /// With the client id or resource id of a user-assigned one.
+    Managed(Option<String>),
+    Workload {
+        tenant: String,
+        client: String,
+        token_file: PathBuf,
+    },
+    Secret {
+        tenant: String,
+        client: String,
+        secret: String,
+    },
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Managed(None) => write!(f, "the node's system-assigned managed identity"),
+            Self::Managed(Some(id)) => write!(f, "the managed identity {id}"),
+            Self::Workload { client, .. } => write!(f, "the workload identity {client}"),
+            Self::Secret { client, .. } => write!(f, "the service principal {client}"),
+        }
+    }
+}
+
+/// Not derived, so that it leaves the secret out.
+impl fmt::Debug for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl Config {
+    pub(crate) fn read(path: &Path, environment: &Environment) -> anyhow::Result<Self> {
+        let parsed =
+            std::fs::read(path).map_err(Into::into).and_then(|bytes| Self::parse(&bytes, environment));
+        parsed.with_context(|| format!("cannot use the Azure configuration {}", path.display()))
+    }
+
+    pub fn parse(bytes: &[u8], environment: &Environment) -> anyhow::Result<Self> {
+        let fields = Fields::parse(bytes, environment)?;
+        let cloud = fields.get("cloud")?.unwrap_or_else(|| CLOUDS[0].0[0].to_owned());
+        let known =
+            CLOUDS.iter().find(|(names, _)| names.iter().any(|name| name.eq_ignore_ascii_case(&cloud)));
+        let (_, [arm, login, audience]) = known.ok_or_else(|| {
+            let names: Vec<_> = CLOUDS.iter().flat_map(|(names, _)| *names).copied().collect();
+            anyhow!("cloud is {cloud:?}, which is not one of {}", names.join(", "))
+        })?;
+
+        let subscription = fields.name("subscriptionId", None)?;
+        let default_group = fields.name("resourceGroup", None)?;
+        let group = |key| {
+            anyhow::Ok(ResourceId::group_named(&subscription, &fields.name(key, Some(&default_group))?))
+        };
+        // `loadBalancerName` is the cluster's own balancer, and is never read.
+        let balancer = fields.name("gatewayLoadBalancerName", Some(DEFAULT_BALANCER))?;
+        let user_agent = fields
+            .get("userAgent")?
+            .unwrap_or_else(|| format!("static-egress/{}", env!("CARGO_PKG_VERSION")));
+        ensure!(
+            http::HeaderValue::try_from(&user_agent).is_ok(),
+            "userAgent cannot be sent as an HTTP header"
+        );
+        let metadata_host = fields.variable("AZURE_POD_IDENTITY_AUTHORITY_HOST").map(|host| host.parse());
+        Ok(Self {
+            endpoint: https("resourceManagerEndpoint", fields.get("resourceManagerEndpoint")?, arm)?,
+            user_agent,
+            location: fields.name("location", None)?.replace(' ', "").to_lowercase(),
+            group: group("resourceGroup")?,
+            balancer: group("loadBalancerResourceGroup")?
+                .resource("Microsoft.Network/loadBalancers", &balancer),
+            subnet: group("vnetResourceGroup")?
+                .resource("Microsoft.Network/virtualNetworks", &fields.name("vnetName", None)?)
+                .child("subnets", &fields.name("subnetName", None)?),
+            login: Login {
+                authority: https("AZURE_AUTHORITY_HOST", fields.variable("AZURE_AUTHORITY_HOST"), login)?,
+                scope: format!("https://{audience}/.default"),
+                metadata_host: metadata_host
+                    .transpose()
+                    .context("AZURE_POD_IDENTITY_AUTHORITY_HOST is not a URL")?,
+                identity: fields.identity()?,
+            },
+        })
+    }
+}
+
+fn https(key: &str, given: Option<String>, default_host: &str) -> anyhow::Result<Url> {
+    let text = given.unwrap_or_else(|| format!("https://{default_host}"));
+    let url = text.parse::<Url>().ok().filter(|url| url.scheme() == "https");
+    url.with_context(|| format!("{key} must be an https URL, not {text:?}"))
+}
+
+/// The file's top-level entries, in its own spelling.
+struct Fields<'a> {
+    entries: serde_json::Map<String, Value>,
+    environment: &'a Environment,
+}
+
+impl<'a> Fields<'a> {
+    fn parse(bytes: &[u8], environment: &'a Environment) -> anyhow::Result<Self> {
+        // PowerShell's `>` writes UTF-16.
+        let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
+        ensure!(!damaged, "it is not UTF-8 or UTF-16 text");
+        // Only the position is reported: both parsers quote the input, which may be the secret.
+        let document =
+            serde_json::from_str(&text).or_else(|_| serde_saphyr::from_str(&text)).map_err(|error| {
+                let place = error
+                    .location()
+                    .map(|place| format!(" (line {}, column {})", place.line(), place.column()));
+                anyhow!("it is neither JSON nor YAML{}", place.unwrap_or_default())
+            })?;
+        let Value::Object(entries) = document else {
+            bail!("it must be a JSON or YAML object");
+        };
+        Ok(Self { entries, environment })
+    }
+
+    /// Keys ignore case, values are trimmed, and an empty value is no value.
+    fn get(&self, key: &str) -> anyhow::Result<Option<String>> {
+        let mut found: Option<String> = None;
+        for (_, value) in
+            self.entries.iter().filter(|(spelling, _)| spelling.trim().eq_ignore_ascii_case(key))
+        {
+            let text = match value {
+                Value::Null => continue,
+                Value::String(text) => text.trim().to_owned(),
+                Value::Bool(_) | Value::Number(_) => value.to_string(),
+                Value::Array(_) | Value::Object(_) => bail!("{key} must be a single value"),
+            };
+            if !text.is_empty() {
+                ensure!(
+                    found.is_none_or(|other| other == text),
+                    "{key} is given twice, with different values"
+                );
+                found = Some(text);
+            }
+        }
+        Ok(found)
+    }
+
+    fn name(&self, key: &str, default: Option<&str>) -> anyhow::Result<String> {
+        let name =
+            self.get(key)?.or(default.map(str::to_owned)).with_context(|| format!("{key} is missing"))?;
+        ensure!(is_name(&name), "{key} must be a plain name, not {name:?}");
+        Ok(name)
+    }
+
+    fn flag(&self, key: &str) -> anyhow::Result<bool> {
+        match self.get(key)?.map(|text| text.to_lowercase()).as_deref() {
+            None | Some("false") => Ok(false),
+            Some("true") => Ok(true),
+            Some(other) => bail!("{key} must be true or false, not {other:?}"),
+        }
+    }
+
+    fn variable(&self, name: &str) -> Option<String> {
+        self.environment.get(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    }
+
+    fn overridden(&self, key: &str, variable: &str) -> anyhow::Result<Option<String>> {
+        Ok(self.variable(variable).or(self.get(key)?))
+    }
+
+    fn identity(&self) -> anyhow::Result<Identity> {
+        let client = self.overridden("aadClientId", "AZURE_CLIENT_ID")?;
+        let secret = self.overridden("aadClientSecret", "AZURE_CLIENT_SECRET")?;
+        let token_file = self.overridden("aadFederatedTokenFile", "AZURE_FEDERATED_TOKEN_FILE")?;
+        let tenant = || self.overridden("tenantId", "AZURE_TENANT_ID")?.context("tenantId is missing");
+        // AKS writes `msi` into both fields to mean a managed identity.
+        let is_msi =
+            |value: &Option<String>| value.as_ref().is_some_and(|value| value.eq_ignore_ascii_case("msi"));
+
+        // The workload identity webhook sets the variable, and nothing else does.
+        if self.flag("useFederatedWorkloadIdentityExtension")?
+            || self.variable("AZURE_FEDERATED_TOKEN_FILE").is_some()
+        {
+            return Ok(Identity::Workload {
+                token_file: token_file
+                    .context("workload identity needs AZURE_FEDERATED_TOKEN_FILE or aadFederatedTokenFile: is the workload identity webhook installed?")?
+                    .into(),
+                tenant: tenant()?,
+                client: client.context("workload identity needs aadClientId")?,
+            });
+        }
+        if self.flag("useManagedIdentityExtension")? || (is_msi(&client) && is_msi(&secret)) {
+            return Ok(Identity::Managed(self.overridden("userAssignedIdentityID", "AZURE_CLIENT_ID")?));
+        }
+        match (client, secret) {
+            (Some(client), Some(secret)) => Ok(Identity::Secret { tenant: tenant()?, client, secret }),
+            _ if self.get("aadClientCertPath")?.is_some() => {
+                bail!(
+                    "aadClientCertPath is not supported: use workload identity, a managed identity or a client secret"
+                )
+            }
+            _ => bail!(
+                "it names no identity: set useFederatedWorkloadIdentityExtension, useManagedIdentityExtension, or aadClientId with aadClientSecret"
+            ),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

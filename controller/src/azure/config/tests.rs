@@ -1,0 +1,108 @@
+use serde_json::json;
+
+use super::*;
+
+fn clean() -> Value {
+    json!({
+        "cloud": "AzurePublicCloud", "location": "eastus2", "subscriptionId": "sub", "resourceGroup": "nodes",
+        "vnetName": "vnet", "subnetName": "subnet", "tenantId": "tenant", "aadClientId": "client", "aadClientSecret": "hunter2",
+    })
+}
+
+fn parse(text: impl AsRef<[u8]>) -> anyhow::Result<Config> {
+    Config::parse(text.as_ref(), &Environment::new())
+}
+
+fn with(changes: Value) -> anyhow::Result<Config> {
+    let mut file = clean();
+    file.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    parse(file.to_string())
+}
+
+#[test]
+fn ordinary_variants_read_as_the_clean_file() {
+    let entries = clean().as_object().unwrap().clone();
+    let pretty = serde_json::to_string_pretty(&entries).unwrap();
+    let rewritten = |edit: fn(&str, &str) -> String| {
+        entries.iter().map(|(key, value)| edit(key, value.as_str().unwrap())).collect::<String>().into_bytes()
+    };
+    let variants = [
+        rewritten(|key, value| format!("{key}: {value}\r\n")),
+        rewritten(|key, value| format!("{}: ' {value} ' # note\n", key.to_uppercase())),
+        format!("\u{feff}{}", pretty.replace('\n', "\r\n").replace("  ", "\t")).into_bytes(),
+        format!("\u{feff}{pretty}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+    ];
+    let expected = with(json!({})).unwrap();
+    for variant in variants {
+        assert_eq!(parse(&variant).unwrap(), expected, "{}", String::from_utf8_lossy(&variant));
+    }
+    let noise = json!({
+        "vnetResourceGroup": "", "gatewayLoadBalancerName": " ", "userAgent": null, "useManagedIdentityExtension": "False",
+        "subscriptionID": "", "tags": {"a": 1}, "cloudProviderBackoffRetries": 6, "location": "East US 2",
+        "loadBalancerName": "kubernetes",
+    });
+    assert_eq!(with(noise).unwrap(), expected);
+    assert_eq!(expected.balancer.name(), "kubeegressgateway-ilb");
+}
+
+#[test]
+fn each_cloud_has_its_own_hosts() {
+    for (cloud, arm, login, audience) in [
+        ("azurecloud", "management.azure.com", "login.microsoftonline.com", "management.core.windows.net"),
+        (
+            "AzureChinaCloud",
+            "management.chinacloudapi.cn",
+            "login.chinacloudapi.cn",
+            "management.core.chinacloudapi.cn",
+        ),
+        (
+            "AzureGovernmentCloud",
+            "management.usgovcloudapi.net",
+            "login.microsoftonline.us",
+            "management.core.usgovcloudapi.net",
+        ),
+    ] {
+        let config = with(json!({"cloud": cloud})).unwrap();
+        assert_eq!((config.endpoint.host_str(), config.login.authority.host_str()), (Some(arm), Some(login)));
+        assert_eq!(config.login.scope, format!("https://{audience}/.default"));
+    }
+}
+
+#[test]
+fn msi_in_both_fields_means_a_managed_identity() {
+    let config =
+        with(json!({"aadClientId": "msi", "aadClientSecret": "msi", "userAssignedIdentityID": "abc"}));
+    assert_eq!(config.unwrap().login.identity, Identity::Managed(Some("abc".to_owned())));
+}
+
+#[test]
+fn the_webhooks_variables_choose_workload_identity() {
+    let variables = [("AZURE_FEDERATED_TOKEN_FILE", "/token"), ("AZURE_CLIENT_ID", "other")];
+    let environment = variables.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+    let config = Config::parse(clean().to_string().as_bytes(), &environment).unwrap();
+    let expected =
+        Identity::Workload { tenant: "tenant".into(), client: "other".into(), token_file: "/token".into() };
+    assert_eq!(config.login.identity, expected);
+}
+
+#[test]
+fn refusals_name_the_cause_and_never_the_secret() {
+    for (result, cause) in [
+        (with(json!({"cloud": "Mars"})), "AzurePublicCloud, AzureCloud, AzureChinaCloud"),
+        (with(json!({"subnetName": ""})), "subnetName is missing"),
+        (with(json!({"vnetName": "a/b"})), "vnetName must be a plain name"),
+        (with(json!({"SubscriptionID": "other"})), "subscriptionId is given twice"),
+        (with(json!({"aadClientSecret": ""})), "names no identity"),
+        (
+            with(json!({"resourceManagerEndpoint": "http://arm"})),
+            "resourceManagerEndpoint must be an https URL",
+        ),
+        (with(json!({"useManagedIdentityExtension": "perhaps"})), "must be true or false"),
+        (parse("{\n\"aadClientSecret\": \"hunter2\" \"x\"}"), "line 2"),
+        (parse(""), "must be a JSON or YAML object"),
+    ] {
+        let message = format!("{:?}", result.unwrap_err());
+        assert!(message.contains(cause) && !message.contains("hunter2"), "{message}");
+    }
+    assert!(!format!("{:?}", with(json!({})).unwrap()).contains("hunter2"));
+}

@@ -1,0 +1,62 @@
+//! Why a call to Azure failed.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::json::{items, text};
+
+const MAX_MESSAGE_CHARACTERS: usize = 900;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("{code}: {message}")]
+pub struct Error {
+    /// `None` if no reply came, or the failure was reported by an operation.
+    pub(crate) status: Option<u16>,
+    pub(crate) code: String,
+    pub(crate) message: String,
+    pub(crate) retry_after: Option<Duration>,
+}
+
+impl Error {
+    pub fn new(code: &str, message: impl AsRef<str>) -> Self {
+        Self {
+            status: None,
+            code: code.to_owned(),
+            message: message.as_ref().chars().take(MAX_MESSAGE_CHARACTERS).collect(),
+            retry_after: None,
+        }
+    }
+
+    /// From an error reply or a failed operation. Compute's 429 has no `error` wrapper.
+    pub(super) fn from_body(body: &Value, fallback_code: &str) -> Self {
+        let error = body.get("error").unwrap_or(body);
+        let mut message = text(&error["message"]).to_owned();
+        for detail in items(&error["details"]) {
+            message += &format!(" [{}: {}]", text(&detail["code"]), text(&detail["message"]));
+        }
+        Self::new(error["code"].as_str().unwrap_or(fallback_code), message)
+    }
+
+    /// Azure's code, in the form that a condition's reason must have.
+    pub(crate) fn reason(&self) -> String {
+        if self.status == Some(429) && !self.is_lost_race() {
+            return "AzureThrottled".to_owned();
+        }
+        let code: String = self.code.chars().filter(char::is_ascii_alphanumeric).take(100).collect();
+        if code.starts_with(char::is_alphabetic) { code } else { "AzureError".to_owned() }
+    }
+
+    /// Someone else wrote first. Reading again is all it takes, so it is no news to the user.
+    pub(crate) fn is_lost_race(&self) -> bool {
+        let races = [
+            "OperationPreempted",
+            "Canceled",
+            "AnotherOperationInProgress",
+            "Conflict",
+            "RetryableError",
+            "RetryableErrorDueToAnotherOperation",
+        ];
+        self.status == Some(412) || races.contains(&self.code.as_str())
+    }
+}

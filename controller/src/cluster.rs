@@ -1,0 +1,189 @@
+//! Kubernetes' side of the controller.
+
+mod family;
+mod gateways;
+mod keys;
+mod lease;
+mod ranges;
+mod records;
+mod status;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::Context;
+use egress_common::api::{
+    GatewayLBConfiguration, GatewayStatus, GatewayStatusSpec, GatewayVMConfiguration,
+    StaticGatewayConfiguration,
+};
+use egress_common::cache::{Cache, Key};
+use egress_common::{cidr, names};
+use family::Family;
+use ipnet::IpNet;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::runtime::watcher::Config;
+use kube::{Api, Client, ResourceExt};
+pub use lease::Lease;
+use tokio::sync::watch;
+
+use crate::provision::{self, Intent};
+
+const MANAGER: &str = "egress-controller";
+const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+const API_DEADLINE: Duration = Duration::from_secs(15);
+
+/// The watched objects. Each clone notices changes on its own.
+#[derive(Clone)]
+pub struct Cluster {
+    client: Client,
+    namespace: String,
+    secret_namespace: String,
+    gateways: Cache<StaticGatewayConfiguration>,
+    balancers: Cache<GatewayLBConfiguration>,
+    machines: Cache<GatewayVMConfiguration>,
+    keys: Cache<keys::Stored>,
+    reports: Cache<GatewayStatusSpec>,
+    nodes: Cache<NodeFacts>,
+    /// The node of each gateway agent that is running.
+    agents: Cache<String>,
+}
+
+/// Leaves out everything that a heartbeat changes.
+#[derive(Clone, Debug, PartialEq)]
+struct NodeFacts {
+    /// `Some` on gateway nodes.
+    gateway: Option<provision::Node>,
+    ready: bool,
+    /// Its own addresses and its pods'.
+    ranges: Vec<IpNet>,
+}
+
+impl Cluster {
+    pub async fn watch(client: Client, namespace: &str, secret_namespace: &str) -> Self {
+        let all = Config::default;
+        let gateway_agents = all().labels("app.kubernetes.io/component=gateway-agent");
+        let (gateways, balancers, machines, keys, reports, nodes, agents) = tokio::join!(
+            Cache::start(Api::all(client.clone()), all(), Some),
+            Cache::start(Api::all(client.clone()), all(), Some),
+            Cache::start(Api::all(client.clone()), all(), Some),
+            Cache::start(Api::namespaced(client.clone(), secret_namespace), all(), keys::read),
+            Cache::start(Api::namespaced(client.clone(), namespace), all(), |report: GatewayStatus| Some(
+                report.spec
+            )),
+            Cache::start(Api::all(client.clone()), all(), |node| Some(read_node(&node))),
+            Cache::start(Api::namespaced(client.clone(), namespace), gateway_agents, read_agent),
+        );
+        let (namespace, secret_namespace) = (namespace.to_owned(), secret_namespace.to_owned());
+        Self {
+            client,
+            namespace,
+            secret_namespace,
+            gateways,
+            balancers,
+            machines,
+            keys,
+            reports,
+            nodes,
+            agents,
+        }
+    }
+
+    pub fn intent(&self) -> Intent {
+        let mut families = self.families();
+        families.sort_by_key(Family::created);
+        Intent {
+            gateways: families.iter().filter_map(Family::to_provision).collect(),
+            nodes: self.nodes.read().valid.values().filter_map(|node| node.gateway.clone()).collect(),
+        }
+    }
+
+    pub async fn publish_intent(mut self, sender: watch::Sender<Intent>) {
+        loop {
+            let intent = self.intent();
+            sender.send_if_modified(|old| std::mem::replace(old, intent.clone()) != intent);
+            self.changed().await;
+        }
+    }
+
+    async fn changed(&mut self) {
+        tokio::select! {
+            () = self.gateways.changed() => {}
+            () = self.balancers.changed() => {}
+            () = self.machines.changed() => {}
+            () = self.keys.changed() => {}
+            () = self.reports.changed() => {}
+            () = self.nodes.changed() => {}
+            () = self.agents.changed() => {}
+        }
+    }
+
+    fn families(&self) -> Vec<Family> {
+        let mut keys: BTreeSet<Key> = self.gateways.read().valid.keys().cloned().collect();
+        keys.extend(self.balancers.read().valid.keys().cloned());
+        keys.extend(self.machines.read().valid.keys().cloned());
+        keys.iter().filter_map(|key| self.family(key)).collect()
+    }
+
+    /// `None` if a child is malformed: without it, nothing can safely be done for the gateway.
+    fn family(&self, key: &Key) -> Option<Family> {
+        let (gateways, balancers, machines) =
+            (self.gateways.read(), self.balancers.read(), self.machines.read());
+        let readable = !balancers.malformed.contains_key(key) && !machines.malformed.contains_key(key);
+        readable.then(|| Family {
+            key: key.clone(),
+            gateway: gateways.valid.get(key).cloned(),
+            malformed: gateways.malformed.get(key).cloned(),
+            balancer: balancers.valid.get(key).cloned(),
+            machines: machines.valid.get(key).cloned(),
+        })
+    }
+
+    fn api<K>(&self, key: &Key) -> Api<K>
+    where
+        K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
+    {
+        Api::namespaced(self.client.clone(), &key.namespace)
+    }
+}
+
+async fn with_deadline<T>(call: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::time::timeout(API_DEADLINE, call).await.context("the API server does not answer")?
+}
+
+fn read_node(node: &Node) -> NodeFacts {
+    let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.clone().unwrap_or_default());
+    let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
+    let addresses: Vec<IpAddr> = internal.filter_map(|address| address.address.parse().ok()).collect();
+    let labels = node.labels();
+    let is_gateway = names::GATEWAY_NODE_LABELS
+        .iter()
+        .any(|(label, value)| labels.get(*label).is_some_and(|found| found == value));
+    let mut ranges = cidr::parse_list(spec.pod_cidrs.iter().flatten()).unwrap_or_default();
+    ranges.extend(addresses.iter().copied().map(IpNet::from));
+    NodeFacts {
+        gateway: is_gateway.then(|| provision::Node {
+            name: node.name_any(),
+            provider_id: spec.provider_id.unwrap_or_default(),
+            address: addresses
+                .iter()
+                .find_map(|address| if let IpAddr::V4(v4) = address { Some(*v4) } else { None }),
+            excluded: labels.contains_key(EXCLUDE_LABEL),
+        }),
+        ready: status
+            .conditions
+            .iter()
+            .flatten()
+            .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        ranges,
+    }
+}
+
+fn read_agent(pod: Pod) -> Option<String> {
+    let ready = pod
+        .status?
+        .conditions?
+        .iter()
+        .any(|condition| condition.type_ == "Ready" && condition.status == "True");
+    pod.spec?.node_name.filter(|_| ready && pod.metadata.deletion_timestamp.is_none())
+}

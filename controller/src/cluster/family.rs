@@ -1,0 +1,112 @@
+//! A gateway and its two children, which share its name.
+
+use egress_common::api::{
+    AzureNames, GatewayLBConfiguration, GatewayVMConfiguration, StaticGatewayConfiguration,
+};
+use egress_common::cache::Key;
+use k8s_openapi::jiff::Timestamp;
+use kube::core::ObjectMeta;
+use kube::{Resource, ResourceExt};
+
+use crate::provision;
+
+pub const GATEWAY_FINALIZER: &str = "static-gateway-configuration-controller.microsoft.com";
+pub const BALANCER_FINALIZER: &str = "gateway-lb-configuration-controller.microsoft.com";
+pub const MACHINES_FINALIZER: &str = "gateway-vm-configuration-controller.microsoft.com";
+/// On a GatewayVMConfiguration, whose owner is not the gateway itself.
+pub const GATEWAY_UID_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/gateway-uid";
+
+#[derive(Clone, Debug)]
+pub struct Family {
+    pub key: Key,
+    pub gateway: Option<StaticGatewayConfiguration>,
+    /// Why the gateway, which exists, cannot be read.
+    pub malformed: Option<String>,
+    pub balancer: Option<GatewayLBConfiguration>,
+    pub machines: Option<GatewayVMConfiguration>,
+}
+
+pub fn is_deleted(metadata: &ObjectMeta) -> bool {
+    metadata.deletion_timestamp.is_some()
+}
+
+impl Family {
+    pub fn children(&self) -> impl Iterator<Item = &ObjectMeta> {
+        self.balancer.iter().map(Resource::meta).chain(self.machines.iter().map(Resource::meta))
+    }
+
+    pub fn created(&self) -> Option<Timestamp> {
+        self.gateway.as_ref()?.creation_timestamp().map(|time| time.0)
+    }
+
+    /// The UID of the gateway that the children were made for.
+    pub fn parent_uid(&self) -> Option<&String> {
+        let owners = self.balancer.iter().flat_map(ResourceExt::owner_references);
+        let owner = owners
+            .into_iter()
+            .find(|owner| owner.kind == StaticGatewayConfiguration::kind(&()))
+            .map(|owner| &owner.uid);
+        owner.or_else(|| self.machines.as_ref()?.annotations().get(GATEWAY_UID_ANNOTATION))
+    }
+
+    /// The gateway, unless the children belong to an earlier one of the same name.
+    pub fn parent(&self) -> Option<&StaticGatewayConfiguration> {
+        self.gateway
+            .as_ref()
+            .filter(|gateway| self.parent_uid().is_none_or(|uid| gateway.metadata.uid.as_ref() == Some(uid)))
+    }
+
+    /// They come from the children's UIDs, and are then kept in the gateway's status: a child that
+    /// has to be made again must not bring a new prefix with it.
+    pub fn azure_names(&self) -> Option<AzureNames> {
+        let kept =
+            self.parent().and_then(|gateway| gateway.status.as_ref()).map(|status| &status.azure_names);
+        if let Some(kept) =
+            kept.filter(|kept| !kept.load_balancer_rule.is_empty() && !kept.ip_configuration.is_empty())
+        {
+            return Some(kept.clone());
+        }
+        // With one child left, the other's name matches nothing in Azure.
+        let uids: Vec<_> = self.children().filter_map(|child| child.uid.clone()).collect();
+        Some(AzureNames {
+            load_balancer_rule: uids.first()?.clone(),
+            ip_configuration: format!("egressgateway-{}", uids.last()?),
+        })
+    }
+
+    pub fn is_complete(&self) -> bool {
+        let is_held = |child: Option<&ObjectMeta>, finalizer: &str| {
+            child.is_some_and(|child| child.finalizers.iter().flatten().any(|found| found == finalizer))
+        };
+        is_held(self.balancer.as_ref().map(Resource::meta), BALANCER_FINALIZER)
+            && is_held(self.machines.as_ref().map(Resource::meta), MACHINES_FINALIZER)
+    }
+
+    /// `None` while there is nowhere to record what would be done.
+    ///
+    /// Only the end of the gateway itself releases anything. A child that is deleted by mistake
+    /// stays in place, held by its finalizer.
+    pub fn to_provision(&self) -> Option<provision::Gateway> {
+        let copy = self
+            .machines
+            .as_ref()
+            .map(|child| &child.spec.egress)
+            .or(self.balancer.as_ref().map(|child| &child.spec.egress))?;
+        let parent = self.parent();
+        let deleting = match parent {
+            Some(gateway) => is_deleted(gateway.meta()),
+            None if self.malformed.is_some() => false,
+            None => self.children().any(is_deleted).then_some(true)?,
+        };
+        let uid = parent.and_then(|gateway| gateway.metadata.uid.as_ref()).or(self.parent_uid());
+        (deleting || self.is_complete()).then_some(provision::Gateway {
+            key: self.key.clone(),
+            uid: uid.or_else(|| self.children().find_map(|child| child.uid.as_ref()))?.clone(),
+            generation: parent.and_then(|gateway| gateway.metadata.generation),
+            names: self.azure_names()?,
+            spec: parent.map_or(copy, |gateway| &gateway.spec.egress).clone(),
+            malformed: self.malformed.clone(),
+            deleting,
+        })
+    }
+}

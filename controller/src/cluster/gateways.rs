@@ -1,0 +1,254 @@
+//! The loop that keeps each gateway's finalizer, key, children and status. It never calls Azure.
+
+use std::time::Duration;
+
+use egress_common::api::{
+    GatewayLBConfiguration, GatewayLBConfigurationSpec, GatewayVMConfiguration, GatewayVMConfigurationSpec,
+    StaticGatewayConfiguration, StaticGatewayConfigurationStatus,
+};
+use egress_common::cache::Key;
+use egress_common::names;
+use futures::StreamExt;
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
+use kube::core::ObjectMeta;
+use kube::runtime::events::Recorder;
+use kube::{Api, Resource, ResourceExt};
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::family::{
+    BALANCER_FINALIZER, Family, GATEWAY_FINALIZER, GATEWAY_UID_ANNOTATION, MACHINES_FINALIZER, is_deleted,
+};
+use super::records::Object;
+use super::{Cluster, MANAGER, keys, status, with_deadline};
+
+const PARALLEL_GATEWAYS: usize = 16;
+/// Lets the watches catch up with our own writes, and lets other changes share a pass.
+const PAUSE: Duration = Duration::from_millis(50);
+const RETRY_INTERVAL: Duration = Duration::from_secs(3);
+
+#[derive(Debug)]
+enum Step {
+    AddFinalizer(StaticGatewayConfiguration),
+    CreateKey,
+    LabelKey,
+    /// Creates the child if it has no resourceVersion.
+    WriteBalancer(GatewayLBConfiguration),
+    WriteMachines(GatewayVMConfiguration),
+    WriteStatus(StaticGatewayConfigurationStatus),
+    /// The gateway went without its finalizer. Deleting the children has Azure cleaned up.
+    DeleteOrphans,
+    /// Everything else has gone.
+    Finish,
+}
+
+/// Each step's result shows in the watches and brings on the next.
+fn plan(
+    family: &Family,
+    key: Option<&keys::Stored>,
+    status: Option<StaticGatewayConfigurationStatus>,
+) -> Vec<Step> {
+    let Some(gateway) = family.parent() else {
+        let is_orphaned = family.malformed.is_none() && !family.children().all(is_deleted);
+        return is_orphaned.then_some(Step::DeleteOrphans).into_iter().collect();
+    };
+    let is_held = gateway.finalizers().iter().any(|finalizer| finalizer == GATEWAY_FINALIZER);
+    let mut steps = Vec::new();
+    if is_deleted(gateway.meta()) {
+        if family.children().next().is_none() {
+            return is_held.then_some(Step::Finish).into_iter().collect();
+        }
+    } else if !is_held {
+        let mut held = gateway.clone();
+        held.finalizers_mut().push(GATEWAY_FINALIZER.to_owned());
+        return vec![Step::AddFinalizer(held)];
+    } else {
+        steps.extend(match key {
+            None => Some(Step::CreateKey),
+            Some(key) => (!key.labelled).then_some(Step::LabelKey),
+        });
+        steps.extend(plan_children(family, gateway));
+    }
+    steps.extend(status.filter(|status| gateway.status.as_ref() != Some(status)).map(Step::WriteStatus));
+    steps
+}
+
+fn plan_children(family: &Family, gateway: &StaticGatewayConfiguration) -> Vec<Step> {
+    let (name, egress) = (&family.key.name, &gateway.spec.egress);
+    let mut balancer =
+        family.balancer.clone().unwrap_or_else(|| GatewayLBConfiguration::new(name, Default::default()));
+    balancer.spec = GatewayLBConfigurationSpec { egress: egress.clone() };
+    adopt(balancer.meta_mut(), gateway.controller_owner_ref(&()), BALANCER_FINALIZER);
+    if family.balancer.as_ref() != Some(&balancer) {
+        return vec![Step::WriteBalancer(balancer)];
+    }
+
+    let mut machines =
+        family.machines.clone().unwrap_or_else(|| GatewayVMConfiguration::new(name, Default::default()));
+    machines.spec = GatewayVMConfigurationSpec { egress: egress.clone() };
+    machines.annotations_mut().insert(GATEWAY_UID_ANNOTATION.to_owned(), gateway.uid().unwrap_or_default());
+    adopt(machines.meta_mut(), balancer.controller_owner_ref(&()), MACHINES_FINALIZER);
+    (family.machines.as_ref() != Some(&machines))
+        .then_some(Step::WriteMachines(machines))
+        .into_iter()
+        .collect()
+}
+
+fn adopt(child: &mut ObjectMeta, owner: Option<OwnerReference>, finalizer: &str) {
+    // The API server takes no new finalizer then, and the garbage collector would fight over the owner.
+    if is_deleted(child) {
+        return;
+    }
+    let finalizers = child.finalizers.get_or_insert_default();
+    if !finalizers.iter().any(|found| found == finalizer) {
+        finalizers.push(finalizer.to_owned());
+    }
+    let owners = child.owner_references.get_or_insert_default();
+    if let Some(owner) = owner.filter(|owner| !owners.iter().any(|found| found.uid == owner.uid)) {
+        owners.retain(|found| found.controller != Some(true));
+        owners.push(owner);
+    }
+}
+
+impl Cluster {
+    pub async fn keep_gateways(mut self) {
+        let recorder = Recorder::new(self.client.clone(), MANAGER.into());
+        loop {
+            let passes = futures::stream::iter(self.families()).map(|family| self.keep(family, &recorder));
+            let all_done =
+                passes.buffer_unordered(PARALLEL_GATEWAYS).fold(true, async |all, done| all && done).await;
+            if all_done {
+                self.changed().await;
+            } else {
+                let _ = timeout(RETRY_INTERVAL, self.changed()).await;
+            }
+            sleep(PAUSE).await;
+        }
+    }
+
+    /// Says whether every step succeeded.
+    async fn keep(&self, family: Family, recorder: &Recorder) -> bool {
+        let uid = family.parent().and_then(ResourceExt::uid).unwrap_or_default();
+        let secret = Key::new(&self.secret_namespace, &names::key_secret(&uid));
+        let key = self.keys.read().valid.get(&secret).cloned();
+        let status = status::compute(&family, (&secret, key.as_ref()), &self.node_view(), Timestamp::now());
+        let mut done = true;
+        for step in plan(&family, key.as_ref(), status) {
+            let Err(error) = with_deadline(async { Ok(self.apply(&family, step, recorder).await?) }).await
+            else {
+                continue;
+            };
+            // Planned from a copy that the watch had yet to bring up to date.
+            let is_stale = matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if matches!(status.code, 404 | 409));
+            if !is_stale {
+                tracing::warn!(gateway = %family.key, "cannot update a gateway: {error:#}");
+            }
+            done = false;
+        }
+        done
+    }
+
+    async fn apply(&self, family: &Family, step: Step, recorder: &Recorder) -> kube::Result<()> {
+        let gateways: Api<StaticGatewayConfiguration> = self.api(&family.key);
+        let (name, uid) = (&family.key.name, family.parent().and_then(ResourceExt::uid).unwrap_or_default());
+        match (step, family.parent()) {
+            (Step::AddFinalizer(held), _) => {
+                let patch = json!({"metadata": {"resourceVersion": held.resource_version(), "finalizers": held.finalizers()}});
+                gateways.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+            }
+            (Step::CreateKey, _) => self
+                .secrets()
+                .create(&PostParams::default(), &keys::generate(&family.key, &uid))
+                .await
+                .map(drop),
+            (Step::LabelKey, _) => {
+                let patch = Patch::Merge(json!({"metadata": {"labels": keys::labels(&family.key)}}));
+                self.secrets()
+                    .patch_metadata(&names::key_secret(&uid), &PatchParams::default(), &patch)
+                    .await
+                    .map(drop)
+            }
+            (Step::WriteBalancer(child), _) => self.write_child(&family.key, &child).await,
+            (Step::WriteMachines(child), _) => self.write_child(&family.key, &child).await,
+            (Step::DeleteOrphans, _) => self.delete_orphans(family).await,
+            (Step::WriteStatus(new), Some(gateway)) => {
+                let events = status::events(gateway.status.as_ref(), &new);
+                let updated = StaticGatewayConfiguration { status: Some(new), ..gateway.clone() };
+                gateways.replace_status(name, &PostParams::default(), &updated).await?;
+                for event in events {
+                    // A namespace that is being deleted takes none.
+                    if let Err(error) = recorder.publish(&event, &gateway.object_ref(&())).await {
+                        tracing::debug!(%error, "cannot publish an event");
+                    }
+                }
+                Ok(())
+            }
+            (Step::Finish, Some(gateway)) => {
+                self.delete_key(&uid).await?;
+                self.remove_finalizer(gateway, GATEWAY_FINALIZER).await
+            }
+            (Step::WriteStatus(_) | Step::Finish, None) => Ok(()),
+        }
+    }
+
+    async fn write_child<K: Object>(&self, key: &Key, child: &K) -> kube::Result<()> {
+        let api: Api<K> = self.api(key);
+        match child.resource_version() {
+            Some(_) => api.replace(&key.name, &PostParams::default(), child).await.map(drop),
+            None => api.create(&PostParams::default(), child).await.map(drop),
+        }
+    }
+
+    /// This releases an address, so the API server itself must confirm that the gateway is gone.
+    async fn delete_orphans(&self, family: &Family) -> kube::Result<()> {
+        let current =
+            self.api::<StaticGatewayConfiguration>(&family.key).get_metadata_opt(&family.key.name).await?;
+        if current.is_some_and(|current| {
+            family.parent_uid().is_none_or(|uid| current.metadata.uid.as_ref() == Some(uid))
+        }) {
+            return Ok(());
+        }
+        if let Some(child) = &family.machines {
+            self.delete(child).await?;
+        }
+        if let Some(child) = &family.balancer {
+            self.delete(child).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn delete_key(&self, gateway_uid: &str) -> kube::Result<()> {
+        match self.secrets().delete(&names::key_secret(gateway_uid), &DeleteParams::default()).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+            deleted => deleted.map(drop),
+        }
+    }
+
+    fn secrets(&self) -> Api<Secret> {
+        Api::namespaced(self.client.clone(), &self.secret_namespace)
+    }
+
+    fn node_view(&self) -> status::Nodes {
+        let (reports, agents) = (self.reports.read(), self.agents.read());
+        let nodes = self.nodes.read();
+        let gateway_nodes =
+            nodes.valid.values().filter_map(|facts| Some((facts.gateway.as_ref()?, facts.ready)));
+        let view = |(node, ready): (&crate::provision::Node, bool)| {
+            let state = status::NodeState {
+                ready,
+                excluded: node.excluded,
+                agent_running: agents.valid.values().any(|name| *name == node.name),
+                report: reports
+                    .valid
+                    .get(&Key::new(&self.namespace, &node.name))
+                    .cloned()
+                    .unwrap_or_default(),
+            };
+            (node.name.clone(), state)
+        };
+        gateway_nodes.map(view).collect()
+    }
+}

@@ -1,0 +1,124 @@
+//! The controller: the only component that talks to Azure.
+//!
+//! `cluster` keeps each gateway's Kubernetes objects. [`provision`] keeps Azure, pool by pool,
+//! through [`azure`]. Those two are public so that a simulation can run them without a cluster.
+
+pub mod azure;
+mod cluster;
+pub mod provision;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use egress_common::process::{self, Health};
+use kube::Client;
+use tokio::sync::watch;
+
+use azure::{Arm, Config, Credential, Environment, Https};
+use cluster::{Cluster, Lease};
+use provision::{ClaimPolicy, Settings};
+
+/// Reconciles static-egress gateways with Azure.
+#[derive(clap::Parser)]
+#[command(name = "egress-controller", version)]
+pub struct Options {
+    /// The Azure configuration, as JSON or YAML.
+    #[arg(long, default_value = "/etc/kubernetes/kube-egress-gateway/azure.json")]
+    cloud_config: PathBuf,
+
+    /// More certificates to trust when calling Azure, as PEM.
+    #[arg(long)]
+    azure_ca_file: Option<PathBuf>,
+
+    /// How often each pool is read from Azure when nothing is happening.
+    #[arg(long, default_value_t = 40, value_parser = clap::value_parser!(u64).range(1..=3600))]
+    azure_sync_seconds: u64,
+
+    /// Which namespaces may claim which pools and prefixes, as JSON. With no rules, any may.
+    #[arg(long, default_value = "[]")]
+    claim_policy: ClaimPolicy,
+
+    /// The namespace that static-egress is installed in.
+    #[arg(long, env = "MY_POD_NAMESPACE")]
+    namespace: String,
+
+    /// The namespace of the gateways' key Secrets [default: --namespace].
+    #[arg(long)]
+    secret_namespace: Option<String>,
+
+    /// Work only while holding a Lease, so that several replicas can run.
+    #[arg(long, default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set)]
+    leader_elect: bool,
+
+    /// The namespace of that Lease [default: --namespace].
+    #[arg(long)]
+    leader_election_namespace: Option<String>,
+
+    /// The port of /healthz and /readyz.
+    #[arg(long, default_value_t = 8081)]
+    health_probe_bind_port: u16,
+
+    /// The port on gateway nodes that the load balancer probes.
+    #[arg(long, default_value_t = 8082)]
+    gateway_lb_probe_port: u16,
+}
+
+/// Returns when told to stop, and fails if it loses the lead.
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let arm = connect_to_azure(&options)?;
+    let client = Client::try_default().await?;
+    // A replica that waits for the lead is ready, or a rolling update could never replace the leader.
+    Health::serve(options.health_probe_bind_port).await?.set_ready(true);
+
+    let namespace = options.leader_election_namespace.as_ref().unwrap_or(&options.namespace);
+    let lease = options.leader_elect.then(|| Lease::new(&client, namespace));
+    let work = async {
+        let Some(lease) = &lease else {
+            return lead(&options, client.clone(), arm).await;
+        };
+        lease.acquire().await;
+        tokio::select! {
+            result = lead(&options, client.clone(), arm) => result,
+            lost = lease.hold() => Err(lost),
+        }
+    };
+    tokio::select! {
+        result = work => result?,
+        result = process::stop_requested() => result?,
+    }
+    if let Some(lease) = lease {
+        lease.release().await;
+    }
+    Ok(())
+}
+
+fn connect_to_azure(options: &Options) -> anyhow::Result<Arm> {
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let environment: Environment = variables.filter(|(name, _)| name.starts_with("AZURE_")).collect();
+    let config = Config::read(&options.cloud_config, &environment)?;
+    let https = Https::new(options.azure_ca_file.as_deref())?;
+    let credential = Credential::new(&config, options.cloud_config.clone(), environment, https.clone());
+    Ok(Arm::new(config, Arc::new(https), Arc::new(credential)))
+}
+
+/// The watches start only now, so that they show everything the previous leader wrote.
+async fn lead(options: &Options, client: Client, arm: Arm) -> anyhow::Result<()> {
+    let secret_namespace = options.secret_namespace.as_ref().unwrap_or(&options.namespace);
+    let cluster = Cluster::watch(client, &options.namespace, secret_namespace).await;
+    tracing::info!("reconciling");
+    let settings = Settings {
+        probe_port: options.gateway_lb_probe_port,
+        sync_interval: Duration::from_secs(options.azure_sync_seconds),
+        policy: options.claim_policy.clone(),
+    };
+    let (intent, intents) = watch::channel(cluster.intent());
+    tokio::select! {
+        () = provision::run(arm, settings, intents, Arc::new(cluster.clone())) => {}
+        () = cluster.clone().publish_intent(intent) => {}
+        () = cluster.clone().keep_gateways() => {}
+        () = cluster.publish_ranges() => {}
+    }
+    anyhow::bail!("a control loop has ended")
+}

@@ -1,0 +1,247 @@
+//! Whether a pool can serve each of its gateways. A refusal comes before any write for that
+//! gateway, and leaves what the gateway already has.
+
+use egress_common::conditions::Verdict;
+use serde_json::Value;
+
+use super::intent::{Prefix, Request};
+use super::pool::PREFIX_SIZE_TAG;
+use super::worker::Role;
+use super::world::World;
+use super::{Gateway, Node, Record, Stage, balancer};
+use crate::azure::json::{self, items, says, text};
+use crate::azure::{Config, ResourceId};
+
+const MAX_ADDRESSES_PER_NIC: usize = 256;
+const MAX_RULES_PER_NIC: usize = 300;
+const MAX_RULES_PER_BALANCER: usize = 1500;
+
+/// A gateway as one pool sees it.
+#[derive(Clone, Debug)]
+pub struct Tenant {
+    pub gateway: Gateway,
+    pub record: Record,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fate {
+    Serve(Service),
+    Release,
+    /// Nothing is written for it, for the reason given.
+    Hold(Option<(Stage, Verdict)>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Service {
+    /// `None` for private addresses.
+    pub prefix: Option<Prefix>,
+    /// As the spec or the pool's tag has it.
+    pub prefix_length: Option<u8>,
+}
+
+impl Tenant {
+    pub fn service(&self) -> Option<&Service> {
+        if let Fate::Serve(service) = &self.fate { Some(service) } else { None }
+    }
+
+    pub fn prefix(&self) -> Option<&ResourceId> {
+        Some(&self.service()?.prefix.as_ref()?.id)
+    }
+
+    pub fn ip_configuration(&self) -> &str {
+        &self.gateway.names.ip_configuration
+    }
+
+    pub fn rule(&self) -> &str {
+        &self.gateway.names.load_balancer_rule
+    }
+}
+
+/// The fate of each gateway, in the same order.
+pub fn admit(config: &Config, world: &World, nodes: &[Node], gateways: &[(Gateway, Role)]) -> Vec<Fate> {
+    let mut room = Room::measure(world);
+    let mut decide = |gateway: &Gateway| {
+        let request = gateway.request(config).map_err(|message| Verdict::no("InvalidSpec", message))?;
+        check_pool(world, nodes, gateway)?;
+        check_balancers(world)?;
+        let service = check_addresses(config, world, gateway, request)?;
+        room.take(world, gateway)?;
+        Ok(service)
+    };
+    let fate = |(gateway, role): &(Gateway, Role)| match role {
+        Role::Release => Fate::Release,
+        Role::Hold(why) => Fate::Hold(why.clone()),
+        Role::Serve | Role::Consider => {
+            decide(gateway).map_or_else(|verdict| Fate::Hold(Some((Stage::Accepted, verdict))), Fate::Serve)
+        }
+    };
+    gateways.iter().map(fate).collect()
+}
+
+fn check_pool(world: &World, nodes: &[Node], gateway: &Gateway) -> Result<(), Verdict> {
+    let pool = &world.pool;
+    if !pool.exists {
+        return Err(Verdict::no(
+            "PoolNotFound",
+            "The gateway's pool has been deleted. Create it again, or choose another.",
+        ));
+    }
+    let is_gateway_pool = pool.tagged_for_gateways
+        || pool.members.iter().any(|member| member.node(nodes).is_some())
+        || has_rule(world, gateway);
+    if !is_gateway_pool {
+        let message = format!(
+            "The pool has no {PREFIX_SIZE_TAG} tag, and none of its nodes is labelled kubeegressgateway.azure.com/mode=true. Label them, or choose a gateway pool."
+        );
+        return Err(Verdict::no("NotAGatewayPool", message));
+    }
+    Ok(())
+}
+
+fn check_balancers(world: &World) -> Result<(), Verdict> {
+    let ours = world.backend_pool.root();
+    for (id, balancer) in &world.balancers {
+        let name = id.name();
+        let frontends = items(&balancer["properties"]["frontendIPConfigurations"]);
+        let internal = frontends.iter().any(|frontend| frontend["properties"]["subnet"].is_object());
+        let (reason, message) = if !says(&balancer["sku"]["name"], "Standard") {
+            (
+                "BasicLoadBalancer",
+                format!(
+                    "The load balancer {name} is not Standard, and gateways need a Standard one on all their machines. Upgrade it."
+                ),
+            )
+        } else if *id == ours && !internal && !frontends.is_empty() {
+            (
+                "PublicLoadBalancer",
+                format!(
+                    "The load balancer {name} is public. Give gatewayLoadBalancerName a name of its own."
+                ),
+            )
+        } else if *id != ours && internal {
+            (
+                "AnotherInternalLoadBalancer",
+                format!(
+                    "The pool is in the internal load balancer {name}, and Azure allows only one. Take the pool out of it."
+                ),
+            )
+        } else {
+            continue;
+        };
+        return Err(Verdict::no(reason, message));
+    }
+    Ok(())
+}
+
+fn check_addresses(
+    config: &Config,
+    world: &World,
+    gateway: &Gateway,
+    request: Request,
+) -> Result<Service, Verdict> {
+    let service =
+        Service { prefix: request.prefix, prefix_length: request.prefix_length.or(world.pool.prefix_length) };
+    let Some(Prefix { id, managed }) = &service.prefix else {
+        return Ok(service);
+    };
+    if let Some(verdict) = nat_gateway(world) {
+        return Err(verdict);
+    }
+    if let Some(error) = world.forbidden_prefixes.get(id) {
+        return Err(Verdict::no(&error.reason(), error.to_string()));
+    }
+    let name = id.name();
+    let unusable = |why: String| Err(Verdict::no("PrefixUnusable", format!("The prefix {name} {why}.")));
+    if !id.subscription().eq_ignore_ascii_case(config.group.subscription()) {
+        return unusable(format!("must be in the subscription {}", config.group.subscription()));
+    }
+    match world.prefixes.get(id) {
+        None if !managed => {
+            Err(Verdict::no("PrefixNotFound", format!("There is no prefix {id}. Check publicIpPrefixId.")))
+        }
+        None if service.prefix_length.is_none() => Err(Verdict::no(
+            "PrefixSizeUnknown",
+            format!(
+                "Tag the pool with {PREFIX_SIZE_TAG}, or choose it by gatewayVmssProfile with a publicIpPrefixSize."
+            ),
+        )),
+        Some(prefix) if *id != gateway.managed_prefix(config) => {
+            let length = prefix["properties"]["prefixLength"].as_u64().unwrap_or_default();
+            if !says(&prefix["location"], &config.location) {
+                unusable(format!(
+                    "is in {}, but the pool is in {}",
+                    text(&prefix["location"]),
+                    config.location
+                ))
+            } else if says(&prefix["properties"]["publicIPAddressVersion"], "IPv6") {
+                unusable("must be IPv4".to_owned())
+            } else if let Some(wanted) = service.prefix_length.filter(|wanted| u64::from(*wanted) != length) {
+                unusable(format!("is a /{length}, but the pool's prefix size is {wanted}"))
+            } else {
+                Ok(service)
+            }
+        }
+        _ => Ok(service),
+    }
+}
+
+pub fn nat_gateway(world: &World) -> Option<Verdict> {
+    let (id, _) = world.subnets.iter().find(|(_, subnet)| subnet["properties"]["natGateway"].is_object())?;
+    let message = format!(
+        "The subnet {} has a NAT gateway, whose address would replace the gateway's. Put the pool in a subnet without one.",
+        id.name()
+    );
+    Some(Verdict::no("SubnetHasNatGateway", message))
+}
+
+fn rules(world: &World) -> &[Value] {
+    world.balancer().map_or(&[], |found| items(&found["properties"]["loadBalancingRules"]))
+}
+
+fn has_rule(world: &World, gateway: &Gateway) -> bool {
+    json::named(rules(world), &gateway.names.load_balancer_rule)
+        .is_some_and(|rule| balancer::rule_uses(rule, &world.backend_pool))
+}
+
+/// How much more Azure's limits allow. What a gateway already has, it keeps.
+struct Room {
+    addresses: usize,
+    pool_rules: usize,
+    balancer_rules: usize,
+}
+
+impl Room {
+    fn measure(world: &World) -> Self {
+        let addresses =
+            world.pool.carriers().map(|carrier| carrier.ip_configurations().len()).max().unwrap_or(1);
+        let pool_rules =
+            rules(world).iter().filter(|rule| balancer::rule_uses(rule, &world.backend_pool)).count();
+        Self {
+            addresses: MAX_ADDRESSES_PER_NIC.saturating_sub(addresses),
+            pool_rules: MAX_RULES_PER_NIC.saturating_sub(pool_rules),
+            balancer_rules: MAX_RULES_PER_BALANCER.saturating_sub(rules(world).len()),
+        }
+    }
+
+    fn take(&mut self, world: &World, gateway: &Gateway) -> Result<(), Verdict> {
+        let address =
+            usize::from(!world.pool.carriers().any(|carrier| carrier.has(&gateway.names.ip_configuration)));
+        let rule = usize::from(!has_rule(world, gateway));
+        let limits = [
+            (self.addresses < address, format!("{MAX_ADDRESSES_PER_NIC} addresses on a NIC")),
+            (self.pool_rules < rule, format!("{MAX_RULES_PER_NIC} load balancer rules for a NIC")),
+            (self.balancer_rules < rule, format!("{MAX_RULES_PER_BALANCER} rules on a load balancer")),
+        ];
+        if let Some((_, limit)) = limits.iter().find(|(reached, _)| *reached) {
+            return Err(Verdict::no(
+                "LimitReached",
+                format!("Azure allows {limit}. Delete a gateway, or use another pool."),
+            ));
+        }
+        self.addresses -= address;
+        self.pool_rules -= rule;
+        self.balancer_rules -= rule;
+        Ok(())
+    }
+}

@@ -1,0 +1,260 @@
+//! The load balancer that all pools share. Each pool has a frontend and a backend pool named by
+//! its id, and each gateway a rule and a probe.
+
+mod writer;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+
+use serde_json::{Value, json};
+pub use writer::Writer;
+
+use crate::azure::json::{self, State, items, reference, says};
+use crate::azure::{Config, ResourceId, Write};
+
+pub const PORTS: RangeInclusive<u16> = 6000..=6999;
+
+const FRONTENDS: &str = "frontendIPConfigurations";
+const BACKENDS: &str = "backendAddressPools";
+const RULES: &str = "loadBalancingRules";
+const PROBES: &str = "probes";
+
+/// What one pool wants of the load balancer.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Share {
+    pub pool_id: String,
+    pub zones: Vec<String>,
+    pub probe_port: u16,
+    pub rules: Vec<Rule>,
+    pub unwanted_rules: Vec<String>,
+    /// The pool's model or machines still refer to the backend pool.
+    pub has_members: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Rule {
+    pub name: String,
+    pub probe_path: String,
+    /// The port that pods already use.
+    pub port: Option<u16>,
+}
+
+/// How far a new rule's port must be unique.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PortScope {
+    Frontend,
+    Balancer,
+}
+
+pub fn rule_uses(rule: &Value, backend_pool: &ResourceId) -> bool {
+    json::refers_to(&rule["properties"]["backendAddressPool"], backend_pool)
+}
+
+pub fn port_of(rule: &Value) -> Option<u16> {
+    rule["properties"]["frontendPort"].as_u64()?.try_into().ok()
+}
+
+/// The write that gives every share what it wants, or `None` if they have it.
+pub fn plan(config: &Config, existing: Option<&Value>, shares: &[&Share], scope: PortScope) -> Option<Write> {
+    let blank = json!({"location": config.location, "sku": {"name": "Standard", "tier": "Regional"}});
+    let before = Draft::new(config, existing.unwrap_or(&blank));
+    let mut draft = before.clone();
+    for share in shares {
+        draft.remove_unwanted(share);
+        draft.add_wanted(share, scope);
+    }
+    let id = config.balancer.clone();
+    let Some(existing) = existing else {
+        return (draft.lists != before.lists).then(|| Write::create(id, draft.into_document()));
+    };
+    let is_leaving = shares.iter().any(|share| !share.unwanted_rules.is_empty());
+    if is_leaving && draft.is_empty() {
+        return Some(Write::delete(id, existing));
+    }
+    // Writing it again is how a failed resource is repaired.
+    let changed = draft.lists != before.lists || json::state(existing) == State::Failed;
+    changed.then(|| Write::update(id, existing, draft.into_document()))
+}
+
+/// The load balancer as read, with its four lists of children taken out for editing.
+#[derive(Clone)]
+struct Draft<'a> {
+    config: &'a Config,
+    document: Value,
+    lists: BTreeMap<&'static str, Vec<Value>>,
+}
+
+impl<'a> Draft<'a> {
+    fn new(config: &'a Config, document: &Value) -> Self {
+        let lists = [FRONTENDS, BACKENDS, RULES, PROBES]
+            .map(|kind| (kind, items(&document["properties"][kind]).to_vec()));
+        Self { config, document: document.clone(), lists: lists.into() }
+    }
+
+    fn into_document(mut self) -> Value {
+        for (kind, list) in self.lists {
+            json::set(&mut self.document, &["properties", kind], list.into());
+        }
+        self.document
+    }
+
+    fn list(&self, kind: &str) -> &[Value] {
+        self.lists.get(kind).map_or(&[], Vec::as_slice)
+    }
+
+    /// Children of kinds that we never make: NAT rules, NAT pools and outbound rules.
+    fn foreign_children(&self) -> impl Iterator<Item = &Value> {
+        let properties = self.document["properties"].as_object().into_iter().flatten();
+        properties
+            .filter(|(kind, _)| !self.lists.contains_key(kind.as_str()))
+            .flat_map(|(_, list)| items(list))
+    }
+
+    fn is_empty(&self) -> bool {
+        self.lists.values().all(Vec::is_empty) && self.foreign_children().next().is_none()
+    }
+
+    fn remove(&mut self, kind: &'static str, name: &str) {
+        self.lists.entry(kind).or_default().retain(|child| !says(&child["name"], name));
+    }
+
+    fn is_referred_to(&self, kind: &str, name: &str) -> bool {
+        let id = self.config.balancer.child(kind, name);
+        let mut fields = self
+            .list(RULES)
+            .iter()
+            .chain(self.foreign_children())
+            .filter_map(|child| child["properties"].as_object())
+            .flatten();
+        fields.any(|(_, field)| {
+            json::refers_to(field, &id) || items(field).iter().any(|item| json::refers_to(item, &id))
+        })
+    }
+
+    fn remove_unwanted(&mut self, share: &Share) {
+        let mut pools = BTreeSet::new();
+        for name in &share.unwanted_rules {
+            // The rule says which pool it was in, even if that pool is gone.
+            let backend = json::named(self.list(RULES), name)
+                .and_then(|rule| json::id_of(&rule["properties"]["backendAddressPool"]));
+            pools.extend(backend.filter(|_| share.pool_id.is_empty()).map(|id| id.name().to_owned()));
+            pools.insert(share.pool_id.clone());
+            self.remove(RULES, name);
+            if !self.is_referred_to(PROBES, name) {
+                self.remove(PROBES, name);
+            }
+        }
+        if share.rules.is_empty() && !share.has_members {
+            pools.iter().for_each(|pool| self.remove_pool(pool));
+        }
+    }
+
+    fn remove_pool(&mut self, name: &str) {
+        let backend = json::named(self.list(BACKENDS), name);
+        let has_foreign_members = backend
+            .is_some_and(|backend| !items(&backend["properties"]["backendIPConfigurations"]).is_empty());
+        if has_foreign_members || self.is_referred_to(BACKENDS, name) || self.is_referred_to(FRONTENDS, name)
+        {
+            return;
+        }
+        self.remove(BACKENDS, name);
+        let mut without = self.clone();
+        without.remove(FRONTENDS, name);
+        // Azure wants a frontend for as long as there is any other child.
+        if without.is_empty() || !without.list(FRONTENDS).is_empty() {
+            *self = without;
+        }
+    }
+
+    fn add_wanted(&mut self, share: &Share, scope: PortScope) {
+        if share.rules.is_empty() {
+            return;
+        }
+        let (balancer, pool) = (&self.config.balancer, &share.pool_id);
+        if json::named(self.list(FRONTENDS), pool).is_none() {
+            let mut frontend = json!({"name": pool, "properties": {
+                "privateIPAllocationMethod": "Dynamic",
+                "privateIPAddressVersion": "IPv4",
+                "subnet": reference(&self.config.subnet),
+            }});
+            if !share.zones.is_empty() {
+                json::set(&mut frontend, &["zones"], json!(share.zones));
+            }
+            self.lists.entry(FRONTENDS).or_default().push(frontend);
+        }
+        self.ensure(BACKENDS, pool, &json!({}));
+        for (rule, port) in self.choose_ports(share, scope) {
+            let probe = json!({
+                "protocol": "Http", "port": share.probe_port, "requestPath": rule.probe_path,
+                "intervalInSeconds": 5, "probeThreshold": 1,
+            });
+            self.ensure(PROBES, &rule.name, &probe);
+            let properties = json!({
+                "protocol": "Udp", "enableFloatingIP": true, "frontendPort": port, "backendPort": port,
+                "frontendIPConfiguration": reference(&balancer.child(FRONTENDS, pool)),
+                "backendAddressPool": reference(&balancer.child(BACKENDS, pool)),
+                "probe": reference(&balancer.child(PROBES, &rule.name)),
+            });
+            self.ensure(RULES, &rule.name, &properties);
+        }
+    }
+
+    /// A rule keeps the port that pods use, else the one that it has, else gets the lowest free one.
+    /// It is left out if there is none.
+    fn choose_ports<'s>(&self, share: &'s Share, scope: PortScope) -> Vec<(&'s Rule, u16)> {
+        let frontend = self.config.balancer.child(FRONTENDS, &share.pool_id);
+        let competes = |other: &&Value| {
+            scope == PortScope::Balancer
+                || json::refers_to(&other["properties"]["frontendIPConfiguration"], &frontend)
+        };
+        let is_ours = |other: &&Value| share.rules.iter().any(|rule| says(&other["name"], &rule.name));
+        let mut taken: BTreeSet<_> = self
+            .list(RULES)
+            .iter()
+            .filter(competes)
+            .filter(|other| !is_ours(other))
+            .filter_map(port_of)
+            .collect();
+        let current = |rule: &Rule| json::named(self.list(RULES), &rule.name).and_then(port_of);
+
+        let mut ports = vec![None; share.rules.len()];
+        let preferences =
+            |rule: &Rule| [rule.port.filter(|_| rule.port == current(rule)), rule.port, current(rule)];
+        for rank in 0..3 {
+            for (rule, port) in share.rules.iter().zip(&mut ports).filter(|(_, port)| port.is_none()) {
+                *port =
+                    preferences(rule)[rank].filter(|wanted| PORTS.contains(wanted) && taken.insert(*wanted));
+            }
+        }
+        let mut free = PORTS.filter(|port| !taken.contains(port));
+        share
+            .rules
+            .iter()
+            .zip(ports)
+            .filter_map(|(rule, port)| Some((rule, port.or_else(|| free.next())?)))
+            .collect()
+    }
+
+    /// Adds the child, or corrects these properties of it and leaves the rest.
+    fn ensure(&mut self, kind: &'static str, name: &str, properties: &Value) {
+        let list = self.lists.entry(kind).or_default();
+        let Some(child) = list.iter_mut().find(|child| says(&child["name"], name)) else {
+            list.push(json!({"name": name, "properties": properties}));
+            return;
+        };
+        for (key, wanted) in properties.as_object().into_iter().flatten() {
+            let found = &child["properties"][key];
+            let same = match wanted {
+                Value::String(text) => says(found, text),
+                Value::Object(_) => says(&found["id"], json::text(&wanted["id"])),
+                _ => found == wanted,
+            };
+            if !same {
+                json::set(child, &["properties", key], wanted.clone());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

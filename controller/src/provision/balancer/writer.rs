@@ -1,0 +1,59 @@
+//! The load balancer's one writer. Pools that ask while a write is under way share the next.
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::{PortScope, Share, plan};
+use crate::azure::json::{self, State};
+use crate::azure::{Arm, Error};
+
+type Request = (Share, oneshot::Sender<Result<(), Error>>);
+
+pub struct Writer(mpsc::UnboundedSender<Request>);
+
+impl Writer {
+    /// The future does the writing. The queue is short: each pool waits for its answer.
+    pub fn new(arm: Arm) -> (Self, impl Future<Output = ()>) {
+        let (sender, mut receiver) = mpsc::unbounded_channel::<Request>();
+        let writing = async move {
+            let mut batch = Vec::new();
+            while receiver.recv_many(&mut batch, usize::MAX).await > 0 {
+                let result = write(&arm, &batch.iter().map(|(share, _)| share).collect::<Vec<_>>()).await;
+                // One pool's bad share must not keep the others' out.
+                let separately = batch.len() > 1 && result.as_ref().is_err_and(is_refusal);
+                for (share, answer) in batch.drain(..) {
+                    let _ =
+                        answer.send(if separately { write(&arm, &[&share]).await } else { result.clone() });
+                }
+            }
+        };
+        (Self(sender), writing)
+    }
+
+    pub async fn write(&self, share: Share) -> Result<(), Error> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.0.send((share, answer));
+        answered.await.unwrap_or_else(|_| Err(Error::new("Canceled", "the controller is stopping")))
+    }
+}
+
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.status, Some(400 | 403) | None) && !error.is_lost_race()
+}
+
+async fn write(arm: &Arm, shares: &[&Share]) -> Result<(), Error> {
+    let existing = arm.get(&arm.config.balancer).await?;
+    if existing.as_ref().is_some_and(|found| matches!(json::state(found), State::Changing | State::Deleting))
+    {
+        return Err(Error::new("AnotherOperationInProgress", "someone else is changing the load balancer"));
+    }
+    let plan = |scope| plan(&arm.config, existing.as_ref(), shares, scope);
+    let Some(write) = plan(PortScope::Frontend) else { return Ok(()) };
+    match arm.write(&write).await {
+        // Azure's specification says that ports are unique in a balancer; its docs, in a frontend.
+        Err(error) if error.status == Some(400) => match plan(PortScope::Balancer) {
+            Some(other) if other != write => arm.write(&other).await,
+            _ => Err(error),
+        },
+        result => result,
+    }
+}

@@ -1,0 +1,103 @@
+//! Finds the pools that gateways select.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use egress_common::api::PoolReference;
+use egress_common::conditions::Verdict;
+use futures::future::join_all;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::intent::Selector;
+use super::pool::{self, POOL_NAME_TAG};
+use crate::azure::{Arm, Collection, Error, json};
+
+/// Long enough for a burst of changes to share one lookup.
+const FRESH_FOR: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Found {
+    Pool(PoolReference),
+    Nothing(Verdict),
+    Unknown(Error),
+}
+
+#[derive(Default)]
+pub struct Discovery {
+    /// Each with the time until which it is not asked again.
+    answers: BTreeMap<Selector, (Found, Instant)>,
+}
+
+impl Discovery {
+    pub async fn find(&mut self, arm: &Arm, selectors: BTreeSet<Selector>) -> BTreeMap<Selector, Found> {
+        self.answers.retain(|_, (_, until)| Instant::now() < *until);
+        let (mut names, mut scale_sets) = (Vec::new(), Vec::new());
+        for selector in selectors.into_iter().filter(|selector| !self.answers.contains_key(selector)) {
+            match selector {
+                Selector::Name(name) => names.push(name),
+                Selector::ScaleSet(id) => scale_sets.push(id),
+            }
+        }
+        let by_id = join_all(scale_sets.into_iter().map(|id| async move {
+            let found = match arm.get(&id).await {
+                Ok(Some(set)) => Found::Pool(pool::scale_set_reference(&set)),
+                Ok(None) => not_found(format!("There is no scale set {id}. Check gatewayVmssProfile.")),
+                Err(error) => Found::Unknown(error),
+            };
+            (Selector::ScaleSet(id), found)
+        }));
+        let (by_id, by_name) = tokio::join!(by_id, find_by_name(arm, &names));
+        let by_name = by_name.unwrap_or_else(|error| vec![Found::Unknown(error); names.len()]);
+        for (selector, found) in by_id.into_iter().chain(names.into_iter().map(Selector::Name).zip(by_name)) {
+            let advised = if let Found::Unknown(error) = &found { error.retry_after } else { None };
+            self.answers
+                .insert(selector, (found, Instant::now() + advised.unwrap_or_default().max(FRESH_FOR)));
+        }
+        self.answers.iter().map(|(selector, (found, _))| (selector.clone(), found.clone())).collect()
+    }
+
+    /// When a failed lookup may be tried again.
+    pub fn next_retry(&self) -> Option<Instant> {
+        let failed = self.answers.values().filter(|(found, _)| matches!(found, Found::Unknown(_)));
+        failed.map(|(_, until)| *until).min()
+    }
+}
+
+fn not_found(message: String) -> Found {
+    Found::Nothing(Verdict::no("PoolNotFound", message))
+}
+
+/// All names share the same listings.
+async fn find_by_name(arm: &Arm, names: &[String]) -> Result<Vec<Found>, Error> {
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    let group = &arm.config.group;
+    let sets = arm.list(Collection::ScaleSets(group.clone())).await?;
+    let tagged =
+        |resources: &[Value], name: &str| resources.iter().any(|resource| pool::is_tagged(resource, name));
+    let (vms, nics) = if names.iter().all(|name| tagged(&sets, name)) {
+        Default::default()
+    } else {
+        tokio::try_join!(arm.list(Collection::Vms(group.clone())), arm.list(Collection::Nics(group.clone())))?
+    };
+    let find = |name: &String| match sets.iter().filter(|set| pool::is_tagged(set, name)).collect::<Vec<_>>()
+        [..]
+    {
+        [set] => Found::Pool(pool::scale_set_reference(set)),
+        [first, second, ..] => {
+            let (first, second) = (json::text(&first["name"]), json::text(&second["name"]));
+            let message = format!(
+                "The scale sets {first} and {second} are both tagged {name}. Choose one with gatewayVmssProfile."
+            );
+            Found::Nothing(Verdict::no("PoolAmbiguous", message))
+        }
+        [] if tagged(&vms, name) || tagged(&nics, name) => Found::Pool(pool::vm_pool_reference(name)),
+        [] => not_found(format!(
+            "No scale set, VM or NIC in the resource group {} has the tag {POOL_NAME_TAG}={name}. Check gatewayNodepoolName.",
+            group.group_name()
+        )),
+    };
+    Ok(names.iter().map(find).collect())
+}

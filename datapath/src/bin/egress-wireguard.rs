@@ -1,0 +1,47 @@
+//! The userspace WireGuard engine, as a process of its own.
+
+use std::path::PathBuf;
+
+use clap::Parser;
+use egress_datapath::engine::{DEFAULT_SOCKET, Engine};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::prelude::*;
+
+/// Runs WireGuard devices for the static-egress agents on a node whose kernel has no WireGuard.
+#[derive(Parser)]
+#[command(version)]
+struct Options {
+    /// Where to listen for the agents.
+    #[arg(long, default_value = DEFAULT_SOCKET)]
+    socket: PathBuf,
+
+    /// Exit with 0 if an engine is listening there, instead of being one.
+    #[arg(long)]
+    check: bool,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let options = Options::parse();
+    if options.check {
+        tokio::net::UnixStream::connect(&options.socket).await?;
+        return Ok(());
+    }
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    // gotatun logs configuration requests whole, and they carry private keys.
+    let safe = filter_fn(|metadata| !metadata.target().starts_with("gotatun::device::uapi"));
+    let json = tracing_subscriber::fmt::layer().json().flatten_event(true);
+    tracing_subscriber::registry()
+        .with(filter)
+        .with(json.with_writer(std::io::stderr).with_filter(safe))
+        .init();
+
+    let mut terminate = signal(SignalKind::terminate())?;
+    tokio::select! {
+        result = Engine::bind(&options.socket)?.run() => result,
+        _ = terminate.recv() => Ok(()),
+    }
+}

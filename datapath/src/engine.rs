@@ -1,0 +1,162 @@
+//! WireGuard in userspace, for kernels without the module.
+//!
+//! One process runs all of a node's devices, so that they outlive the agents. A line on the control
+//! socket, `create NAME` or `remove NAME`, makes or ends a device, and is answered by `ok` or a
+//! reason. Each device is then configured through the standard socket, like any other.
+
+mod tun;
+mod udp;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use gotatun::device::uapi::UapiServer;
+use gotatun::device::{Device, DeviceBuilder};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use tun::Tun;
+
+pub const DEFAULT_SOCKET: &str = "/var/run/wireguard/static-egress.control";
+const DEADLINE: Duration = Duration::from_secs(10);
+const MAX_LINE_BYTES: u64 = 1024;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Fixed by wireguard-control, and by `wg`.
+pub(crate) fn device_socket(name: &str) -> PathBuf {
+    PathBuf::from(format!("/var/run/wireguard/{name}.sock"))
+}
+
+pub(crate) async fn create(socket: &Path, name: &str) -> anyhow::Result<()> {
+    ask(socket, &format!("create {name}")).await
+}
+
+pub(crate) async fn remove(socket: &Path, name: &str) -> anyhow::Result<()> {
+    ask(socket, &format!("remove {name}")).await
+}
+
+async fn ask(socket: &Path, request: &str) -> anyhow::Result<()> {
+    let mut stream = UnixStream::connect(socket).await.with_context(|| {
+        format!("the userspace WireGuard engine is not listening at {}", socket.display())
+    })?;
+    stream.write_all(format!("{request}\n").as_bytes()).await?;
+    let reply = read_line(&mut stream).await?;
+    ensure!(reply == "ok", "the userspace WireGuard engine refused `{request}`: {reply}");
+    Ok(())
+}
+
+async fn read_line(stream: &mut UnixStream) -> anyhow::Result<String> {
+    let mut line = String::new();
+    timeout(DEADLINE, BufReader::new(stream.take(MAX_LINE_BYTES)).read_line(&mut line)).await??;
+    Ok(line.trim_end().to_owned())
+}
+
+/// Makes its devices in the namespace of the threads that run it.
+pub struct Engine {
+    listener: UnixListener,
+    devices: BTreeMap<String, Running>,
+}
+
+struct Running {
+    device: Device<(udp::Factory, Tun, Tun)>,
+    tun: Tun,
+    configuration: JoinHandle<()>,
+}
+
+impl Engine {
+    pub fn bind(socket: &Path) -> anyhow::Result<Self> {
+        Ok(Self { listener: listen(socket)?, devices: BTreeMap::new() })
+    }
+
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        let mut sweep = tokio::time::interval(SWEEP_INTERVAL);
+        loop {
+            tokio::select! {
+                accepted = self.listener.accept() => {
+                    let (mut stream, _) = accepted?;
+                    let reply = match self.handle(&mut stream).await {
+                        Ok(()) => "ok\n".to_owned(),
+                        Err(error) => format!("{error:#}\n"),
+                    };
+                    // The agent may have given up waiting.
+                    let _ = stream.write_all(reply.as_bytes()).await;
+                }
+                _ = sweep.tick() => self.remove_deleted().await,
+            }
+        }
+    }
+
+    async fn handle(&mut self, stream: &mut UnixStream) -> anyhow::Result<()> {
+        let line = read_line(stream).await?;
+        let (verb, name) = line.split_once(' ').context("expected a verb and a name")?;
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        ensure!((1..=15).contains(&name.len()) && name.bytes().all(plain), "{name:?} is not a link name");
+        match verb {
+            "create" => self.create(name).await,
+            "remove" => {
+                self.remove(name).await;
+                Ok(())
+            }
+            _ => bail!("unknown verb {verb:?}"),
+        }
+    }
+
+    async fn create(&mut self, name: &str) -> anyhow::Result<()> {
+        self.remove(name).await;
+        let tun = Tun::create(name)?;
+        let (client, server) = UapiServer::new();
+        let builder = DeviceBuilder::new().with_udp(udp::Factory::default()).with_ip(tun.clone());
+        let device = builder.with_uapi(server).build().await?;
+        let listener = listen(&device_socket(name))?;
+        let configuration = tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                if let Ok(stream) = stream.into_std()
+                    && stream.set_nonblocking(false).is_ok()
+                {
+                    client.clone().wrap_read_write(stream);
+                }
+            }
+        });
+        tracing::debug!(name, "created a device");
+        self.devices.insert(name.to_owned(), Running { device, tun, configuration });
+        Ok(())
+    }
+
+    async fn remove(&mut self, name: &str) {
+        if let Some(running) = self.devices.remove(name) {
+            running.configuration.abort();
+            running.device.stop().await;
+            tracing::debug!(name, "removed a device");
+        }
+        // Also one that an earlier engine left.
+        let _ = fs::remove_file(device_socket(name));
+    }
+
+    /// A link goes with its namespace, and nobody tells us.
+    async fn remove_deleted(&mut self) {
+        let deleted = self.devices.iter().filter(|(_, running)| running.tun.is_deleted());
+        for name in deleted.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            self.remove(&name).await;
+        }
+    }
+}
+
+/// Whoever can connect can read private keys, so only root may.
+fn listen(path: &Path) -> anyhow::Result<UnixListener> {
+    let bind = || {
+        if let Some(folder) = path.parent() {
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        }
+        let _ = fs::remove_file(path);
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+        Ok::<_, std::io::Error>(listener)
+    };
+    bind().with_context(|| format!("cannot listen at {}", path.display()))
+}

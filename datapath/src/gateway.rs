@@ -1,0 +1,124 @@
+//! A gateway node: one namespace that holds every gateway's WireGuard link and does the SNAT,
+//! joined to the host by a veth pair. The layout and its names are kube-egress-gateway's.
+
+mod plan;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use crate::apply::Site;
+use crate::state::TunnelName;
+use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard};
+use plan::Side;
+
+pub const DEFAULT_NAMESPACE_PATH: &str = "/var/run/netns/ns-static-egress-gateway";
+const HOST_VETH: &str = "host-gateway";
+const INNER_VETH: &str = "host0";
+
+/// What the node should serve.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Intent {
+    /// By UDP port.
+    pub tunnels: BTreeMap<u16, Tunnel>,
+    /// Some gateway could not be read, so tunnels that are not listed may still be wanted.
+    pub incomplete: bool,
+}
+
+/// One gateway on this node.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tunnel {
+    pub key: PrivateKey,
+    /// The node's own address.
+    pub primary: Ipv4Addr,
+    /// The load balancer's address, to which pods send.
+    pub frontend: Ipv4Addr,
+    /// The address that pods' traffic is translated to.
+    pub secondary: Ipv4Addr,
+    /// No address may appear twice on a node.
+    pub pods: BTreeMap<PublicKey, Ipv4Addr>,
+}
+
+#[derive(Debug, Default)]
+pub struct Outcome {
+    /// Tunnels that are not working, by port. All others are.
+    pub failed: BTreeMap<u16, anyhow::Error>,
+    pub backend: Option<Backend>,
+    pub steps: usize,
+}
+
+pub fn link_name(port: u16) -> String {
+    format!("wg-{port}")
+}
+
+fn port_of(link: &str) -> Option<u16> {
+    link.strip_prefix("wg-")?.parse().ok()
+}
+
+fn tunnel_name(port: u16) -> TunnelName {
+    TunnelName { on_host: link_name(port), link: link_name(port) }
+}
+
+pub struct Node {
+    pub host: Netns,
+    pub namespace_path: PathBuf,
+    pub wireguard: WireGuard,
+}
+
+impl Node {
+    /// Fails as a whole only if something that all tunnels share cannot be put right.
+    pub async fn converge(&self, intent: &Intent) -> anyhow::Result<Outcome> {
+        if intent.tunnels.is_empty() {
+            let steps = if intent.incomplete { 0 } else { self.remove().await? };
+            return Ok(Outcome { steps, ..Outcome::default() });
+        }
+        let namespace = match Netns::open(&self.namespace_path)? {
+            Some(namespace) => namespace,
+            None => Netns::create(&self.namespace_path).await?,
+        };
+        let (host, inner) = (Site::open(&self.host).await?, Site::open(&namespace).await?);
+        let steps = plan::serve(
+            intent,
+            host.observe(|_| None).await?,
+            inner.observe(|link| port_of(link).map(tunnel_name)).await?,
+        )?;
+
+        let mut outcome = Outcome { steps: steps.len(), ..Outcome::default() };
+        for planned in steps {
+            if planned.port.is_some_and(|port| outcome.failed.contains_key(&port)) {
+                continue;
+            }
+            let site = if planned.side == Side::Host { &host } else { &inner };
+            if let Err(error) = site.apply(&planned.step, &host, &self.wireguard).await {
+                let Some(port) = planned.port else { return Err(error) };
+                outcome.failed.insert(port, error);
+            }
+        }
+        if let Some(port) = intent.tunnels.keys().find(|port| !outcome.failed.contains_key(port)) {
+            outcome.backend = Some(inner.backend(&link_name(*port)).await?);
+        }
+        Ok(outcome)
+    }
+
+    /// Leaves the node as it was before its first gateway.
+    async fn remove(&self) -> anyhow::Result<usize> {
+        let host = Site::open(&self.host).await?;
+        let mut count = 0;
+        if let Some(namespace) = Netns::open(&self.namespace_path)? {
+            let inner = Site::open(&namespace).await?;
+            // The kernel destroys a namespace lazily, and would hold the UDP ports until then.
+            for port in inner.observe(|_| None).await?.links.keys().filter_map(|link| port_of(link)) {
+                let step = crate::state::Step::DeleteTunnel(tunnel_name(port));
+                inner.apply(&step, &host, &self.wireguard).await?;
+                count += 1;
+            }
+        }
+        for step in plan::clear_host(&host.observe(|_| None).await?) {
+            host.apply(&step, &host, &self.wireguard).await?;
+            count += 1;
+        }
+        Netns::remove(&self.namespace_path)?;
+        Ok(count)
+    }
+}

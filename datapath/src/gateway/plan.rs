@@ -1,0 +1,221 @@
+//! The steps that bring a gateway node to its intent.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use anyhow::Context;
+use ipnet::Ipv4Net;
+
+use super::{HOST_VETH, INNER_VETH, Intent, Tunnel, link_name, port_of, rules, tunnel_name};
+use crate::state::{Address, MAIN_TABLE, Observed, Peer, Route, Step, Sysctl};
+
+const TUNNEL_MTU: u32 = 1420;
+const VETH_MTU: u32 = 1500;
+const LABEL_SUFFIX: &str = ":egress";
+const MAX_LABEL_LENGTH: usize = 15;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Side {
+    Host,
+    Inner,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Planned {
+    pub side: Side,
+    /// The tunnel that fails if this step does. `None` for a step that all of them need.
+    pub port: Option<u16>,
+    pub step: Step,
+}
+
+/// Ways in close first and open last, so that no pod's packet meets another gateway's translation.
+pub fn serve(intent: &Intent, host: Observed, inner: Observed) -> anyhow::Result<Vec<Planned>> {
+    let primary = intent.tunnels.values().next().context("there is no gateway to serve")?.primary;
+    let uplink = host
+        .addresses
+        .iter()
+        .find(|address| address.net.addr() == primary)
+        .with_context(|| format!("no link on this node has its primary address {primary}"))?
+        .link
+        .clone();
+    let mut planner = Planner {
+        intent,
+        translations: translations(intent, &inner),
+        primary,
+        uplink,
+        host,
+        inner,
+        steps: Vec::new(),
+    };
+    planner.close_stale_tunnels();
+    planner.join_namespace_to_host();
+    planner.place_addresses();
+    for (port, tunnel) in &intent.tunnels {
+        planner.open_tunnel(*port, tunnel);
+    }
+    Ok(planner.steps)
+}
+
+pub fn clear_host(host: &Observed) -> Vec<Step> {
+    let mut steps: Vec<_> = frontends(host).cloned().map(Step::RemoveAddress).collect();
+    steps.extend(host.links.contains_key(HOST_VETH).then(|| Step::DeleteLink(HOST_VETH.to_owned())));
+    steps.extend(host.table.is_some().then_some(Step::DeleteTable));
+    steps
+}
+
+fn frontends(host: &Observed) -> impl Iterator<Item = &Address> {
+    host.addresses.iter().filter(|address| address.label == Some(frontend_label(&address.link)))
+}
+
+fn frontend_label(link: &str) -> String {
+    let room = MAX_LABEL_LENGTH - LABEL_SUFFIX.len();
+    format!("{}{LABEL_SUFFIX}", link.chars().take(room).collect::<String>())
+}
+
+/// Each tunnel's secondary address. While the intent is incomplete, tunnels that it does not
+/// mention keep theirs, unless that address has passed to another gateway.
+fn translations(intent: &Intent, inner: &Observed) -> BTreeMap<u16, Ipv4Addr> {
+    let wanted = intent.tunnels.iter().map(|(port, tunnel)| (*port, tunnel.secondary));
+    let taken: BTreeSet<_> = intent.tunnels.values().map(|tunnel| tunnel.secondary).collect();
+    let kept = inner
+        .table
+        .iter()
+        .filter(|_| intent.incomplete)
+        .flat_map(|table| &table.mappings)
+        .filter_map(|(link, address)| Some((port_of(link)?, address.parse().ok()?)))
+        .filter(|(_, address)| !taken.contains(address));
+    kept.chain(wanted).collect()
+}
+
+struct Planner<'a> {
+    intent: &'a Intent,
+    translations: BTreeMap<u16, Ipv4Addr>,
+    primary: Ipv4Addr,
+    uplink: String,
+    host: Observed,
+    inner: Observed,
+    steps: Vec<Planned>,
+}
+
+impl Planner<'_> {
+    fn add(&mut self, side: Side, port: Option<u16>, steps: impl IntoIterator<Item = Step>) {
+        self.steps.extend(steps.into_iter().map(|step| Planned { side, port, step }));
+    }
+
+    fn close_stale_tunnels(&mut self) {
+        let ports: Vec<_> = self.inner.links.keys().filter_map(|link| port_of(link)).collect();
+        for port in ports {
+            let link = link_name(port);
+            if !self.translations.contains_key(&port) {
+                self.add(Side::Inner, None, [Step::DeleteTunnel(tunnel_name(port))]);
+                self.inner.forget_link(&link);
+            }
+            let (Some(tunnel), Some(device)) =
+                (self.intent.tunnels.get(&port), self.inner.devices.get_mut(&link))
+            else {
+                continue;
+            };
+            let stale = device.peers.extract_if(.., |key, peer| {
+                tunnel.pods.get(key).is_none_or(|address| peer.allowed != [Ipv4Net::from(*address)])
+            });
+            let keys: Vec<_> = stale.map(|(key, _)| key).collect();
+            let routes = self.inner.routes.iter().filter(|route| route.link.as_ref() == Some(&link));
+            let pods: BTreeSet<Ipv4Net> = tunnel.pods.values().map(|address| (*address).into()).collect();
+            let routes: Vec<_> = routes.filter(|route| !pods.contains(&route.destination)).cloned().collect();
+            self.add(
+                Side::Inner,
+                None,
+                (!keys.is_empty()).then(|| Step::RemovePeers(tunnel_name(port), keys)),
+            );
+            self.add(Side::Inner, None, routes.into_iter().map(Step::RemoveRoute));
+        }
+    }
+
+    fn join_namespace_to_host(&mut self) {
+        let on_host = self.host.links.contains_key(HOST_VETH);
+        let inside = self.inner.links.contains_key(INNER_VETH);
+        if !(on_host && inside) {
+            self.add(Side::Host, None, on_host.then(|| Step::DeleteLink(HOST_VETH.to_owned())));
+            self.add(Side::Inner, None, inside.then(|| Step::DeleteLink(INNER_VETH.to_owned())));
+            self.add(Side::Inner, None, [Step::CreateVeth { link: INNER_VETH, on_host: HOST_VETH }]);
+            self.host.forget_link(HOST_VETH);
+            self.inner.forget_link(INNER_VETH);
+        }
+        self.add(Side::Host, None, self.host.set_table(rules::host(&self.translations, &self.frontends())));
+        self.add(Side::Inner, None, self.inner.set_table(rules::inner(&self.translations)));
+        self.add(Side::Inner, None, self.inner.set_sysctl(Sysctl::Forwarding, "1"));
+        self.add(Side::Host, None, self.host.bring_up(HOST_VETH, VETH_MTU));
+        self.add(Side::Inner, None, self.inner.bring_up(INNER_VETH, VETH_MTU));
+    }
+
+    fn frontends(&self) -> BTreeSet<Ipv4Addr> {
+        let kept = frontends(&self.host).filter(|_| self.intent.incomplete).map(|address| address.net.addr());
+        self.intent.tunnels.values().map(|tunnel| tunnel.frontend).chain(kept).collect()
+    }
+
+    /// New addresses go in before old ones come out: a link that loses its last loses its routes.
+    fn place_addresses(&mut self) {
+        let secondaries: BTreeSet<_> = self.translations.values().copied().collect();
+        let wanted_frontends = self.frontends();
+        let (mut on_host, mut inside) = (Vec::new(), Vec::new());
+
+        for frontend in &wanted_frontends {
+            if !self.host.addresses.iter().any(|address| address.net.addr() == *frontend) {
+                let label = Some(frontend_label(&self.uplink));
+                on_host.push(Step::AddAddress(Address { label, ..Address::single(&self.uplink, *frontend) }));
+            }
+        }
+        for secondary in &secondaries {
+            inside.extend(self.inner.add_address(Address::single(INNER_VETH, *secondary)));
+            on_host.extend(self.host.set_route(Route::to_host(*secondary, HOST_VETH)));
+        }
+        let default = Route {
+            table: MAIN_TABLE,
+            destination: Ipv4Net::default(),
+            link: Some(INNER_VETH.to_owned()),
+            via: Some(self.primary),
+        };
+        inside.extend(self.inner.set_route(Route::to_host(self.primary, INNER_VETH)));
+        inside.extend(self.inner.set_route(default));
+
+        // cloud-init puts a NIC's secondary addresses on the host, which would then keep the replies.
+        let strays = self.host.addresses.iter().filter(|address| secondaries.contains(&address.net.addr()));
+        let stale = frontends(&self.host).filter(|address| !wanted_frontends.contains(&address.net.addr()));
+        let unwanted: BTreeSet<_> = strays.chain(stale).cloned().collect();
+        on_host.extend(unwanted.into_iter().map(Step::RemoveAddress));
+        let stale = self.host.routes.iter().filter(|route| {
+            route.link.as_deref() == Some(HOST_VETH) && !secondaries.contains(&route.destination.addr())
+        });
+        on_host.extend(stale.cloned().map(Step::RemoveRoute));
+        let stale = self
+            .inner
+            .addresses
+            .iter()
+            .filter(|address| address.link == INNER_VETH && !secondaries.contains(&address.net.addr()));
+        inside.extend(stale.cloned().map(Step::RemoveAddress));
+
+        self.add(Side::Inner, None, inside);
+        self.add(Side::Host, None, on_host);
+    }
+
+    /// Routes go in before peers, so a pod whose handshake succeeds can be answered.
+    fn open_tunnel(&mut self, port: u16, tunnel: &Tunnel) {
+        let (name, link) = (tunnel_name(port), link_name(port));
+        let mut steps = self.inner.create_tunnel(&name, &tunnel.key, port);
+        steps.extend(self.inner.bring_up(&link, TUNNEL_MTU));
+        steps
+            .extend(tunnel.pods.values().filter_map(|pod| self.inner.set_route(Route::to_host(*pod, &link))));
+        let device = self.inner.devices.get(&link);
+        let missing: BTreeMap<_, _> = tunnel
+            .pods
+            .iter()
+            .filter(|(key, _)| device.is_none_or(|device| !device.peers.contains_key(key)))
+            .map(|(key, pod)| (*key, Peer { allowed: vec![(*pod).into()], ..Peer::default() }))
+            .collect();
+        steps.extend((!missing.is_empty()).then_some(Step::AddPeers(name, missing)));
+        self.add(Side::Inner, Some(port), steps);
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,267 @@
+//! Links, addresses, routes and rules over rtnetlink.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr};
+
+use anyhow::Context;
+use futures::TryStreamExt;
+use ipnet::Ipv4Net;
+use netlink_packet_route::AddressFamily;
+use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
+use netlink_packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
+use nix::errno::Errno;
+use rtnetlink::{
+    AddressMessageBuilder, Handle, IpVersion, LinkUnspec, LinkVeth, LinkWireguard, RouteMessageBuilder,
+};
+use tokio::task::JoinHandle;
+
+use crate::state::{Address, Link, Observed, Route, Rule};
+use crate::{Backend, Netns};
+
+pub struct Netlink {
+    handle: Handle,
+    connection: JoinHandle<()>,
+}
+
+impl Drop for Netlink {
+    fn drop(&mut self) {
+        // An open socket would keep a deleted pod's namespace alive.
+        self.connection.abort();
+    }
+}
+
+impl Netlink {
+    pub async fn open(netns: &Netns) -> anyhow::Result<Self> {
+        let (connection, handle, _) = netns.run(|| Ok(rtnetlink::new_connection()?)).await?;
+        Ok(Self { handle, connection: tokio::spawn(connection) })
+    }
+
+    /// Fills in links, addresses, routes and rules.
+    pub async fn observe(&self) -> anyhow::Result<Observed> {
+        let mut observed = Observed::default();
+        let mut names = BTreeMap::new();
+        let mut links = self.handle.link().get().execute();
+        while let Some(message) = links.try_next().await.context("cannot list links")? {
+            if let Some((name, link)) = read_link(&message) {
+                names.insert(message.header.index, name.clone());
+                observed.links.insert(name, link);
+            }
+        }
+        let mut addresses = self.handle.address().get().execute();
+        while let Some(message) = addresses.try_next().await.context("cannot list addresses")? {
+            observed.addresses.extend(read_address(&message, &names));
+        }
+        let all_routes = RouteMessageBuilder::<Ipv4Addr>::new().build();
+        let mut routes = self.handle.route().get(all_routes).execute();
+        while let Some(message) = routes.try_next().await.context("cannot list routes")? {
+            observed.routes.extend(read_route(&message, &names));
+        }
+        let mut rules = self.handle.rule().get(IpVersion::V4).execute();
+        while let Some(message) = rules.try_next().await.context("cannot list rules")? {
+            observed.rules.extend(read_rule(&message));
+        }
+        Ok(observed)
+    }
+
+    pub async fn link(&self, name: &str) -> anyhow::Result<Option<(u32, Link)>> {
+        match self.handle.link().get().match_name(name).execute().try_next().await {
+            Err(error) if has_errno(&error, Errno::ENODEV) => Ok(None),
+            reply => Ok(reply?.and_then(|link| Some((link.header.index, read_link(&link)?.1)))),
+        }
+    }
+
+    async fn index(&self, name: &str) -> anyhow::Result<u32> {
+        let (index, _) = self.link(name).await?.with_context(|| format!("no link {name}"))?;
+        Ok(index)
+    }
+
+    /// Returns `false` if the kernel has no WireGuard.
+    pub async fn create_wireguard(&self, name: &str) -> anyhow::Result<bool> {
+        match self.handle.link().add(LinkWireguard::new(name).build()).execute().await {
+            Err(error) if has_errno(&error, Errno::EOPNOTSUPP) => Ok(false),
+            reply => Ok(reply.map(|()| true)?),
+        }
+    }
+
+    pub async fn create_veth(&self, name: &str, peer: &str) -> anyhow::Result<()> {
+        // udev replaces an address that the kernel chose, after the peer may have learnt it.
+        let veth = LinkVeth::new(name, peer).address(vec![0x02, 0x65, 0x67, 0x72, 0x65, 0x73]);
+        Ok(self.handle.link().add(veth.build()).execute().await?)
+    }
+
+    pub async fn move_link(&self, name: &str, to: &Netns, new_name: &str) -> anyhow::Result<()> {
+        let link =
+            LinkUnspec::new_with_index(self.index(name).await?).setns_by_fd(to.descriptor()).name(new_name);
+        Ok(self.handle.link().set(link.build()).execute().await?)
+    }
+
+    pub async fn bring_up(&self, name: &str, mtu: u32) -> anyhow::Result<()> {
+        let link = LinkUnspec::new_with_index(self.index(name).await?).mtu(mtu).up();
+        Ok(self.handle.link().set(link.build()).execute().await?)
+    }
+
+    pub async fn delete_link(&self, name: &str) -> anyhow::Result<()> {
+        let Some((index, _)) = self.link(name).await? else {
+            return Ok(());
+        };
+        unless_gone(self.handle.link().del(index).execute().await)
+    }
+
+    pub async fn add_address(&self, address: &Address) -> anyhow::Result<()> {
+        let index = self.index(&address.link).await?;
+        let (ip, length) = (address.net.addr().into(), address.net.prefix_len());
+        let mut request = self.handle.address().add(index, ip, length).replace();
+        let label = address.label.clone().map(AddressAttribute::Label);
+        request.message_mut().attributes.extend(label);
+        Ok(request.execute().await?)
+    }
+
+    pub async fn remove_address(&self, address: &Address) -> anyhow::Result<()> {
+        let message = AddressMessageBuilder::<Ipv4Addr>::new()
+            .index(self.index(&address.link).await?)
+            .address(address.net.addr(), address.net.prefix_len());
+        unless_gone(self.handle.address().del(message.build()).execute().await)
+    }
+
+    pub async fn set_route(&self, route: &Route) -> anyhow::Result<()> {
+        let mut message = self.route_message(route).await?;
+        if route.link.is_some() && route.via.is_none() {
+            message.header.scope = RouteScope::Link;
+        }
+        Ok(self.handle.route().add(message).replace().execute().await?)
+    }
+
+    pub async fn remove_route(&self, route: &Route) -> anyhow::Result<()> {
+        let mut message = self.route_message(route).await?;
+        // Wildcards, so that it also matches a route that someone else made.
+        message.header.scope = RouteScope::NoWhere;
+        message.header.protocol = RouteProtocol::Unspec;
+        unless_gone(self.handle.route().del(message).execute().await)
+    }
+
+    async fn route_message(&self, route: &Route) -> anyhow::Result<RouteMessage> {
+        let mut builder = RouteMessageBuilder::<Ipv4Addr>::new()
+            .table_id(route.table)
+            .destination_prefix(route.destination.network(), route.destination.prefix_len());
+        builder = match &route.link {
+            Some(link) => builder.output_interface(self.index(link).await?),
+            None => builder.kind(RouteType::Throw),
+        };
+        if let Some(via) = route.via {
+            builder = builder.gateway(via);
+        }
+        Ok(builder.build())
+    }
+
+    pub async fn add_rule(&self, rule: Rule) -> anyhow::Result<()> {
+        let mut request = self.handle.rule().add();
+        *request.message_mut() = rule_message(rule);
+        Ok(request.execute().await?)
+    }
+
+    pub async fn remove_rule(&self, rule: Rule) -> anyhow::Result<()> {
+        unless_gone(self.handle.rule().del(rule_message(rule)).execute().await)
+    }
+}
+
+fn has_errno(error: &rtnetlink::Error, errno: Errno) -> bool {
+    matches!(error, rtnetlink::Error::NetlinkError(reply) if reply.raw_code() == -(errno as i32))
+}
+
+fn unless_gone(reply: Result<(), rtnetlink::Error>) -> anyhow::Result<()> {
+    let gone = [Errno::ENODEV, Errno::ENOENT, Errno::ESRCH, Errno::EADDRNOTAVAIL];
+    match reply {
+        Err(error) if gone.iter().any(|errno| has_errno(&error, *errno)) => Ok(()),
+        reply => Ok(reply?),
+    }
+}
+
+fn rule_message(rule: Rule) -> RuleMessage {
+    let mut message = RuleMessage::default();
+    message.header.family = AddressFamily::Inet;
+    message.header.action = RuleAction::ToTable;
+    message.header.flags = RuleFlags::Invert;
+    message.attributes = vec![
+        RuleAttribute::Priority(rule.priority),
+        RuleAttribute::Table(rule.table),
+        RuleAttribute::FwMark(rule.unless_marked),
+        RuleAttribute::FwMask(rule.unless_marked),
+    ];
+    message
+}
+
+fn read_link(message: &LinkMessage) -> Option<(String, Link)> {
+    let (mut name, mut mtu, mut backend) = (None, 0, None);
+    for attribute in &message.attributes {
+        match attribute {
+            LinkAttribute::IfName(value) => name = Some(value.clone()),
+            LinkAttribute::Mtu(value) => mtu = *value,
+            LinkAttribute::LinkInfo(infos) => {
+                backend = infos.iter().find_map(|info| match info {
+                    LinkInfo::Kind(InfoKind::Wireguard) => Some(Backend::Kernel),
+                    LinkInfo::Kind(InfoKind::Tun) => Some(Backend::Userspace),
+                    _ => None,
+                });
+            }
+            _ => {}
+        }
+    }
+    let up = message.header.flags.contains(LinkFlags::Up);
+    Some((name?, Link { up, mtu, backend }))
+}
+
+fn read_address(message: &AddressMessage, links: &BTreeMap<u32, String>) -> Option<Address> {
+    let link = links.get(&message.header.index)?.clone();
+    let (mut local, mut label) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(IpAddr::V4(value)) => local = Some(*value),
+            AddressAttribute::Label(value) if *value != link => label = Some(value.clone()),
+            _ => {}
+        }
+    }
+    let net = Ipv4Net::new(local?, message.header.prefix_len).ok()?;
+    Some(Address { link, net, label })
+}
+
+fn read_route(message: &RouteMessage, links: &BTreeMap<u32, String>) -> Option<Route> {
+    let mut table = u32::from(message.header.table);
+    let (mut destination, mut link, mut via) = (Ipv4Addr::UNSPECIFIED, None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            RouteAttribute::Table(value) => table = *value,
+            RouteAttribute::Destination(RouteAddress::Inet(value)) => destination = *value,
+            RouteAttribute::Gateway(RouteAddress::Inet(value)) => via = Some(*value),
+            RouteAttribute::Oif(index) => link = links.get(index).cloned(),
+            _ => {}
+        }
+    }
+    let link = match message.header.kind {
+        RouteType::Unicast => Some(link?),
+        RouteType::Throw => None,
+        _ => return None,
+    };
+    let destination = Ipv4Net::new(destination, message.header.destination_prefix_length).ok()?;
+    Some(Route { table, destination, link, via })
+}
+
+fn read_rule(message: &RuleMessage) -> Option<Rule> {
+    let (mut priority, mut table, mut mark) = (0, None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            RuleAttribute::Priority(value) => priority = *value,
+            RuleAttribute::Table(value) => table = Some(*value),
+            RuleAttribute::FwMark(value) => mark = Some(*value),
+            _ => {}
+        }
+    }
+    message.header.flags.contains(RuleFlags::Invert).then_some(Rule {
+        priority,
+        table: table?,
+        unless_marked: mark?,
+    })
+}

@@ -1,0 +1,100 @@
+//! Network namespaces. This is the only module that enters one.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, RawFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use nix::errno::Errno;
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::statfs::{NSFS_MAGIC, fstatfs};
+use tokio::sync::oneshot;
+
+const THIS_THREAD: &str = "/proc/thread-self/ns/net";
+
+/// `nft` and the WireGuard engine are other processes, and may hang.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+/// Keeps its namespace alive, so hold one only while working on it.
+#[derive(Clone, Debug)]
+pub struct Netns(Arc<File>);
+
+impl Netns {
+    pub fn current() -> anyhow::Result<Self> {
+        let file = File::open(THIS_THREAD).context("cannot open the current network namespace")?;
+        Ok(Self(Arc::new(file)))
+    }
+
+    /// `None` if no namespace is mounted at `path`.
+    pub fn open(path: &Path) -> anyhow::Result<Option<Self>> {
+        let file = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            other => other.with_context(|| format!("cannot open {}", path.display()))?,
+        };
+        let mounted = fstatfs(&file)?.filesystem_type() == NSFS_MAGIC;
+        Ok(mounted.then(|| Self(Arc::new(file))))
+    }
+
+    /// Makes a namespace that outlives this process, mounted at `path`.
+    pub async fn create(path: &Path) -> anyhow::Result<Self> {
+        let target = path.to_owned();
+        on_own_thread(move || {
+            if let Some(folder) = target.parent() {
+                fs::create_dir_all(folder)?;
+            }
+            File::create(&target)?;
+            unshare(CloneFlags::CLONE_NEWNET)?;
+            let none = None::<&str>;
+            mount(Some(THIS_THREAD), &target, none, MsFlags::MS_BIND, none)?;
+            Self::current()
+        })
+        .await
+        .with_context(|| format!("cannot create the network namespace {}", path.display()))
+    }
+
+    pub fn remove(path: &Path) -> anyhow::Result<()> {
+        match umount2(path, MntFlags::MNT_DETACH) {
+            Err(Errno::ENOENT) => return Ok(()),
+            Ok(()) | Err(Errno::EINVAL) => {}
+            Err(error) => return Err(error).context(format!("cannot unmount {}", path.display())),
+        }
+        fs::remove_file(path).with_context(|| format!("cannot remove {}", path.display()))
+    }
+
+    /// Runs blocking code in the namespace. Sockets that it opens stay in there.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let file = Arc::clone(&self.0);
+        on_own_thread(move || {
+            setns(&file, CloneFlags::CLONE_NEWNET).context("cannot enter a network namespace")?;
+            work()
+        })
+        .await
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.0.as_raw_fd()
+    }
+}
+
+/// The thread ends with the work, so no other code can find itself in the wrong namespace.
+async fn on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    let (sender, receiver) = oneshot::channel();
+    let runtime = tokio::runtime::Handle::current();
+    std::thread::Builder::new().spawn(move || {
+        let _runtime = runtime.enter();
+        let _ = sender.send(work());
+    })?;
+    tokio::time::timeout(DEADLINE, receiver)
+        .await
+        .context("work in a network namespace timed out")?
+        .context("work in a network namespace panicked")?
+}

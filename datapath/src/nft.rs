@@ -1,0 +1,242 @@
+//! Our one nftables table in a namespace: described whole, and replaced in one transaction.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use anyhow::Context;
+use nftables::helper::{self, DEFAULT_ARGS, DEFAULT_NFT, NftablesError};
+use serde_json::{Value, json};
+
+const FAMILY: &str = "inet";
+const NAME: &str = "static-egress";
+
+#[derive(Clone, Default, PartialEq, Hash)]
+pub struct Table {
+    sets: Vec<Set>,
+    chains: Vec<Chain>,
+}
+
+impl std::fmt::Debug for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.fingerprint().fmt(f)
+    }
+}
+
+#[derive(Clone, PartialEq, Hash)]
+struct Set {
+    /// `set` or `map`.
+    kind: &'static str,
+    name: &'static str,
+    declaration: Value,
+    elements: Vec<Value>,
+}
+
+#[derive(Clone, PartialEq, Hash)]
+pub struct Chain {
+    pub name: &'static str,
+    pub kind: &'static str,
+    pub hook: &'static str,
+    pub priority: i32,
+    pub policy: &'static str,
+    /// Each is a list of statements.
+    pub rules: Vec<Vec<Value>>,
+}
+
+/// Enough to tell that a table is an old version, or that rules or elements came or went.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Fingerprint {
+    /// How many rules carry each comment. Ours carry the digest of their table.
+    rules: BTreeMap<String, usize>,
+    elements: usize,
+}
+
+/// The table as the kernel has it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Listing {
+    pub fingerprint: Fingerprint,
+    /// The entries of its maps.
+    pub mappings: BTreeMap<String, String>,
+}
+
+impl Table {
+    pub fn set(self, name: &'static str, of: Value, elements: impl Iterator<Item = Value>) -> Self {
+        self.declare("set", name, json!({"type": of}), elements)
+    }
+
+    /// The ranges must not overlap.
+    pub fn ranges(self, name: &'static str, of: &str, ranges: impl Iterator<Item = ipnet::IpNet>) -> Self {
+        let elements = ranges.map(|net| json!({"prefix": {"addr": net.network(), "len": net.prefix_len()}}));
+        self.declare("set", name, json!({"type": of, "flags": ["interval"]}), elements)
+    }
+
+    pub fn map(
+        self,
+        name: &'static str,
+        (from, to): (&str, &str),
+        entries: impl Iterator<Item = (String, String)>,
+    ) -> Self {
+        let elements = entries.map(|entry| json!(entry));
+        self.declare("map", name, json!({"type": from, "map": to}), elements)
+    }
+
+    fn declare(
+        mut self,
+        kind: &'static str,
+        name: &'static str,
+        declaration: Value,
+        elements: impl Iterator<Item = Value>,
+    ) -> Self {
+        let elements = elements.collect();
+        self.sets.push(Set { kind, name, declaration, elements });
+        self
+    }
+
+    pub fn chain(mut self, chain: Chain) -> Self {
+        self.chains.push(chain);
+        self
+    }
+
+    fn digest(&self) -> String {
+        let mut hasher = DefaultHasher::new();
+        self.hash(&mut hasher);
+        format!("{:016x}", hasher.finish())
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        let rules = self.chains.iter().map(|chain| chain.rules.len()).sum();
+        Fingerprint {
+            rules: BTreeMap::from([(self.digest(), rules)]),
+            elements: self.sets.iter().map(|set| set.elements.len()).sum(),
+        }
+    }
+
+    /// What [`list`] would return once this table is applied.
+    #[cfg(test)]
+    pub fn listing(&self) -> Listing {
+        let entries = self.sets.iter().flat_map(|set| &set.elements);
+        Listing { fingerprint: self.fingerprint(), mappings: entries.filter_map(read_mapping).collect() }
+    }
+
+    /// Flushes rather than deletes: a deleted chain stays hooked, and empty, for a moment after
+    /// the transaction, and its policy would drop live traffic.
+    pub fn apply(&self) -> anyhow::Result<()> {
+        let digest = self.digest();
+        let mut commands = vec![json!({"add": the_table()}), json!({"flush": the_table()})];
+        for set in &self.sets {
+            let name = json!({"name": set.name});
+            commands.push(json!({"add": {set.kind: member([&name, &set.declaration])}}));
+            commands.push(json!({"flush": {set.kind: member([&name])}}));
+            if !set.elements.is_empty() {
+                let elements = json!({"elem": set.elements});
+                commands.push(json!({"add": {"element": member([&name, &elements])}}));
+            }
+        }
+        for Chain { name, kind, hook, priority, policy, rules } in &self.chains {
+            let chain = json!({"name": name, "type": kind, "hook": hook, "prio": priority, "policy": policy});
+            commands.push(json!({"add": {"chain": member([&chain])}}));
+            for statements in rules {
+                let rule = json!({"chain": name, "expr": statements, "comment": digest});
+                commands.push(json!({"add": {"rule": member([&rule])}}));
+            }
+        }
+        run(&commands)
+    }
+}
+
+pub fn delete() -> anyhow::Result<()> {
+    run(&[json!({"add": the_table()}), json!({"delete": the_table()})])
+}
+
+/// Lists our table alone, and untyped: the crate cannot parse every construct that `nft` prints.
+pub fn list() -> anyhow::Result<Option<Listing>> {
+    let text = match helper::get_current_ruleset_raw(DEFAULT_NFT, ["list", "table", FAMILY, NAME]) {
+        Ok(text) => text,
+        Err(NftablesError::NftFailed { stderr, .. }) if stderr.contains("No such file or directory") => {
+            return Ok(None);
+        }
+        Err(NftablesError::NftFailed { stderr, .. }) => anyhow::bail!("nft failed: {}", stderr.trim()),
+        Err(error) => return Err(error.into()),
+    };
+    let reply: Value = serde_json::from_str(&text).context("nft printed invalid JSON")?;
+    let mut listing = Listing::default();
+    for object in reply["nftables"].as_array().into_iter().flatten() {
+        if let Some(rule) = object.get("rule") {
+            let comment = rule["comment"].as_str().unwrap_or_default().to_owned();
+            *listing.fingerprint.rules.entry(comment).or_default() += 1;
+        }
+        let set = object.get("set").or_else(|| object.get("map"));
+        if let Some(elements) = set.and_then(|set| set["elem"].as_array()) {
+            listing.fingerprint.elements += elements.len();
+            listing.mappings.extend(elements.iter().filter_map(read_mapping));
+        }
+    }
+    Ok(Some(listing))
+}
+
+fn read_mapping(element: &Value) -> Option<(String, String)> {
+    Some((element[0].as_str()?.to_owned(), element[1].as_str()?.to_owned()))
+}
+
+fn run(commands: &[Value]) -> anyhow::Result<()> {
+    let batch = json!({"nftables": commands}).to_string();
+    // The crate lets nft write its complaint straight to our standard error.
+    helper::apply_ruleset_raw(&batch, DEFAULT_NFT, DEFAULT_ARGS)?;
+    Ok(())
+}
+
+fn the_table() -> Value {
+    json!({"table": {"family": FAMILY, "name": NAME}})
+}
+
+/// An object in our table, with the fields of all `parts`.
+fn member<const N: usize>(parts: [&Value; N]) -> Value {
+    let place = json!({"family": FAMILY, "table": NAME});
+    let fields = [&place].into_iter().chain(parts).filter_map(Value::as_object).flatten();
+    fields.map(|(key, value)| (key.clone(), value.clone())).collect()
+}
+
+/// The words that rules are written in.
+pub mod words {
+    use serde::Serialize;
+    use serde_json::{Value, json};
+
+    pub const RAW: i32 = -300;
+    pub const MANGLE: i32 = -150;
+    pub const FILTER: i32 = 0;
+    pub const SOURCE_NAT: i32 = 100;
+    /// Sees packets as they will leave.
+    pub const AFTER_NAT: i32 = 200;
+
+    pub fn meta(key: &str) -> Value {
+        json!({"meta": {"key": key}})
+    }
+
+    pub fn ct(key: &str) -> Value {
+        json!({"ct": {"key": key}})
+    }
+
+    pub fn field(protocol: &str, field: &str) -> Value {
+        json!({"payload": {"protocol": protocol, "field": field}})
+    }
+
+    pub fn is(left: Value, right: impl Serialize) -> Value {
+        json!({"match": {"op": "==", "left": left, "right": right}})
+    }
+
+    pub fn is_not(left: Value, right: impl Serialize) -> Value {
+        json!({"match": {"op": "!=", "left": left, "right": right}})
+    }
+
+    pub fn has_flag(left: Value, flags: impl Serialize) -> Value {
+        json!({"match": {"op": "in", "left": left, "right": flags}})
+    }
+
+    pub fn assign(key: Value, value: Value) -> Value {
+        json!({"mangle": {"key": key, "value": value}})
+    }
+
+    /// A statement with no arguments, such as `accept`, `drop`, `counter` or `notrack`.
+    pub fn then(statement: &str) -> Value {
+        json!({statement: null})
+    }
+}

@@ -1,0 +1,90 @@
+//! The nftables table inside a pod.
+
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use super::{INBOUND_MARK, LINK};
+use crate::nft::words::*;
+use crate::nft::{Chain, Table};
+
+/// Neither list may overlap itself.
+pub fn table(tunnelled: &[IpNet], direct: &[IpNet]) -> Table {
+    let family = |ranges: &[IpNet], v4: bool| {
+        let ranges = ranges.iter().filter(|range| range.addr().is_ipv4() == v4);
+        ranges.copied().collect::<Vec<_>>().into_iter()
+    };
+    let with_mark = |mark: Value| assign(mark.clone(), json!({"|": [mark, INBOUND_MARK]}));
+    let inbound_reply = |action: Value| {
+        let inbound = is_not(json!({"&": [ct("mark"), INBOUND_MARK]}), 0);
+        vec![inbound, is(ct("direction"), "reply"), action]
+    };
+    let meant_for_gateway = |protocol: &str, suffix: &str, action: Value| {
+        vec![
+            is(field(protocol, "daddr"), format!("@tunnelled{suffix}")),
+            is_not(field(protocol, "daddr"), format!("@direct{suffix}")),
+            then("counter"),
+            action,
+        ]
+    };
+    let by_link = |link: &str| vec![is(meta("oifname"), link), then("accept")];
+    let discovery = json!({"set": ["nd-neighbor-solicit", "nd-neighbor-advert"]});
+    let neighbour_discovery = vec![is(field("icmpv6", "type"), discovery), then("accept")];
+    let mut reset_tcp = meant_for_gateway("ip6", "6", json!({"reject": {"type": "tcp reset"}}));
+    reset_tcp.insert(0, is(meta("l4proto"), "tcp"));
+
+    Table::default()
+        .ranges("tunnelled4", "ipv4_addr", family(tunnelled, true))
+        .ranges("tunnelled6", "ipv6_addr", family(tunnelled, false))
+        .ranges("direct4", "ipv4_addr", family(direct, true))
+        .ranges("direct6", "ipv6_addr", family(direct, false))
+        .chain(Chain {
+            name: "mark-inbound",
+            kind: "filter",
+            hook: "prerouting",
+            priority: MANGLE,
+            policy: "accept",
+            rules: vec![vec![
+                is_not(meta("iifname"), json!({"set": [LINK, "lo"]})),
+                has_flag(ct("state"), "new"),
+                with_mark(ct("mark")),
+            ]],
+        })
+        .chain(Chain {
+            name: "route-replies",
+            kind: "route",
+            hook: "output",
+            priority: MANGLE,
+            policy: "accept",
+            rules: vec![inbound_reply(with_mark(meta("mark")))],
+        })
+        // The tunnel carries no IPv6. Refusing it at once makes clients fall back to IPv4.
+        .chain(Chain {
+            name: "refuse-ipv6",
+            kind: "filter",
+            hook: "output",
+            priority: FILTER,
+            policy: "accept",
+            rules: vec![
+                by_link("lo"),
+                inbound_reply(then("accept")),
+                neighbour_discovery.clone(),
+                reset_tcp,
+                meant_for_gateway("ip6", "6", then("reject")),
+            ],
+        })
+        .chain(Chain {
+            name: "block-leaks",
+            kind: "filter",
+            hook: "postrouting",
+            priority: AFTER_NAT,
+            policy: "accept",
+            rules: vec![
+                by_link(LINK),
+                by_link("lo"),
+                inbound_reply(then("accept")),
+                neighbour_discovery,
+                meant_for_gateway("ip", "4", then("drop")),
+                meant_for_gateway("ip6", "6", then("drop")),
+            ],
+        })
+}

@@ -1,0 +1,187 @@
+//! A network namespace as planners see it, and the steps by which they change it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddr};
+
+use ipnet::Ipv4Net;
+
+use crate::nft::{Listing, Table};
+use crate::{Backend, PrivateKey, PublicKey};
+
+pub const MAIN_TABLE: u32 = 254;
+
+/// IPv4 only: tunnels carry nothing else.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Observed {
+    pub links: BTreeMap<String, Link>,
+    pub addresses: BTreeSet<Address>,
+    pub routes: BTreeSet<Route>,
+    pub rules: BTreeSet<Rule>,
+    /// Our own nftables table.
+    pub table: Option<Listing>,
+    pub sysctls: BTreeMap<Sysctl, String>,
+    /// Our WireGuard devices, by link name.
+    pub devices: BTreeMap<String, Device>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Link {
+    pub up: bool,
+    pub mtu: u32,
+    /// What drives the link, if it is of a kind that WireGuard uses.
+    pub backend: Option<Backend>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Address {
+    pub link: String,
+    pub net: Ipv4Net,
+    /// Only where it differs from the link's name.
+    pub label: Option<String>,
+}
+
+impl Address {
+    pub fn single(link: &str, address: Ipv4Addr) -> Self {
+        Self { link: link.to_owned(), net: address.into(), label: None }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Route {
+    pub table: u32,
+    pub destination: Ipv4Net,
+    /// `None` throws the lookup back to the next rule.
+    pub link: Option<String>,
+    pub via: Option<Ipv4Addr>,
+}
+
+impl Route {
+    pub fn to_host(address: Ipv4Addr, link: &str) -> Self {
+        Self { table: MAIN_TABLE, destination: address.into(), link: Some(link.to_owned()), via: None }
+    }
+}
+
+/// Looks `table` up for every packet that lacks the bit `unless_marked`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rule {
+    pub priority: u32,
+    pub table: u32,
+    pub unless_marked: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sysctl {
+    Forwarding,
+    ReversePathFilter,
+}
+
+impl Sysctl {
+    pub const ALL: [Self; 2] = [Self::Forwarding, Self::ReversePathFilter];
+
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Forwarding => "/proc/sys/net/ipv4/ip_forward",
+            Self::ReversePathFilter => "/proc/sys/net/ipv4/conf/all/rp_filter",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Device {
+    pub public_key: Option<PublicKey>,
+    pub port: u16,
+    pub peers: BTreeMap<PublicKey, Peer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Peer {
+    pub allowed: Vec<Ipv4Net>,
+    pub endpoint: Option<SocketAddr>,
+    pub keepalive_seconds: Option<u16>,
+}
+
+/// A WireGuard link. Its UDP socket lives where it was born, so it is born on the host under a
+/// name that is unique there, and then moved. The userspace engine knows it by that first name.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TunnelName {
+    pub on_host: String,
+    pub link: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    CreateTunnel(TunnelName),
+    DeleteTunnel(TunnelName),
+    /// `port` 0 leaves the port as it is, or lets the device choose.
+    SetIdentity {
+        tunnel: TunnelName,
+        key: PrivateKey,
+        port: u16,
+    },
+    AddPeers(TunnelName, BTreeMap<PublicKey, Peer>),
+    RemovePeers(TunnelName, Vec<PublicKey>),
+    /// Makes a veth pair with one end here and one on the host.
+    CreateVeth {
+        link: &'static str,
+        on_host: &'static str,
+    },
+    DeleteLink(String),
+    BringUp {
+        link: String,
+        mtu: u32,
+    },
+    AddAddress(Address),
+    RemoveAddress(Address),
+    /// Replaces any route to the same destination in the same table.
+    SetRoute(Route),
+    RemoveRoute(Route),
+    AddRule(Rule),
+    RemoveRule(Rule),
+    SetSysctl(Sysctl, &'static str),
+    SetTable(Table),
+    DeleteTable,
+}
+
+impl Observed {
+    /// What would be left if this link went away.
+    pub fn forget_link(&mut self, link: &str) {
+        self.links.remove(link);
+        self.devices.remove(link);
+        self.addresses.retain(|address| address.link != link);
+        self.routes.retain(|route| route.link.as_deref() != Some(link));
+    }
+
+    pub fn bring_up(&self, link: &str, mtu: u32) -> Option<Step> {
+        let done = self.links.get(link).is_some_and(|found| found.up && found.mtu == mtu);
+        (!done).then(|| Step::BringUp { link: link.to_owned(), mtu })
+    }
+
+    pub fn add_address(&self, address: Address) -> Option<Step> {
+        (!self.addresses.contains(&address)).then_some(Step::AddAddress(address))
+    }
+
+    pub fn set_route(&self, route: Route) -> Option<Step> {
+        (!self.routes.contains(&route)).then_some(Step::SetRoute(route))
+    }
+
+    pub fn set_sysctl(&self, sysctl: Sysctl, value: &'static str) -> Option<Step> {
+        (self.sysctls.get(&sysctl).map(String::as_str) != Some(value))
+            .then_some(Step::SetSysctl(sysctl, value))
+    }
+
+    pub fn set_table(&self, table: Table) -> Option<Step> {
+        let current = self.table.as_ref().map(|listing| &listing.fingerprint);
+        (current != Some(&table.fingerprint())).then_some(Step::SetTable(table))
+    }
+
+    /// Makes the link if it is missing, and gives it this key and port.
+    pub fn create_tunnel(&self, tunnel: &TunnelName, key: &PrivateKey, port: u16) -> Vec<Step> {
+        let device = self.devices.get(&tunnel.link);
+        let right = device.is_some_and(|device| {
+            device.public_key == Some(key.public_key()) && (port == 0 || device.port == port)
+        });
+        let create = device.is_none().then(|| Step::CreateTunnel(tunnel.clone()));
+        let identify = (!right).then(|| Step::SetIdentity { tunnel: tunnel.clone(), key: key.clone(), port });
+        create.into_iter().chain(identify).collect()
+    }
+}

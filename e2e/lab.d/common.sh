@@ -1,0 +1,62 @@
+# shellcheck shell=bash disable=SC2034
+# Names and paths that the lab's scripts share.
+# shellcheck source=scripts/env.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/env.sh"
+
+LAB_SOURCE=$ROOT/e2e/lab.d
+# Everything about the running lab. Removing it, with the sandbox, removes the lab.
+STATE=${LAB_STATE:-$CACHE/lab}
+DEBS=$CACHE/debs
+BINARIES=$CARGO_TARGET_DIR/debug
+
+CLUSTER=egress
+DOCKER_NETWORK=static-egress-lab
+FABRIC=egress-azure
+FABRIC_IP=10.224.0.2
+DOCKER_GATEWAY_IP=10.224.0.1
+VNET_CIDR=10.224.0.0/16
+# Docker gives out only these addresses, so that they never meet the ones the fake gives out.
+NODE_CIDR=10.224.8.0/24
+POD_CIDR=10.244.0.0/16
+
+REGISTRY=localhost/lab
+TEST_IMAGE=$REGISTRY/test:1
+RUNTIME_IMAGE=$REGISTRY/runtime:1
+NAMESPACE=static-egress-system
+RELEASE=static-egress
+
+# Prefers the lab's own Docker and kind to whatever the machine has.
+use_lab_tools() {
+  export KUBECONFIG=$STATE/kubeconfig KUBECACHEDIR=$STATE/kube-cache
+  export HELM_CACHE_HOME=$STATE/helm HELM_CONFIG_HOME=$STATE/helm HELM_DATA_HOME=$STATE/helm
+  export KIND_EXPERIMENTAL_PROVIDER=docker KIND_EXPERIMENTAL_DOCKER_NETWORK=$DOCKER_NETWORK
+  export PATH=$STATE/bin:$PATH
+  if [[ $(<"$STATE/engine") == own ]]; then
+    export DOCKER_HOST=unix:///run/docker.sock DOCKER_CONFIG=$STATE/docker-config
+    export PATH=$DEBS/usr/sbin:$DEBS/usr/bin:$PATH
+    unset DOCKER_CONTEXT DOCKER_TLS_VERIFY {http,https,all}_proxy {HTTP,HTTPS,ALL}_PROXY
+  else
+    export PATH=$PATH:$DEBS/usr/bin
+  fi
+}
+
+# beside_engine COMMAND...: runs a command where the lab's Docker engine and API server are in reach.
+beside_engine() (
+  use_lab_tools
+  [[ $(<"$STATE/engine") == own && ${LAB_ENTERED:-} != "$STATE" ]] || exec "$@"
+  local pid
+  pid=$(sandbox_pid) || die "the lab is not running: start it with e2e/lab up"
+  exec nsenter -t "$pid" --net --mount --uts --ipc --pid env -C "$PWD" LAB_ENTERED="$STATE" "$@"
+)
+
+docker() { beside_engine docker "$@"; }
+kind() { beside_engine kind "$@"; }
+kubectl() { beside_engine kubectl "$@"; }
+helm() { beside_engine helm "$@"; }
+
+# shellcheck source=e2e/lab.d/sandbox.sh
+source "$LAB_SOURCE/sandbox.sh"
+# shellcheck source=e2e/lab.d/downloads.sh
+source "$LAB_SOURCE/downloads.sh"
+# shellcheck source=e2e/lab.d/images.sh
+source "$LAB_SOURCE/images.sh"

@@ -1,0 +1,109 @@
+# shellcheck shell=bash
+# Images, assembled from packages and host-built binaries with no registry.
+
+IMAGE_PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# PID 1 ignores SIGTERM unless it has a handler.
+IDLE='["/bin/sh","-c","trap exit TERM INT; sleep 2147483647 & wait"]'
+
+# import_image TAG [DOCKERFILE-LINE]...: makes an image of the tar stream on standard input.
+import_image() {
+  local tag=$1 changes=(--change "ENV PATH=$IMAGE_PATH") line
+  shift
+  for line; do changes+=(--change "$line"); done
+  docker import "${changes[@]}" - "$tag" >/dev/null
+}
+
+# copy_program ROOT PATH: copies a program with its libraries.
+copy_program() {
+  local library
+  install -D "$2" "$1/usr/local/bin/${2##*/}"
+  # conda-forge's Go programs need the loader although ldd calls them static.
+  while read -r library; do
+    install -D "$library" "$1$library"
+  done < <({ ldd "$2" 2>/dev/null || true; ldd /bin/true | grep ld-linux; } | grep -o '/[^ ]*')
+}
+
+busybox_root() {
+  local applet
+  mkdir -p "$1"/{bin,etc,tmp}
+  chmod 1777 "$1/tmp"
+  cp "$(command -v busybox)" "$1/bin/busybox"
+  for applet in $(busybox --list); do [[ $applet == busybox ]] || ln -s busybox "$1/bin/$applet"; done
+}
+
+# pack_image ROOT ARCHIVE TAG COMMAND: an archive that containerd can import. Consumes ROOT.
+pack_image() {
+  local work=$1.image digest
+  mkdir -p "$work" "${2%/*}"
+  tar -C "$1" --sort=name --mtime=@0 --numeric-owner -cf "$work/layer.tar" .
+  digest=$(sha256sum "$work/layer.tar" | cut -d' ' -f1)
+  jq -n --arg arch "$(dpkg --print-architecture)" --argjson command "$4" --arg path "$IMAGE_PATH" --arg digest "$digest" \
+    '{architecture: $arch, os: "linux", config: {Cmd: $command, Env: ["PATH=" + $path]},
+      rootfs: {type: "layers", diff_ids: ["sha256:" + $digest]}}' >"$work/config.json"
+  jq -n --arg tag "$3" '[{Config: "config.json", RepoTags: [$tag], Layers: ["layer.tar"]}]' >"$work/manifest.json"
+  tar -C "$work" -cf "$2" manifest.json config.json layer.tar
+  rm -rf "$1" "$work"
+}
+
+pack_test_image() {
+  busybox_root "$STATE/root"
+  copy_program "$STATE/root" /usr/bin/curl
+  pack_image "$STATE/root" "$1" "$TEST_IMAGE" "$IDLE"
+}
+
+# Prints the path of a kind node's root file system, with the control plane's images inside.
+node_root() {
+  local base tar work=$STATE/node-root program
+  base=$(debian_root trixie containerd,runc,containernetworking-plugins,iptables,nftables,iproute2,procps,mount,tini) || return
+  tar=$CACHE/node-$(cat "$LAB_SOURCE"/{images.sh,node/*} <(echo "$base $TOOLS") | sha256sum | cut -c1-12).tar
+  if [[ ! -e $tar ]]; then
+    say "assembling the node image"
+    mkdir -p "$work"
+    tar -C "$work" -xf "$base"
+    mkdir -p "$work"/{kind/manifests,etc/containerd,etc/kubernetes/manifests,etc/cni/net.d}
+    for program in kube-apiserver kube-controller-manager kube-scheduler; do
+      copy_program "$STATE/root" "$TOOLS/bin/$program"
+      pack_image "$STATE/root" "$work/images/control-plane/$program.tar" "$REGISTRY/$program:v$KUBERNETES_VERSION" '[]'
+    done
+    copy_program "$STATE/root" "$DEBS/usr/bin/etcd"
+    pack_image "$STATE/root" "$work/images/control-plane/etcd.tar" "$REGISTRY/etcd:3.5.16-0" '[]'
+    copy_program "$STATE/root" "$TOOLS/bin/kube-proxy"
+    copy_program "$STATE/root" "$(command -v nft)"
+    pack_image "$STATE/root" "$work/images/all/kube-proxy.tar" "$REGISTRY/kube-proxy:v$KUBERNETES_VERSION" '[]'
+    busybox_root "$STATE/root"
+    pack_image "$STATE/root" "$work/images/all/pause.tar" "$REGISTRY/pause:1" "$IDLE"
+    install "$TOOLS"/bin/{kubeadm,kubelet,kubectl} "$LAB_SOURCE"/node/{mask-sysctls,node-init} "$work/usr/local/bin/"
+    cp "$LAB_SOURCE/node/containerd.toml" "$work/etc/containerd/config.toml"
+    echo "v$KUBERNETES_VERSION" >"$work/kind/version"
+    rm -f "$CACHE"/node-*.tar
+    tar -C "$work" -cf "$tar.part" .
+    mv "$tar.part" "$tar"
+    rm -rf "$work"
+  fi
+  echo "$tar"
+}
+
+# Stands in for the Dockerfiles' debian:bookworm-slim. iproute2 is for the Azure fake.
+import_runtime_image() {
+  local tar
+  tar=$(debian_root bookworm ca-certificates,iproute2,nftables)
+  import_image "$RUNTIME_IMAGE" <"$tar"
+}
+
+# build_from_binaries DOCKERFILE TAG BINARY...: the file's runtime stage around host-built binaries.
+build_from_binaries() {
+  local dockerfile=$1 tag=$2 artifacts=$STATE/artifacts binary
+  shift 2
+  rm -rf "$artifacts"
+  mkdir -p "$artifacts/usr/local/bin"
+  for binary; do install -s "$BINARIES/$binary" "$artifacts/usr/local/bin/"; done
+  quietly docker build --network=none --build-arg RUNTIME_IMAGE="$RUNTIME_IMAGE" \
+    --build-context artifacts="$artifacts" -f "$dockerfile" -t "$tag" "$artifacts"
+  rm -rf "$artifacts"
+}
+
+build_product_images() {
+  build_from_binaries "$ROOT/Dockerfile.controller" "$REGISTRY/static-egress-controller:lab" egress-controller
+  build_from_binaries "$ROOT/Dockerfile.agent" "$REGISTRY/static-egress-agent:lab" \
+    egress-gateway-agent egress-pod-agent egress-cni egress-wireguard
+}

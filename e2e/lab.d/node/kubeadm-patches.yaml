@@ -1,0 +1,17 @@
+# What the assembled node image needs on top of kind's defaults.
+kubeadmConfigPatches:
+  - |
+    kind: ClusterConfiguration
+    imageRepository: localhost/lab
+    # Must be below 3.6, or kubeadm passes flags that Debian's etcd lacks.
+    etcd: {local: {imageTag: 3.5.16-0}}
+  - |
+    kind: InitConfiguration
+    skipPhases: [preflight, addon/coredns]
+  - |
+    kind: KubeletConfiguration
+    cgroupDriver: cgroupfs
+    cgroupRoot: /
+    oomScoreAdj: 0
+    # The nodes share the machine's disk, and have no registry to pull a collected image from.
+    imageGCHighThresholdPercent: 100

@@ -1,0 +1,71 @@
+# shellcheck shell=bash
+# The lab's own Docker engine, under one PID 1 in namespaces with no link to the machine's network.
+
+# Prints "mountpoint fstype options own-cgroup" for each mounted hierarchy.
+cgroup_table() {
+  local controllers path mountpoint type options
+  while IFS=: read -r _ controllers path; do
+    while read -r mountpoint type options; do
+      if [[ -z $controllers && $type == cgroup2 ]]; then
+        echo "$mountpoint cgroup2 rw $path"
+      elif [[ $controllers == name=* && ,$options, == *",$controllers,"* ]]; then
+        echo "$mountpoint cgroup none,$controllers $path"
+      elif [[ -n $controllers && $type == cgroup && ,$options, == *",$controllers,"* ]]; then
+        echo "$mountpoint cgroup $controllers $path"
+      fi
+    done < <(findmnt -rn -t cgroup,cgroup2 -o TARGET,FSTYPE,OPTIONS)
+  done </proc/self/cgroup
+}
+
+# Moves this shell to a child of its current cgroups, so that any limit on the caller still holds.
+# Prints the directories that it made.
+descend_cgroups() {
+  local mountpoint type path directory
+  while read -r mountpoint type _ path; do
+    directory=$mountpoint${path%/}/$1
+    mkdir "$directory"
+    echo "$directory"
+    if [[ $type == cgroup && -e $directory/cpuset.cpus ]]; then
+      cat "$directory/../cpuset.cpus" >"$directory/cpuset.cpus"
+      cat "$directory/../cpuset.mems" >"$directory/cpuset.mems"
+    fi
+    echo "$BASHPID" >"$directory/cgroup.procs"
+  done <"$STATE/cgroup-table"
+}
+
+start_time() { sed 's/.*) //' "/proc/$1/stat" 2>/dev/null | cut -d' ' -f20; }
+
+# The start time guards against a process id that has been given out again.
+sandbox_pid() {
+  local pid started
+  [[ -e $STATE/pid ]] && read -r pid started <"$STATE/pid" && [[ $(start_time "$pid") == "$started" ]] && echo "$pid"
+}
+
+start_sandbox() {
+  ((EUID == 0)) || die "the lab's own Docker engine needs root"
+  mkdir -p "$STATE/docker-config/cli-plugins"
+  ln -s "$DEBS/usr/libexec/docker/cli-plugins/docker-buildx" "$STATE/docker-config/cli-plugins/"
+  cgroup_table >"$STATE/cgroup-table"
+  (
+    descend_cgroups "static-egress-$$" >"$STATE/cgroups"
+    use_lab_tools
+    exec setsid unshare --net --mount --uts --ipc --cgroup --pid --fork --kill-child \
+      bash "$LAB_SOURCE/sandbox-init.sh"
+  ) </dev/null >"$STATE/engine.log" 2>&1 &
+  disown
+  wait_for 20 test -s "$STATE/pid"
+  wait_for 60 docker info
+}
+
+# Ending PID 1 ends every process, mount, link and nftables table of the sandbox.
+stop_sandbox() {
+  local pid cgroup
+  if pid=$(sandbox_pid); then
+    kill -KILL "$pid"
+    wait_for 60 test ! -e "/proc/$pid/ns/pid"
+  fi
+  [[ -e $STATE/cgroups ]] || return 0
+  while read -r cgroup; do
+    [[ ! -d $cgroup ]] || wait_for 30 find "$cgroup" -depth -type d -delete
+  done <"$STATE/cgroups"
+}

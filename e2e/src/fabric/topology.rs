@@ -1,0 +1,172 @@
+//! What the ARM state, as far as it has been applied, says about the network.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use ipnet::Ipv4Net;
+use serde_json::Value;
+
+use crate::cloud::{Cloud, Kind, Machine, backend_pools, id_of, ip_configurations, items, same, text};
+
+#[derive(Debug, Default)]
+pub struct Topology {
+    /// By the machine's place in the lab's list. A machine with no running VM is not here.
+    pub hosts: BTreeMap<usize, Host>,
+    pub rules: Vec<Rule>,
+    pub flows_stick: bool,
+}
+
+#[derive(Debug)]
+pub struct Host {
+    pub machine: Machine,
+    pub addresses: Vec<(Ipv4Addr, Outbound)>,
+    /// What route tables send to it, if its NIC may forward.
+    pub forwarded: Vec<Ipv4Net>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outbound {
+    None,
+    /// Stateless, with every port.
+    OneToOne(Ipv4Addr),
+    Shared(Ipv4Addr),
+}
+
+#[derive(Debug)]
+pub struct Rule {
+    pub frontend: Ipv4Addr,
+    pub protocol: String,
+    pub port: u64,
+    pub probe: Option<Probe>,
+    pub backends: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Probe {
+    pub port: u64,
+    /// `None` for a TCP probe.
+    pub path: Option<String>,
+    pub interval: Duration,
+    pub threshold: u64,
+}
+
+fn address(value: &Value) -> Option<Ipv4Addr> {
+    text(value).parse().ok()
+}
+
+/// The child of an applied load balancer that a reference points to.
+fn child<'a>(balancer: &'a Value, kind: &str, link: &Value) -> Option<&'a Value> {
+    items(&balancer["properties"][kind])
+        .iter()
+        .find(|child| same(id_of(child), id_of(link)))
+        .map(|child| &child["properties"])
+}
+
+impl Topology {
+    pub fn of(cloud: &Cloud, machines: &[Machine]) -> Self {
+        let mut topology = Self { flows_stick: cloud.switches.unverified.udp_flows_stick, ..Self::default() };
+        let mut primaries = Vec::new();
+        for nic in cloud.store.nics() {
+            let configurations = ip_configurations(&nic.applied);
+            let Some(primary) =
+                configurations.iter().find(|configuration| configuration["properties"]["primary"] == true)
+            else {
+                continue;
+            };
+            let own = address(&primary["properties"]["privateIPAddress"]);
+            let machine = machines.iter().enumerate().find(|(_, machine)| Some(machine.address) == own);
+            let Some((index, machine)) =
+                machine.filter(|_| cloud.vm_of(nic.id()).is_some_and(|vm| vm.running))
+            else {
+                continue;
+            };
+
+            let routes = cloud
+                .store
+                .all(Kind::RouteTable)
+                .flat_map(|table| items(&table.applied["properties"]["routes"]));
+            let routes = routes.filter(|route| address(&route["properties"]["nextHopIpAddress"]) == own);
+            let routes = routes.filter(|_| nic.applied["properties"]["enableIPForwarding"] == true);
+            let entry = |configuration: &Value| {
+                Some((
+                    address(&configuration["properties"]["privateIPAddress"])?,
+                    outbound(cloud, configuration),
+                ))
+            };
+            let host = Host {
+                machine: machine.clone(),
+                addresses: configurations.iter().filter_map(entry).collect(),
+                forwarded: routes
+                    .filter_map(|route| text(&route["properties"]["addressPrefix"]).parse().ok())
+                    .collect(),
+            };
+            topology.hosts.insert(index, host);
+            primaries.push((index, primary));
+        }
+        primaries.sort_by_key(|(index, _)| *index);
+        for balancer in cloud.store.all(Kind::Balancer).map(|balancer| &balancer.applied) {
+            let rules = items(&balancer["properties"]["loadBalancingRules"]).iter();
+            topology
+                .rules
+                .extend(rules.filter_map(|rule| read_rule(balancer, &rule["properties"], &primaries)));
+        }
+        topology
+    }
+}
+
+/// Only floating-IP rules are carried, and floating IP reaches only primary ipConfigurations.
+fn read_rule(balancer: &Value, rule: &Value, primaries: &[(usize, &Value)]) -> Option<Rule> {
+    if rule["enableFloatingIP"] != true || rule["frontendPort"] != rule["backendPort"] {
+        return None;
+    }
+    let is_member = |(_, primary): &&(usize, &Value)| {
+        backend_pools(primary).any(|pool| same(pool, id_of(&rule["backendAddressPool"])))
+    };
+    let probe = child(balancer, "probes", &rule["probe"]).and_then(|probe| {
+        Some(Probe {
+            port: probe["port"].as_u64()?,
+            path: probe["requestPath"].as_str().map(str::to_owned),
+            interval: Duration::from_secs(probe["intervalInSeconds"].as_u64()?),
+            threshold: probe["probeThreshold"].as_u64()?,
+        })
+    });
+    Some(Rule {
+        frontend: address(
+            &child(balancer, "frontendIPConfigurations", &rule["frontendIPConfiguration"])?["privateIPAddress"],
+        )?,
+        protocol: Some(text(&rule["protocol"]).to_lowercase()).filter(|protocol| protocol != "all")?,
+        port: rule["frontendPort"].as_u64()?,
+        probe,
+        backends: primaries.iter().filter(is_member).map(|(index, _)| *index).collect(),
+    })
+}
+
+/// Azure's precedence: a NAT gateway, the address's own public IP, then an outbound rule, which
+/// secondary addresses do not get.
+fn outbound(cloud: &Cloud, configuration: &Value) -> Outbound {
+    let applied = |link: &Value| cloud.store.get(id_of(link)).map(|resource| &resource.applied["properties"]);
+    let public = |link: &Value| address(&applied(link)?["ipAddress"]);
+    let properties = &configuration["properties"];
+    let by_nat_gateway =
+        || public(&applied(&applied(&properties["subnet"])?["natGateway"])?["publicIpAddresses"][0]);
+    let by_rule = || {
+        cloud.store.all(Kind::Balancer).filter(|_| properties["primary"] == true).find_map(|balancer| {
+            let mut rules = items(&balancer.applied["properties"]["outboundRules"])
+                .iter()
+                .map(|rule| &rule["properties"]);
+            let rule = rules.find(|rule| {
+                backend_pools(configuration).any(|pool| same(pool, id_of(&rule["backendAddressPool"])))
+            })?;
+            public(
+                &child(&balancer.applied, "frontendIPConfigurations", &rule["frontendIPConfigurations"][0])?
+                    ["publicIPAddress"],
+            )
+        })
+    };
+    by_nat_gateway()
+        .map(Outbound::Shared)
+        .or_else(|| public(&properties["publicIPAddress"]).map(Outbound::OneToOne))
+        .or_else(|| by_rule().map(Outbound::Shared))
+        .unwrap_or(Outbound::None)
+}

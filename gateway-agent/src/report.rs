@@ -1,0 +1,77 @@
+//! Keeps the node's GatewayStatus. It runs apart from the data path, which never waits for it.
+
+use std::time::Duration;
+
+use egress_common::api::{GatewayStatus, GatewayStatusSpec};
+use egress_common::cache::{Cache, Key};
+use egress_common::conditions::{READY, Verdict};
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::runtime::watcher;
+use kube::{Api, Client, Resource, ResourceExt};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+use crate::service::Service;
+
+/// Changes that come faster than this share a write.
+const BATCH_INTERVAL: Duration = Duration::from_millis(250);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+
+pub async fn run(client: Client, key: Key, mut service: watch::Receiver<Service>) {
+    let only_ours = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
+    let mut stored =
+        Cache::<GatewayStatus>::start(Api::namespaced(client.clone(), &key.namespace), only_ours, Some).await;
+    loop {
+        let spec = service.borrow_and_update().to_spec();
+        let current = stored.read().valid.get(&key).cloned();
+        if let Err(error) = write(&client, &key, current, spec).await {
+            tracing::warn!(%error, "cannot write the GatewayStatus");
+            sleep(RETRY_INTERVAL).await;
+            continue;
+        }
+        sleep(BATCH_INTERVAL).await;
+        tokio::select! {
+            changed = service.changed() => if changed.is_err() { return },
+            () = stored.changed() => {}
+        }
+    }
+}
+
+async fn write(
+    client: &Client,
+    key: &Key,
+    current: Option<GatewayStatus>,
+    spec: GatewayStatusSpec,
+) -> kube::Result<()> {
+    let api = Api::<GatewayStatus>::namespaced(client.clone(), &key.namespace);
+    let failures = &spec.failed_gateway_configurations;
+    let verdict = match failures.first() {
+        None => Verdict::yes("Serving", "The node serves every gateway that is assigned to it."),
+        Some(first) => {
+            Verdict::no("SetupFailed", format!("{}: {}", first.static_gateway_configuration, first.message))
+        }
+    };
+    let written = match current {
+        Some(current) if current.spec == spec => current,
+        Some(current) => {
+            api.replace(&key.name, &PostParams::default(), &GatewayStatus { spec, ..current }).await?
+        }
+        None => {
+            // Read afresh: a node that registers again has a new UID, and the old one owns nothing.
+            let node = Api::<Node>::all(client.clone()).get_metadata(&key.name).await?;
+            let mut new = GatewayStatus::new(&key.name, spec);
+            new.owner_references_mut().extend(node.owner_ref(&()));
+            api.create(&PostParams::default(), &new).await?
+        }
+    };
+    let previous = written.status.map(|status| status.conditions).unwrap_or_default();
+    if Verdict::find(&previous, READY).as_ref() != Some(&verdict) {
+        let condition = verdict.to_condition(READY, None, &previous, Timestamp::now());
+        let patch = Patch::Merge(json!({"status": {"conditions": [condition]}}));
+        api.patch_status(&key.name, &PatchParams::default(), &patch).await?;
+    }
+    Ok(())
+}

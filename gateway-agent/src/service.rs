@@ -1,0 +1,79 @@
+//! What the node serves, from what it was asked to and how that went.
+
+use std::collections::BTreeMap;
+
+use egress_common::api::{FailedGateway, GatewayStatusSpec, ReadyGateway};
+use egress_common::cache::Key;
+use egress_datapath::gateway::{self, Outcome};
+
+use crate::intent::Assignment;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Service {
+    /// With each gateway's UID.
+    pub ready: BTreeMap<Key, (String, ReadyGateway)>,
+    failed: BTreeMap<Key, String>,
+    backend: String,
+}
+
+impl Service {
+    pub async fn converge(&mut self, datapath: &gateway::Node, assignment: Assignment) {
+        let outcome = datapath.converge(&assignment.intent).await;
+        if let Err(error) = &outcome {
+            tracing::error!("cannot set the node up: {error:#}");
+        }
+        let next = self.after(assignment, &outcome);
+        for gateway in next.ready.keys().filter(|key| !self.ready.contains_key(key)) {
+            tracing::info!(%gateway, "serving");
+        }
+        for (gateway, error) in next.failed.iter().filter(|(key, error)| self.failed.get(key) != Some(error))
+        {
+            tracing::warn!(%gateway, error, "cannot serve");
+        }
+        *self = next;
+    }
+
+    fn after(&self, assignment: Assignment, outcome: &anyhow::Result<Outcome>) -> Self {
+        let mut next = Self { failed: assignment.refused, ..Self::default() };
+        for (key, (uid, port)) in assignment.gateways {
+            let error = match outcome {
+                Ok(outcome) => outcome.failed.get(&port),
+                Err(error) => Some(error),
+            };
+            if let Some(error) = error {
+                next.failed.insert(key, format!("{error:#}"));
+            } else if let Some(tunnel) = assignment.intent.tunnels.get(&port) {
+                let ready = ReadyGateway {
+                    static_gateway_configuration: key.to_string(),
+                    interface_name: gateway::link_name(port),
+                    secondary_ip: tunnel.secondary.to_string(),
+                    public_key: tunnel.key.public_key().to_string(),
+                };
+                next.ready.insert(key, (uid, ready));
+            }
+        }
+        // Their tunnels were left as they were, so they are as healthy as they were.
+        for (key, why) in assignment.unknown {
+            match self.ready.get(&key) {
+                Some(ready) => drop(next.ready.insert(key, ready.clone())),
+                None => drop(next.failed.insert(key, why)),
+            }
+        }
+        let backend = outcome.as_ref().ok().and_then(|outcome| outcome.backend);
+        next.backend = backend.map_or_else(|| self.backend.clone(), |backend| backend.to_string());
+        next
+    }
+
+    pub fn to_spec(&self) -> GatewayStatusSpec {
+        let failed = self.failed.iter().map(|(key, message)| FailedGateway {
+            static_gateway_configuration: key.to_string(),
+            message: message.clone(),
+        });
+        GatewayStatusSpec {
+            ready_gateway_configurations: self.ready.values().map(|(_, ready)| ready.clone()).collect(),
+            failed_gateway_configurations: failed.collect(),
+            ready_peer_configurations: Vec::new(),
+            wireguard_backend: self.backend.clone(),
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The Unix socket that the plugin calls.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::time::{sleep, timeout};
+
+use super::pods::Pods;
+use crate::protocol::{MAX_MESSAGE_BYTES, Reply, Request, is_sandbox_id};
+
+const READ_DEADLINE: Duration = Duration::from_secs(5);
+
+pub fn start(path: &Path, pods: Arc<Pods>) -> anyhow::Result<()> {
+    let _ = fs::remove_file(path);
+    let listener =
+        UnixListener::bind(path).with_context(|| format!("cannot listen at {}", path.display()))?;
+    fs::set_permissions(path, Permissions::from_mode(0o600))?;
+    tokio::spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => drop(tokio::spawn(serve(stream, Arc::clone(&pods)))),
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a call from the plugin");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    });
+    Ok(())
+}
+
+async fn serve(mut stream: UnixStream, pods: Arc<Pods>) {
+    let reply = handle(&mut stream, &pods).await.unwrap_or_else(|error| {
+        let message = format!("{error:#}");
+        tracing::warn!("{message}");
+        Reply::Failed { message }
+    });
+    // If the plugin has gone, the runtime follows up with a DEL.
+    let _ = stream.write_all(format!("{}\n", json!(reply)).as_bytes()).await;
+}
+
+async fn handle(stream: &mut UnixStream, pods: &Arc<Pods>) -> anyhow::Result<Reply> {
+    ensure!(stream.peer_cred()?.uid() == 0, "only root may call the pod agent");
+    let mut line = String::new();
+    timeout(READ_DEADLINE, BufReader::new(stream.take(MAX_MESSAGE_BYTES)).read_line(&mut line)).await??;
+    ensure!(line.ends_with('\n'), "a request must be one line of at most {MAX_MESSAGE_BYTES} bytes");
+    let request: Request = serde_json::from_str(&line).context("invalid request")?;
+    let id = match &request {
+        Request::Add(sandbox) | Request::Check(sandbox) => &sandbox.sandbox_id,
+        Request::Delete { sandbox_id } => sandbox_id,
+    };
+    ensure!(is_sandbox_id(id), "invalid sandbox id {id:?}");
+    match &request {
+        Request::Add(sandbox) => {
+            pods.add(sandbox).await.with_context(|| format!("no static egress for {}", sandbox.pod))
+        }
+        Request::Check(sandbox) => pods.check(sandbox).await,
+        Request::Delete { sandbox_id } => pods.delete(sandbox_id).await.map(|()| Reply::NotSteered),
+    }
+}

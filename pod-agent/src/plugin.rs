@@ -1,0 +1,205 @@
+//! `egress-cni`, a chained CNI plugin.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use egress_common::cache::Key;
+use egress_common::names::GATEWAY_ANNOTATION;
+use ipnet::IpNet;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::protocol::{self, ADD_DEADLINE, MAX_MESSAGE_BYTES, Reply, Request, Sandbox};
+
+pub(crate) const NAME: &str = "egress-cni";
+pub(crate) const ANNOTATIONS_CAPABILITY: &str = "io.kubernetes.cri.pod-annotations";
+
+const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+const LATEST_VERSION: &str = "1.1.0";
+const MAX_INPUT_BYTES: usize = 4 << 20;
+/// For everything but ADD, which also needs this long to undo itself.
+const SHORT_DEADLINE: Duration = Duration::from_secs(5);
+
+/// The specification's error codes.
+#[derive(Clone, Copy, Debug)]
+enum Code {
+    IncompatibleVersion = 1,
+    InvalidEnvironment = 4,
+    Io = 5,
+    Undecodable = 6,
+    InvalidConfiguration = 7,
+    TryAgainLater = 11,
+}
+
+struct Failure(Code, String);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Configuration {
+    cni_version: String,
+    socket_path: Option<PathBuf>,
+    /// Passed on as it came, with any fields that we do not know.
+    prev_result: Option<Value>,
+    #[serde(default)]
+    runtime_config: Value,
+}
+
+/// Runs one invocation. Either way the result is what to print, if anything.
+pub fn run(environment: &BTreeMap<String, String>, input: impl Read) -> Result<Option<Value>, Value> {
+    let configuration = read_configuration(input);
+    let version = configuration.as_ref().map_or(LATEST_VERSION, |found| &found.cni_version).to_owned();
+    let result = variable(environment, "CNI_COMMAND").and_then(|command| match command {
+        "VERSION" => Ok(Some(json!({"cniVersion": version, "supportedVersions": VERSIONS}))),
+        "ADD" => add(environment, configuration?).map(Some),
+        "CHECK" => check(environment, &configuration?).map(|()| None),
+        "DEL" => {
+            delete(environment, configuration.ok());
+            Ok(None)
+        }
+        // The agent collects its own leftovers, and plain pods can start whatever its state.
+        "GC" | "STATUS" => Ok(None),
+        other => Err(Failure(Code::InvalidEnvironment, format!("unknown CNI_COMMAND {other:?}"))),
+    });
+    result
+        .map_err(|Failure(code, message)| json!({"cniVersion": version, "code": code as u8, "msg": message}))
+}
+
+fn add(environment: &BTreeMap<String, String>, configuration: Configuration) -> Result<Value, Failure> {
+    let mut result = previous_result(&configuration)?.clone();
+    let Some(sandbox) = sandbox(environment, &configuration)? else {
+        return Ok(result);
+    };
+    let link = json!({"name": egress_datapath::pod::LINK, "sandbox": sandbox.netns});
+    if ask(&configuration, &Request::Add(sandbox), ADD_DEADLINE + SHORT_DEADLINE)? == Reply::Steered
+        && let Some(Value::Array(interfaces)) = result.get_mut("interfaces")
+    {
+        interfaces.push(link);
+    }
+    Ok(result)
+}
+
+fn check(environment: &BTreeMap<String, String>, configuration: &Configuration) -> Result<(), Failure> {
+    previous_result(configuration)?;
+    match sandbox(environment, configuration)? {
+        Some(sandbox) => ask(configuration, &Request::Check(sandbox), SHORT_DEADLINE).map(drop),
+        None => Ok(()),
+    }
+}
+
+/// Never fails, or the pod could not be deleted. The agent finds by itself what it missed.
+fn delete(environment: &BTreeMap<String, String>, configuration: Option<Configuration>) {
+    if let Some(configuration) = configuration.filter(may_use_gateway)
+        && let Ok(id) = variable(environment, "CNI_CONTAINERID")
+    {
+        let _ = ask(&configuration, &Request::Delete { sandbox_id: id.to_owned() }, SHORT_DEADLINE);
+    }
+}
+
+fn read_configuration(input: impl Read) -> Result<Configuration, Failure> {
+    let mut bytes = Vec::new();
+    input
+        .take(MAX_INPUT_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)
+        .map_err(|error| Failure(Code::Io, format!("cannot read the network configuration: {error}")))?;
+    if bytes.len() > MAX_INPUT_BYTES {
+        let message = format!("the network configuration is larger than {MAX_INPUT_BYTES} bytes");
+        return Err(Failure(Code::InvalidConfiguration, message));
+    }
+    serde_json::from_slice(&bytes)
+        .map_err(|error| Failure(Code::Undecodable, format!("invalid network configuration: {error}")))
+}
+
+fn previous_result(configuration: &Configuration) -> Result<&Value, Failure> {
+    if !VERSIONS.contains(&configuration.cni_version.as_str()) {
+        let message = format!("cniVersion {:?} is not one of {VERSIONS:?}", configuration.cni_version);
+        return Err(Failure(Code::IncompatibleVersion, message));
+    }
+    configuration.prev_result.as_ref().filter(|result| result.is_object()).ok_or_else(|| {
+        let message = format!("no prevResult: {NAME} must come after the cluster's own plugin in a list");
+        Failure(Code::InvalidConfiguration, message)
+    })
+}
+
+/// If the runtime passes no annotations, only the agent can tell.
+fn may_use_gateway(configuration: &Configuration) -> bool {
+    let annotations = configuration.runtime_config[ANNOTATIONS_CAPABILITY].as_object();
+    annotations.is_none_or(|annotations| annotations.contains_key(GATEWAY_ANNOTATION))
+}
+
+/// `None` for a container that cannot be using a gateway.
+fn sandbox(
+    environment: &BTreeMap<String, String>,
+    configuration: &Configuration,
+) -> Result<Option<Sandbox>, Failure> {
+    let (id, netns) = (variable(environment, "CNI_CONTAINERID")?, variable(environment, "CNI_NETNS")?);
+    if !may_use_gateway(configuration) {
+        return Ok(None);
+    }
+    let arguments = environment.get("CNI_ARGS").map_or("", String::as_str);
+    let arguments: BTreeMap<_, _> = arguments.split(';').filter_map(|pair| pair.split_once('=')).collect();
+    let (Some(namespace), Some(name)) = (arguments.get("K8S_POD_NAMESPACE"), arguments.get("K8S_POD_NAME"))
+    else {
+        return match configuration.runtime_config.get(ANNOTATIONS_CAPABILITY) {
+            Some(_) => Err(Failure(
+                Code::InvalidEnvironment,
+                "CNI_ARGS lacks K8S_POD_NAMESPACE or K8S_POD_NAME".to_owned(),
+            )),
+            None => Ok(None),
+        };
+    };
+    if !protocol::is_sandbox_id(id) {
+        return Err(Failure(Code::InvalidEnvironment, format!("invalid CNI_CONTAINERID {id:?}")));
+    }
+    Ok(Some(Sandbox {
+        sandbox_id: id.to_owned(),
+        netns: netns.into(),
+        pod: Key::new(namespace, name),
+        pod_uid: arguments.get("K8S_POD_UID").map(ToString::to_string),
+        address: configuration.prev_result.as_ref().and_then(pod_address),
+    }))
+}
+
+fn pod_address(result: &Value) -> Option<Ipv4Addr> {
+    result["ips"].as_array()?.iter().find_map(|ip| {
+        match ip["address"].as_str()?.parse::<IpNet>().ok()?.addr() {
+            IpAddr::V4(address) => Some(address),
+            IpAddr::V6(_) => None,
+        }
+    })
+}
+
+fn variable<'a>(environment: &'a BTreeMap<String, String>, name: &str) -> Result<&'a str, Failure> {
+    let value = environment.get(name).filter(|value| !value.is_empty());
+    value.map(String::as_str).ok_or_else(|| Failure(Code::InvalidEnvironment, format!("{name} is not set")))
+}
+
+fn ask(configuration: &Configuration, request: &Request, deadline: Duration) -> Result<Reply, Failure> {
+    let socket = configuration.socket_path.as_deref().unwrap_or(Path::new(protocol::DEFAULT_SOCKET));
+    match exchange(socket, request, deadline) {
+        Ok(Reply::Failed { message }) => Err(Failure(Code::TryAgainLater, message)),
+        Ok(reply) => Ok(reply),
+        Err(error) => Err(Failure(
+            Code::TryAgainLater,
+            format!(
+                "the pod waits for this node's static-egress pod agent, which does not answer at {}: {error}",
+                socket.display()
+            ),
+        )),
+    }
+}
+
+fn exchange(socket: &Path, request: &Request, deadline: Duration) -> io::Result<Reply> {
+    let mut stream = UnixStream::connect(socket)?;
+    stream.set_read_timeout(Some(deadline))?;
+    stream.set_write_timeout(Some(deadline))?;
+    stream.write_all(format!("{}\n", json!(request)).as_bytes())?;
+    let mut line = String::new();
+    if BufReader::new(stream.take(MAX_MESSAGE_BYTES)).read_line(&mut line)? == 0 {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(serde_json::from_str(&line)?)
+}
