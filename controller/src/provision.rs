@@ -44,6 +44,8 @@ pub async fn run(arm: Arm, settings: Settings, intent: watch::Receiver<Intent>, 
     let (writer, writing) = balancer::Writer::new(arm.clone());
     let shared = Arc::new(worker::Shared { arm, settings, writer, ledger: ledger::Ledger::new(records) });
     tokio::select! {
+        // A fixed order, here and below, lets the simulation replay a seed exactly.
+        biased;
         () = dispatch::run(shared, intent) => {}
         () = writing => {}
     }

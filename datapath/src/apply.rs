@@ -69,7 +69,12 @@ impl Site {
                 Ok(())
             }
             Step::SetIdentity { tunnel, key, port } => {
-                self.control(tunnel).await?.set_identity(key, *port).await
+                let set = self.control(tunnel).await?.set_identity(key, *port).await;
+                if set.is_err() {
+                    // The userspace engine would report a port that it failed to bind as its own.
+                    self.netlink.delete_link(&tunnel.link).await?;
+                }
+                set
             }
             Step::AddPeers(tunnel, peers) => self.control(tunnel).await?.add_peers(peers).await,
             Step::RemovePeers(tunnel, keys) => self.control(tunnel).await?.remove_peers(keys).await,

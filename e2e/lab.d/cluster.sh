@@ -50,11 +50,11 @@ YAML
 }
 
 create_cluster() {
-  local image=$STOCK_NODE_IMAGE root
+  local image=$STOCK_NODE_IMAGE tar
   if [[ $(<"$STATE/engine") == own ]]; then
     image=$REGISTRY/node:1
-    root=$(node_root)
-    import_image "$image" 'ENTRYPOINT ["/usr/bin/tini", "--", "/usr/local/bin/node-init"]' <"$root"
+    tar=$(node_root)
+    import_image "$image" 'ENTRYPOINT ["/usr/bin/tini", "--", "/usr/local/bin/node-init"]' <"$tar"
   fi
   docker network create --subnet "$VNET_CIDR" --ip-range "$NODE_CIDR" --gateway "$DOCKER_GATEWAY_IP" \
     "$DOCKER_NETWORK" >/dev/null
@@ -67,8 +67,8 @@ create_cluster() {
 # The hardware behind the fake's VMs: one entry for each node's container.
 write_machines() {
   local nodes
-  mapfile -t nodes < <(kind get nodes --name "$CLUSTER")
   kubectl get nodes -o json >"$STATE/nodes.json"
+  mapfile -t nodes < <(jq -r '.items[].metadata.name' "$STATE/nodes.json")
   docker inspect "${nodes[@]}" | jq --slurpfile nodes "$STATE/nodes.json" --slurpfile info "$STATE/info.pending" \
     --arg network "$DOCKER_NETWORK" '
     map((.Name[1:]) as $name | .NetworkSettings.Networks[$network] | {

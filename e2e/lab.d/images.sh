@@ -97,7 +97,8 @@ build_from_binaries() {
   rm -rf "$artifacts"
   mkdir -p "$artifacts/usr/local/bin"
   for binary; do install -s "$BINARIES/$binary" "$artifacts/usr/local/bin/"; done
-  quietly docker build --network=none --build-arg RUNTIME_IMAGE="$RUNTIME_IMAGE" \
+  # BuildKit looks the build stage's base up even though it skips the stage.
+  quietly docker build --network=none --build-arg RUNTIME_IMAGE="$RUNTIME_IMAGE" --build-arg BUILD_IMAGE="$RUNTIME_IMAGE" \
     --build-context artifacts="$artifacts" -f "$dockerfile" -t "$tag" "$artifacts"
   rm -rf "$artifacts"
 }

@@ -33,6 +33,7 @@ spec:
             properties:
               gatewayNodepoolName:
                 description: The node pool that the gateway runs on. Set this or gatewayVmssProfile.
+                maxLength: 256
                 type: string
               gatewayVmssProfile:
                 description: The scale set that the gateway runs on. Set this or gatewayNodepoolName.
@@ -45,9 +46,11 @@ spec:
                     type: integer
                   vmssName:
                     description: The scale set's name.
+                    maxLength: 256
                     type: string
                   vmssResourceGroup:
                     description: The scale set's resource group.
+                    maxLength: 256
                     type: string
                 type: object
               provisionPublicIps:

@@ -66,6 +66,7 @@ spec:
                 type: array
               gatewayNodepoolName:
                 description: The node pool that the gateway runs on. Set this or gatewayVmssProfile.
+                maxLength: 256
                 type: string
               gatewayVmssProfile:
                 description: The scale set that the gateway runs on. Set this or gatewayNodepoolName.
@@ -78,9 +79,11 @@ spec:
                     type: integer
                   vmssName:
                     description: The scale set's name.
+                    maxLength: 256
                     type: string
                   vmssResourceGroup:
                     description: The scale set's resource group.
+                    maxLength: 256
                     type: string
                 type: object
               provisionPublicIps:
@@ -114,46 +117,58 @@ spec:
             - fieldPath: .gatewayNodepoolName
               message: set either gatewayNodepoolName or gatewayVmssProfile
               rule: >-
-                self.?gatewayNodepoolName.orValue('').trim() != '' ||
-                (self.?gatewayVmssProfile.?vmssResourceGroup.orValue('').trim() != '' ||
-                self.?gatewayVmssProfile.?vmssName.orValue('').trim() != '' ||
-                self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0)
+                (has(self.gatewayNodepoolName) && self.gatewayNodepoolName.trim() != '') ||
+                ((has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssResourceGroup) &&
+                self.gatewayVmssProfile.vmssResourceGroup.trim() != '')) ||
+                (has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssName) &&
+                self.gatewayVmssProfile.vmssName.trim() != '')) || self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0)
+                != 0)
             - fieldPath: .gatewayVmssProfile
               message: set only one of gatewayNodepoolName and gatewayVmssProfile
-              rule: "!(self.?gatewayNodepoolName.orValue('').trim() != '' && (self.?gatewayVmssProfile.?vmssResourceGroup.orValue('').trim() != '' || self.?gatewayVmssProfile.?vmssName.orValue('').trim() != '' || self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0))"
+              rule: "!((has(self.gatewayNodepoolName) && self.gatewayNodepoolName.trim() != '') && ((has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssResourceGroup) && self.gatewayVmssProfile.vmssResourceGroup.trim() != '')) || (has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssName) && self.gatewayVmssProfile.vmssName.trim() != '')) || self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0))"
             - fieldPath: .gatewayVmssProfile.vmssResourceGroup
               message: gatewayVmssProfile needs vmssResourceGroup
               rule: >-
-                self.?gatewayNodepoolName.orValue('').trim() != '' ||
-                !(self.?gatewayVmssProfile.?vmssResourceGroup.orValue('').trim() != '' ||
-                self.?gatewayVmssProfile.?vmssName.orValue('').trim() != '' ||
-                self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0) || self.?gatewayVmssProfile.?vmssResourceGroup.orValue('').trim() !=
-                ''
+                (has(self.gatewayNodepoolName) && self.gatewayNodepoolName.trim() != '') ||
+                !((has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssResourceGroup)
+                && self.gatewayVmssProfile.vmssResourceGroup.trim() != '')) ||
+                (has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssName) &&
+                self.gatewayVmssProfile.vmssName.trim() != '')) || self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0)
+                != 0) || (has(self.gatewayVmssProfile) &&
+                (has(self.gatewayVmssProfile.vmssResourceGroup) && self.gatewayVmssProfile.vmssResourceGroup.trim() != ''))
             - fieldPath: .gatewayVmssProfile.vmssName
               message: gatewayVmssProfile needs vmssName
               rule: >-
-                self.?gatewayNodepoolName.orValue('').trim() != '' ||
-                !(self.?gatewayVmssProfile.?vmssResourceGroup.orValue('').trim() != '' ||
-                self.?gatewayVmssProfile.?vmssName.orValue('').trim() != '' ||
-                self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0) || self.?gatewayVmssProfile.?vmssName.orValue('').trim() != ''
+                (has(self.gatewayNodepoolName) && self.gatewayNodepoolName.trim() != '') ||
+                !((has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssResourceGroup)
+                && self.gatewayVmssProfile.vmssResourceGroup.trim() != '')) ||
+                (has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssName) &&
+                self.gatewayVmssProfile.vmssName.trim() != '')) || self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0)
+                != 0) || (has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssName)
+                && self.gatewayVmssProfile.vmssName.trim() != ''))
             - fieldPath: .gatewayVmssProfile.publicIpPrefixSize
               message: >-
                 gatewayVmssProfile needs publicIpPrefixSize (usually 28 to 31) for a prefix to
                 be created
               rule: >-
-                self.?gatewayNodepoolName.orValue('').trim() != '' ||
-                !(self.?gatewayVmssProfile.?vmssResourceGroup.orValue('').trim() != '' ||
-                self.?gatewayVmssProfile.?vmssName.orValue('').trim() != '' ||
-                self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0) || self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0 ||
-                self.?publicIpPrefixId.orValue('').trim() != '' || !self.provisionPublicIps
+                (has(self.gatewayNodepoolName) && self.gatewayNodepoolName.trim() != '') ||
+                !((has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssResourceGroup)
+                && self.gatewayVmssProfile.vmssResourceGroup.trim() != '')) ||
+                (has(self.gatewayVmssProfile) && (has(self.gatewayVmssProfile.vmssName) &&
+                self.gatewayVmssProfile.vmssName.trim() != '')) || self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0)
+                != 0) || self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0 ||
+                (has(self.publicIpPrefixId) && self.publicIpPrefixId.trim() != '') ||
+                !self.provisionPublicIps
             - fieldPath: .publicIpPrefixId
               message: publicIpPrefixId cannot be set while provisionPublicIps is false
-              rule: self.provisionPublicIps || !(self.?publicIpPrefixId.orValue('').trim() != '')
+              rule: >-
+                self.provisionPublicIps || !((has(self.publicIpPrefixId) &&
+                self.publicIpPrefixId.trim() != ''))
             - fieldPath: .publicIpPrefixId
               message: >-
                 publicIpPrefixId must have the form
                 /subscriptions/ID/resourceGroups/GROUP/providers/Microsoft.Network/publicIPPrefixes/NAME
-              rule: "!(self.?publicIpPrefixId.orValue('').trim() != '') || self.publicIpPrefixId.trim().matches('(?i)^/subscriptions/[^/]+/resourceGroups/[^/]+/providers/Microsoft[.]Network/publicIPPrefixes/[^/]+/?$')"
+              rule: "!((has(self.publicIpPrefixId) && self.publicIpPrefixId.trim() != '')) || self.publicIpPrefixId.trim().matches('(?i)^/subscriptions/[^/]+/resourceGroups/[^/]+/providers/Microsoft[.]Network/publicIPPrefixes/[^/]+/?$')"
           status:
             nullable: true
             properties:

@@ -9,6 +9,7 @@ use super::is_default;
 pub struct EgressSpec {
     /// The node pool that the gateway runs on. Set this or gatewayVmssProfile.
     #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
     pub gateway_nodepool_name: String,
 
     /// The scale set that the gateway runs on. Set this or gatewayNodepoolName.
@@ -53,10 +54,12 @@ impl Default for EgressSpec {
 pub struct VmssProfile {
     /// The scale set's resource group.
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
     pub vmss_resource_group: String,
 
     /// The scale set's name.
     #[serde(skip_serializing_if = "is_default")]
+    #[schemars(length(max = 256))]
     pub vmss_name: String,
 
     /// The length of the public IP prefix: 31 gives two addresses, 28 sixteen. Each node needs one.

@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 const MAX_EXCLUDE_CIDRS: usize = 8192;
 
 pub(super) fn gateway_spec(schema: &mut Schema) {
-    let set = |path: &str| format!("self.?{path}.orValue('').trim() != ''");
+    let set = |path: &str| format!("(has(self.{path}) && self.{path}.trim() != '')");
+    let in_profile = |test: String| format!("(has(self.gatewayVmssProfile) && {test})");
     let pool = set("gatewayNodepoolName");
-    let group = set("gatewayVmssProfile.?vmssResourceGroup");
-    let name = set("gatewayVmssProfile.?vmssName");
+    let group = in_profile(set("gatewayVmssProfile.vmssResourceGroup"));
+    let name = in_profile(set("gatewayVmssProfile.vmssName"));
     let size = "self.?gatewayVmssProfile.?publicIpPrefixSize.orValue(0) != 0";
     let profile = format!("({group} || {name} || {size})");
     let prefix = set("publicIpPrefixId");

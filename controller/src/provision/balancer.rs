@@ -27,6 +27,8 @@ pub struct Share {
     pub probe_port: u16,
     pub rules: Vec<Rule>,
     pub unwanted_rules: Vec<String>,
+    /// The ports of gateways that are on hold, whose rules may be missing for now.
+    pub reserved_ports: Vec<u16>,
     /// The pool's model or machines still refer to the backend pool.
     pub has_members: bool,
 }
@@ -226,7 +228,7 @@ impl<'a> Draft<'a> {
                     preferences(rule)[rank].filter(|wanted| PORTS.contains(wanted) && taken.insert(*wanted));
             }
         }
-        let mut free = PORTS.filter(|port| !taken.contains(port));
+        let mut free = PORTS.filter(|port| !taken.contains(port) && !share.reserved_ports.contains(port));
         share
             .rules
             .iter()

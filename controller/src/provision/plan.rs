@@ -154,6 +154,7 @@ impl Planner<'_> {
                 .filter(|tenant| tenant.fate == Fate::Release)
                 .map(|tenant| tenant.rule().to_owned())
                 .collect(),
+            reserved_ports: self.tenants.iter().filter(|tenant| matches!(tenant.fate, Fate::Hold(_))).filter_map(|tenant| tenant.record.port).collect(),
             has_members: self.needs_backend_pool() || self.has_backend_members(),
         }
     }

@@ -20,6 +20,7 @@ fn share(pool: &str, rules: &[(u8, Option<u16>)]) -> Share {
         probe_port: 8082,
         rules: rules.iter().map(rule).collect(),
         unwanted_rules: Vec::new(),
+        reserved_ports: Vec::new(),
         has_members: false,
     }
 }

@@ -1,0 +1,293 @@
+//! A worker, a gateway node and pods, each a network namespace, around one that routes between
+//! them and is also the outside world. Nothing there translates, so it sees true source addresses.
+
+use std::cell::{Cell, RefCell};
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4, TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use egress_datapath::engine::Engine;
+use egress_datapath::gateway::{Intent, Node, Outcome, Tunnel};
+use egress_datapath::pod::{Gateway, Sandbox, Steering};
+use egress_datapath::{Backend, BackendChoice, Netns, PrivateKey, WireGuard};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+pub const OUTSIDE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 10);
+pub const OTHER_OUTSIDE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
+pub const OUTSIDE_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x10);
+pub const LINK_LOCAL: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 1);
+pub const PRIMARY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 4);
+pub const SECONDARY_A: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 20);
+pub const SECONDARY_B: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 21);
+pub const PORT_A: u16 = 6000;
+pub const PORT_B: u16 = 6001;
+const FRONTEND: Ipv4Addr = Ipv4Addr::new(10, 0, 3, 9);
+
+/// Generous, because QEMU is slow. Only a failing test waits this long.
+const PATIENCE: Duration = Duration::from_secs(40);
+const TEST_DEADLINE: Duration = Duration::from_secs(300);
+/// How long a connection that must not succeed is given to.
+const SILENCE: Duration = Duration::from_millis(1500);
+
+pub fn backend() -> Backend {
+    match std::env::var("WIREGUARD_BACKEND").as_deref() {
+        Ok("kernel") => Backend::Kernel,
+        Ok("userspace") | Err(_) => Backend::Userspace,
+        Ok(other) => panic!("WIREGUARD_BACKEND is {other}"),
+    }
+}
+
+fn runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// On a thread with its own network and its own `/run`, which all that it starts inherits.
+pub fn run(test: impl AsyncFnOnce(&Rig) + Send + 'static) {
+    let isolated = std::thread::spawn(|| {
+        unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).expect("these tests need root");
+        let none = None::<&str>;
+        mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).unwrap();
+        mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), none).unwrap();
+        runtime().block_on(async { tokio::time::timeout(TEST_DEADLINE, test(&Rig::new().await)).await.unwrap() });
+    });
+    isolated.join().unwrap();
+}
+
+pub async fn sh(netns: &Netns, script: &str) -> String {
+    let script = script.to_owned();
+    let work = netns.run(move || {
+        let output = Command::new("sh").args(["-ec", &script]).output()?;
+        anyhow::ensure!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        Ok(String::from_utf8(output.stdout)?)
+    });
+    work.await.unwrap()
+}
+
+/// One process for all the commands, which matters under QEMU.
+async fn ip(netns: &Netns, commands: &str) {
+    sh(netns, &format!("ip -batch - <<END\nlink set lo up\n{commands}\nEND")).await;
+}
+
+/// A node as strict as a distribution makes it, and with no waiting for IPv6 addresses.
+async fn namespace(name: &str) -> Netns {
+    let netns = Netns::create(&Path::new("/run/netns").join(name)).await.unwrap();
+    sh(&netns, SYSCTLS).await;
+    netns
+}
+
+const SYSCTLS: &str = "cd /proc/sys/net; echo 1 >ipv4/ip_forward; echo 1 >ipv4/conf/all/rp_filter
+    echo 1 >ipv6/conf/all/forwarding; echo 0 >ipv6/conf/default/accept_dad";
+
+async fn wireguard(host: &Netns, name: &str) -> WireGuard {
+    let engine_socket = Path::new("/run/wireguard").join(name);
+    if backend() == Backend::Kernel {
+        return WireGuard { choice: BackendChoice::Kernel, engine_socket };
+    }
+    let socket = engine_socket.clone();
+    let start = host.run(move || {
+        let (bound, is_bound) = std::sync::mpsc::channel();
+        std::thread::spawn(move || {
+            runtime().block_on(async {
+                let engine = Engine::bind(&socket).unwrap();
+                bound.send(()).unwrap();
+                engine.run().await.unwrap();
+            });
+        });
+        Ok(is_bound.recv()?)
+    });
+    start.await.unwrap();
+    WireGuard { choice: BackendChoice::Userspace, engine_socket }
+}
+
+/// Port 80 tells the caller its address, and port 7 echoes.
+pub async fn serve(netns: &Netns) {
+    let (tell, echo) = netns.run(|| Ok((TcpListener::bind("[::]:80")?, TcpListener::bind("[::]:7")?))).await.unwrap();
+    std::thread::spawn(move || {
+        while let Ok((mut stream, caller)) = tell.accept() {
+            let _ = write!(stream, "{}", caller.ip().to_canonical());
+        }
+    });
+    std::thread::spawn(move || {
+        while let Ok((stream, _)) = echo.accept() {
+            std::thread::spawn(move || io::copy(&mut &stream, &mut &stream));
+        }
+    });
+}
+
+async fn connect(from: &Netns, to: IpAddr, port: u16, patience: Duration) -> io::Result<tokio::net::TcpStream> {
+    let stream = from.run(move || Ok(TcpStream::connect_timeout(&(to, port).into(), patience))).await.unwrap()?;
+    stream.set_nonblocking(true)?;
+    tokio::net::TcpStream::from_std(stream)
+}
+
+pub async fn seen_from(from: &Netns, to: IpAddr) -> io::Result<IpAddr> {
+    let mut reply = String::new();
+    connect(from, to, 80, PATIENCE).await?.read_to_string(&mut reply).await?;
+    Ok(reply.parse().unwrap())
+}
+
+pub async fn echo(stream: &mut tokio::net::TcpStream, length: usize) {
+    let sent: Vec<u8> = (0..length).map(|index| (index % 251) as u8).collect();
+    let mut received = vec![0; length];
+    let (mut reader, mut writer) = stream.split();
+    tokio::try_join!(writer.write_all(&sent), reader.read_exact(&mut received)).unwrap();
+    assert!(sent == received);
+}
+
+pub struct Rig {
+    pub network: Netns,
+    pub worker: Netns,
+    pub gateway: Node,
+    pub intent: RefCell<Intent>,
+    worker_wireguard: WireGuard,
+    pods_made: Cell<u8>,
+}
+
+pub struct Pod {
+    pub netns: Netns,
+    pub sandbox: Sandbox,
+    pub steering: Steering,
+    port: u16,
+}
+
+impl Rig {
+    async fn new() -> Self {
+        let network = Netns::current().unwrap();
+        sh(&network, SYSCTLS).await;
+        let (worker, gateway) = (namespace("worker").await, namespace("gateway").await);
+        let links = format!(
+            "link add to-worker up type veth peer uplink netns worker
+            link add to-gateway up type veth peer uplink netns gateway
+            address add 10.0.1.1/24 dev to-worker
+            address add fd00:1::1/64 dev to-worker
+            address add 10.0.2.1/24 dev to-gateway
+            address add {OUTSIDE} dev lo
+            address add {OTHER_OUTSIDE} dev lo
+            address add {OUTSIDE_V6} dev lo
+            address add {LINK_LOCAL} dev lo
+            route add 10.244.0.0/16 via 10.0.1.4 src {OUTSIDE}
+            route add fd00:244::/32 via fd00:1::4
+            route add {FRONTEND} via {PRIMARY}
+            route add 10.0.2.16/28 via {PRIMARY}"
+        );
+        ip(&network, &links).await;
+        let uplink = "link set uplink up
+            address add 10.0.1.4/24 dev uplink
+            address add fd00:1::4/64 dev uplink
+            route add default via 10.0.1.1
+            route add ::/0 via fd00:1::1";
+        ip(&worker, uplink).await;
+        ip(&gateway, &format!("link set uplink up\naddress add {PRIMARY}/24 dev uplink\nroute add default via 10.0.2.1")).await;
+        let counters = format!(
+            "table ip judge {{
+                counter leaked {{}}; counter handshakes {{}}; counter from-a {{}}
+                chain watch {{
+                    type filter hook prerouting priority raw
+                    ip daddr {OUTSIDE} ip saddr != 10.0.2.16/28 counter name leaked
+                    ip saddr {SECONDARY_A} udp dport 9 counter name from-a
+                    ip daddr {FRONTEND} udp length 156 counter name handshakes
+                }}
+            }}"
+        );
+        sh(&network, &format!("nft '{counters}'")).await;
+        serve(&network).await;
+
+        let tunnel = |secondary| Tunnel { key: PrivateKey::generate(), primary: PRIMARY, frontend: FRONTEND, secondary, pods: Default::default() };
+        let tunnels = [(PORT_A, tunnel(SECONDARY_A)), (PORT_B, tunnel(SECONDARY_B))].into();
+        Self {
+            worker_wireguard: wireguard(&worker, "worker").await,
+            gateway: Node { wireguard: wireguard(&gateway, "gateway").await, host: gateway, namespace_path: "/run/netns/inner".into() },
+            intent: RefCell::new(Intent { tunnels, incomplete: false }),
+            network,
+            worker,
+            pods_made: Cell::new(0),
+        }
+    }
+
+    pub async fn converge_gateway(&self) -> Outcome {
+        let intent = self.intent.borrow().clone();
+        self.gateway.converge(&intent).await.unwrap()
+    }
+
+    /// With only the network that a cluster's CNI would give it.
+    pub async fn pod(&self, port: u16) -> Pod {
+        let number = self.pods_made.replace(self.pods_made.get() + 1);
+        let name = format!("pod{number}");
+        let netns = namespace(&name).await;
+        let on_node = format!(
+            "link add {name} up type veth peer eth0 netns {name}
+            address add 10.244.{number}.1/24 dev {name}
+            address add fd00:244:{number}::1/64 dev {name}"
+        );
+        ip(&self.worker, &on_node).await;
+        let in_pod = format!(
+            "link set eth0 up
+            address add 10.244.{number}.2/24 dev eth0
+            address add fd00:244:{number}::2/64 dev eth0
+            route add default via 10.244.{number}.1
+            route add ::/0 via fd00:244:{number}::1"
+        );
+        ip(&netns, &in_pod).await;
+        let public_key = self.intent.borrow().tunnels[&port].key.public_key();
+        let ranges = |list: &[&str]| list.iter().map(|range| range.parse().unwrap()).collect();
+        let steering = Steering {
+            address: Ipv4Addr::new(10, 244, number, 2),
+            key: PrivateKey::generate(),
+            mtu: 1340,
+            tunnelled: ranges(&["0.0.0.0/0", "::/0"]),
+            direct: ranges(&["10.244.0.0/16", "fe80::/10", "ff00::/8"]),
+            gateway: Some(Gateway { public_key, endpoint: SocketAddrV4::new(FRONTEND, port) }),
+        };
+        let sandbox = Sandbox::open(&self.worker, &netns, &name, &self.worker_wireguard).await.unwrap();
+        Pod { netns, sandbox, steering, port }
+    }
+
+    pub async fn admit(&self, pod: &Pod) {
+        let (key, address) = (pod.steering.key.public_key(), pod.steering.address);
+        self.intent.borrow_mut().tunnels.get_mut(&pod.port).unwrap().pods.insert(key, address);
+        let outcome = self.converge_gateway().await;
+        assert!(!outcome.failed.contains_key(&pod.port), "{outcome:?}");
+    }
+
+    pub async fn steered_pod(&self, port: u16) -> Pod {
+        let pod = self.pod(port).await;
+        self.admit(&pod).await;
+        pod.converge().await;
+        pod
+    }
+
+    pub async fn counter(&self, name: &str) -> u64 {
+        let listing = sh(&self.network, &format!("nft list counter ip judge {name}")).await;
+        listing.split_whitespace().skip_while(|word| *word != "packets").nth(1).unwrap().parse().unwrap()
+    }
+
+    /// Packets that reached `OUTSIDE` from anything but a secondary address.
+    pub async fn leaked_packets(&self) -> u64 {
+        self.counter("leaked").await
+    }
+}
+
+impl Pod {
+    pub async fn converge(&self) {
+        self.sandbox.converge(&self.steering).await.unwrap();
+        if let Some(gateway) = &self.steering.gateway {
+            self.sandbox.shake_hands(gateway).await.unwrap();
+        }
+    }
+
+    pub async fn seen_from(&self, host: Ipv4Addr) -> io::Result<IpAddr> {
+        seen_from(&self.netns, host.into()).await
+    }
+
+    pub async fn reaches(&self, host: Ipv4Addr) -> bool {
+        connect(&self.netns, host.into(), 80, SILENCE).await.is_ok()
+    }
+
+    pub async fn open_echo(&self) -> tokio::net::TcpStream {
+        connect(&self.netns, OUTSIDE.into(), 7, PATIENCE).await.unwrap()
+    }
+}

@@ -1,0 +1,218 @@
+//! A namespace in the lab, and the judge of where its traffic came from.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use egress_common::names::GATEWAY_ANNOTATION;
+use egress_e2e::cloud::{items, text};
+use egress_e2e::fabric::Source;
+use ipnet::Ipv4Net;
+use serde_json::{Value, json};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn try_lab(arguments: &[&str], input: &str) -> Result<String, String> {
+    let script = format!("{}/lab", std::env::var("CARGO_MANIFEST_DIR").unwrap());
+    let mut command = Command::new(script);
+    let mut child = command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
+    let output = child.wait_with_output().unwrap();
+    let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    if output.status.success() { Ok(out) } else { Err(format!("lab {arguments:?}: {out}{err}")) }
+}
+
+pub fn lab(arguments: &[&str]) -> String {
+    try_lab(arguments, "").unwrap()
+}
+
+pub fn arm(method: &str, id: &str, body: Value) -> Value {
+    let input = if body.is_null() { String::new() } else { body.to_string() };
+    serde_json::from_str(&try_lab(&["arm", method, &format!("{id}?api-version=2024-03-01")], &input).unwrap()).unwrap_or_default()
+}
+
+pub fn azure_resources() -> Value {
+    serde_json::from_str(&lab(&["arm", "GET", "/fake/resources"])).unwrap()
+}
+
+pub fn sources() -> Vec<Source> {
+    lab(&["sources"]).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Retries until `check` passes, and fails with its last complaint.
+#[track_caller]
+pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match check() {
+            Ok(value) => return value,
+            Err(complaint) if Instant::now() > deadline => panic!("timed out: {complaint}"),
+            Err(_) => std::thread::sleep(Duration::from_millis(300)),
+        }
+    }
+}
+
+pub fn require(holds: bool, complaint: impl std::fmt::Display) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(complaint.to_string()) }
+}
+
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+}
+
+pub struct Test {
+    pub info: Value,
+    pub namespace: String,
+    /// Only traffic that is meant for a gateway goes here, which lets the judge be strict.
+    pub partner: Ipv4Addr,
+    /// For traffic that should leave by the pod's own node.
+    pub other_host: Ipv4Addr,
+    pub shared_address: Ipv4Addr,
+    earlier_sources: Vec<Source>,
+}
+
+impl Test {
+    pub fn start(name: &str) -> Self {
+        let info: Value = serde_json::from_str(&lab(&["info"])).unwrap();
+        let address = |value: &Value| text(value).parse().unwrap();
+        let test = Self {
+            namespace: format!("{name}-{}", std::process::id()),
+            partner: address(&info["echo"][0]),
+            other_host: address(&info["echo"][1]),
+            shared_address: address(&info["clusterEgressIp"]),
+            earlier_sources: sources(),
+            info,
+        };
+        test.kubectl(&["create", "namespace", &test.namespace]);
+        eventually(|| test.try_kubectl(&["get", "serviceaccount", "default"], ""));
+        test
+    }
+
+    pub fn names(&self, list: &str) -> Vec<&str> {
+        items(&self.info[list]).iter().map(text).collect()
+    }
+
+    pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
+        try_lab(&[&["run", "kubectl", "--namespace", &self.namespace], arguments].concat(), input)
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &[&str]) -> String {
+        self.try_kubectl(arguments, "").unwrap()
+    }
+
+    pub fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.kubectl(&["get", what, "-o", "json"])).unwrap()
+    }
+
+    pub fn apply(&self, objects: &[Value]) {
+        self.try_kubectl(&["apply", "-f", "-"], &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()).unwrap();
+    }
+
+    pub fn gateway(&self, name: &str, mut spec: Value) -> Value {
+        spec["gatewayNodepoolName"] = self.info["nodepoolName"].clone();
+        json!({"apiVersion": "egressgateway.kubernetes.azure.com/v1alpha1", "kind": "StaticGatewayConfiguration", "metadata": {"name": name}, "spec": spec})
+    }
+
+    /// Waits until the status describes the current spec and exactly this many nodes serve it.
+    pub fn serving_on(&self, name: &str, nodes: usize) -> Value {
+        eventually(|| {
+            let gateway = self.get(&format!("sgc/{name}"));
+            let status = &gateway["status"];
+            let is_settled = status["observedGeneration"] == gateway["metadata"]["generation"]
+                && items(&status["conditions"]).iter().all(|condition| (condition["status"] == "True") != (condition["type"] == "Degraded"))
+                && items(&status["nodes"]).iter().filter(|node| node["ready"] == true).count() == nodes;
+            require(is_settled, status).map(|()| status.clone())
+        })
+    }
+
+    /// The gateway's prefix, once every node serves it.
+    pub fn prefix(&self, name: &str) -> Ipv4Net {
+        text(&self.serving_on(name, self.names("gatewayNodes").len())["egressIpPrefix"]).parse().unwrap()
+    }
+
+    pub fn pod(&self, name: &str, gateway: Option<&str>) -> Value {
+        json!({
+            "apiVersion": "v1", "kind": "Pod",
+            "metadata": {"name": name, "labels": {"app": name}, "annotations": gateway.map(|gateway| json!({GATEWAY_ANNOTATION: gateway}))},
+            "spec": {"containers": [{"name": "main", "image": self.info["testImage"]}]},
+        })
+    }
+
+    /// A pod that runs this script first, and then idles.
+    pub fn pod_running(&self, name: &str, gateway: Option<&str>, script: &str) -> Value {
+        let mut pod = self.pod(name, gateway);
+        pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", format!("trap exit TERM; {script}; sleep 9999 & wait")]);
+        pod
+    }
+
+    pub fn start_pods(&self, pods: &[Value]) {
+        self.apply(pods);
+        let ready = self.try_kubectl(&["wait", "pods", "--all", "--for=condition=Ready", "--timeout=120s"], "");
+        ready.unwrap_or_else(|error| panic!("{error}\n{}", self.kubectl(&["get", "events"])));
+    }
+
+    pub fn fetch(&self, pod: &str, host: impl std::fmt::Display) -> Result<String, String> {
+        self.try_kubectl(&["exec", pod, "--", "curl", "-sS", "--max-time", "4", &format!("http://{host}/")], "")
+    }
+
+    pub fn try_seen_from(&self, pod: &str, host: Ipv4Addr) -> Result<Ipv4Addr, String> {
+        self.fetch(pod, host).map(|reply| reply.parse().unwrap())
+    }
+
+    #[track_caller]
+    pub fn seen_from(&self, pod: &str, host: Ipv4Addr) -> Ipv4Addr {
+        self.try_seen_from(pod, host).unwrap()
+    }
+
+    /// Starts pods until the partner has seen all of these addresses. The load balancer hashes each
+    /// pod to one node.
+    pub fn see_all_of(&self, gateway: &str, expected: &BTreeSet<Ipv4Addr>) {
+        let mut seen = BTreeSet::new();
+        for _ in 0..10 {
+            let names: Vec<_> = (0..3).map(|_| format!("spread-{}", uuid::Uuid::new_v4().as_fields().0)).collect();
+            self.start_pods(&names.iter().map(|name| self.pod(name, Some(gateway))).collect::<Vec<_>>());
+            seen.extend(names.iter().map(|name| eventually(|| self.try_seen_from(name, self.partner))));
+            if seen.is_superset(expected) {
+                break;
+            }
+        }
+        assert_eq!(seen, *expected);
+    }
+
+    pub fn delete_everything(&self) {
+        self.kubectl(&["delete", "pods,sgc", "--all", "--timeout=120s"]);
+    }
+
+    /// Nothing for the partner may have come from a node's own address, or untranslated from a pod's.
+    pub fn judge(&self) {
+        let nodes = self.get("nodes");
+        let own: Vec<_> = items(&nodes["items"]).iter().flat_map(|node| items(&node["status"]["addresses"])).map(|entry| text(&entry["address"])).collect();
+        let pods: Ipv4Net = "10.244.0.0/16".parse().unwrap();
+        let mut wrong = sources();
+        wrong.retain(|seen| seen.destination == self.partner && !self.earlier_sources.contains(seen));
+        wrong.retain(|seen| own.contains(&seen.source.to_string().as_str()) || pods.contains(&seen.source));
+        assert_eq!(wrong, []);
+    }
+}
+
+impl Drop for Test {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let selector = format!("app.kubernetes.io/instance={}", text(&self.info["release"]));
+            let logs = try_lab(&["run", "kubectl", "logs", "-n", text(&self.info["namespace"]), "-l", &selector, "--prefix", "--tail=15"], "");
+            eprintln!("{}", logs.unwrap_or_else(|error| error));
+            let _ = self.try_kubectl(&["delete", "pods,sgc", "--all", "--timeout=60s"], "");
+        } else {
+            self.delete_everything();
+            self.judge();
+        }
+        let _ = self.try_kubectl(&["delete", "namespace", &self.namespace, "--wait=false"], "");
+    }
+}
+
+pub fn addresses(status: &Value, field: &str) -> BTreeSet<Ipv4Addr> {
+    items(&status["nodes"]).iter().map(|node| text(&node[field]).parse().unwrap()).collect()
+}

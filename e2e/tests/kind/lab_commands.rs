@@ -1,0 +1,43 @@
+//! The lab itself: a judge that could not see a wrong address would make every other test empty.
+
+use egress_e2e::cloud::text;
+use serde_json::json;
+
+use crate::lab::*;
+
+#[test]
+fn the_fabric_drops_and_records_a_source_that_azure_did_not_assign() {
+    let test = Test::start("forged");
+    let mut pod = test.pod("forger", None);
+    pod["spec"]["hostNetwork"] = json!(true);
+    pod["spec"]["containers"][0]["securityContext"] = json!({"capabilities": {"add": ["NET_ADMIN"]}});
+    test.start_pods(&[pod]);
+    let on_node = |script: &str| lab(&["run", "docker", "exec", text(&test.get("pod/forger")["spec"]["nodeName"]), "sh", "-ec", script]);
+    on_node("ip address add 10.224.200.1/32 dev eth0; iptables -t nat -I POSTROUTING -s 10.224.200.1 -j ACCEPT");
+    let forged = test.try_kubectl(&["exec", "forger", "--", "curl", "-sm1", "--interface", "10.224.200.1", &test.other_host.to_string()], "");
+    on_node("ip address delete 10.224.200.1/32 dev eth0; iptables -t nat -D POSTROUTING -s 10.224.200.1 -j ACCEPT");
+    assert!(forged.is_err());
+    assert!(sources().iter().any(|seen| seen.source.to_string() == "10.224.200.1" && seen.dropped && seen.packets > 0));
+    assert_eq!(test.seen_from("forger", test.other_host), test.shared_address);
+}
+
+#[test]
+fn a_cut_node_is_silent_until_it_is_restored() {
+    let test = Test::start("cut");
+    let node = test.names("gatewayNodes")[0];
+    let connect = format!("exec 3<>/dev/tcp/{}/80", test.other_host);
+    let reaches_out = || try_lab(&["run", "docker", "exec", node, "timeout", "1", "bash", "-c", &connect], "").is_ok();
+    lab(&["node", "cut", node]);
+    let while_cut = reaches_out();
+    lab(&["node", "restore", node]);
+    assert_eq!((while_cut, reaches_out()), (false, true));
+    assert!(try_lab(&["node", "cut", "no-such-node"], "").unwrap_err().contains("no node no-such-node"));
+}
+
+#[test]
+fn commands_pass_input_and_failure_on() {
+    assert_eq!(try_lab(&["run", "cat"], "piped").unwrap(), "piped");
+    assert!(try_lab(&["run", "false"], "").is_err());
+    let missing = egress_e2e::seed::network_id("loadBalancers", "none?api-version=2024-03-01");
+    assert!(try_lab(&["arm", "GET", &missing], "").unwrap_err().contains("ResourceNotFound"));
+}

@@ -1,0 +1,8 @@
+//! End-to-end tests in a running lab, which they reach only through `e2e/lab`. One at a time.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod lab;
+mod lab_commands;
+mod lifecycle;
+mod pools;
+mod traffic;

@@ -1,0 +1,90 @@
+use egress_e2e::cloud::text;
+use serde_json::json;
+
+use crate::lab::*;
+
+const WEB_SERVER: &str = "echo hello >/tmp/index.html; httpd -h /tmp";
+
+#[test]
+fn an_annotated_pod_uses_the_gateway_from_its_first_connection_and_a_plain_pod_does_not() {
+    let test = Test::start("first");
+    test.apply(&[test.gateway("gw", json!({}))]);
+    let prefix = test.prefix("gw");
+    let first_act = format!("curl -sS --max-time 4 {}; echo", test.partner);
+    test.start_pods(&[test.pod_running("annotated", Some("gw"), &first_act), test.pod("plain", None)]);
+
+    let log = eventually(|| Some(test.kubectl(&["logs", "annotated"])).filter(|log| log.ends_with('\n')).ok_or("no log".into()));
+    assert!(prefix.contains(&log.trim().parse::<std::net::Ipv4Addr>().expect(&log)), "{log}");
+    assert_eq!(test.seen_from("plain", test.other_host), test.shared_address);
+    eventually(|| require(condition(&test.get("podendpoint/annotated"), "Ready")["status"] == "True", "the endpoint is not ready"));
+    assert_eq!(lab(&["run", "kubectl", "egress", "ips", "-n", &test.namespace]), format!("{prefix}\n"));
+}
+
+#[test]
+fn two_gateways_on_one_pool_each_give_their_own_prefix() {
+    let test = Test::start("two");
+    test.apply(&[test.gateway("a", json!({})), test.gateway("b", json!({}))]);
+    let (a, b) = (test.prefix("a"), test.prefix("b"));
+    assert!(!a.contains(&b) && !b.contains(&a));
+    let pods = ["a1", "a2", "a3", "b1", "b2", "b3"];
+    test.start_pods(&pods.map(|name| test.pod(name, Some(&name[..1]))));
+    for pod in pods {
+        let seen = test.seen_from(pod, test.partner);
+        assert!(if pod.starts_with('a') { a } else { b }.contains(&seen), "{pod} was seen from {seen}");
+    }
+
+    test.kubectl(&["delete", "sgc/a"]);
+    assert!(test.fetch("a1", test.partner).is_err());
+    assert!(b.contains(&test.seen_from("b1", test.partner)));
+}
+
+#[test]
+fn excluded_ranges_leave_by_the_node() {
+    let test = Test::start("exclude");
+    test.apply(&[test.gateway("gw", json!({"excludeCidrs": [format!(" {}/24 ", test.other_host), ""]}))]);
+    let prefix = test.prefix("gw");
+    test.start_pods(&[test.pod("pod", Some("gw"))]);
+    assert!(prefix.contains(&test.seen_from("pod", test.partner)));
+    assert_eq!(test.seen_from("pod", test.other_host), test.shared_address);
+}
+
+#[test]
+fn with_azure_networking_only_the_listed_ranges_use_the_gateway() {
+    let test = Test::start("azure-networking");
+    test.apply(&[test.gateway("gw", json!({"defaultRoute": "azureNetworking", "excludeCidrs": [test.partner]}))]);
+    let prefix = test.prefix("gw");
+    test.start_pods(&[test.pod("pod", Some("gw"))]);
+    assert!(prefix.contains(&test.seen_from("pod", test.partner)));
+    assert_eq!(test.seen_from("pod", test.other_host), test.shared_address);
+}
+
+#[test]
+fn connections_into_an_annotated_pod_and_within_the_cluster_work() {
+    let test = Test::start("inbound");
+    let service = |name: &str| json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": {"selector": {"app": name}, "ports": [{"port": 80}]}});
+    test.apply(&[test.gateway("gw", json!({})), service("annotated"), service("plain")]);
+    let prefix = test.prefix("gw");
+    let mut annotated = test.pod_running("annotated", Some("gw"), WEB_SERVER);
+    annotated["spec"]["containers"][0]["readinessProbe"] = json!({"httpGet": {"port": 80}, "periodSeconds": 1});
+    test.start_pods(&[annotated, test.pod_running("plain", None, WEB_SERVER)]);
+
+    for (from, to) in [("plain", "annotated"), ("annotated", "plain")] {
+        let service = test.get(&format!("service/{to}"));
+        assert_eq!(eventually(|| test.fetch(from, text(&service["spec"]["clusterIP"]))), "hello\n");
+    }
+    // The fabric's address is not the cluster's, so the pod's route to it is the tunnel.
+    let address = text(&test.get("pod/annotated")["status"]["podIP"]).to_owned();
+    let request = format!("exec 3<>/dev/tcp/{address}/80; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3");
+    assert!(lab(&["run", "docker", "exec", "egress-azure", "timeout", "5", "bash", "-c", &request]).ends_with("hello\n"));
+    assert!(prefix.contains(&test.seen_from("annotated", test.partner)));
+}
+
+#[test]
+fn ten_megabytes_pass_each_way() {
+    let test = Test::start("bulk");
+    test.apply(&[test.gateway("gw", json!({}))]);
+    test.prefix("gw");
+    test.start_pods(&[test.pod("pod", Some("gw"))]);
+    let script = format!("head -c 10000000 /dev/urandom >/tmp/out; nc -w 60 {} 7 </tmp/out >/tmp/back; cmp /tmp/out /tmp/back && wc -c </tmp/back", test.partner);
+    assert_eq!(test.kubectl(&["exec", "pod", "--", "sh", "-c", &script]).trim(), "10000000");
+}

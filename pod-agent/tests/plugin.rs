@@ -1,0 +1,118 @@
+//! The `egress-cni` binary, run as a container runtime runs it.
+#![allow(clippy::unwrap_used)]
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixListener;
+use std::process::{Command, Stdio};
+use std::thread::JoinHandle;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+const ANNOTATION: &str = "kubernetes.azure.com/static-gateway-configuration";
+
+/// Whether it succeeded, and what it printed.
+fn invoke(command: &str, input: impl ToString) -> (bool, Value) {
+    let mut plugin = Command::new(env!("CARGO_BIN_EXE_egress-cni"))
+        .env_clear()
+        .envs([("CNI_COMMAND", command), ("CNI_CONTAINERID", "abc123"), ("CNI_NETNS", "/var/run/netns/cni-1"), ("CNI_IFNAME", "eth0")])
+        .env("CNI_ARGS", "IgnoreUnknown=1;K8S_POD_NAMESPACE=team;K8S_POD_NAME=web;K8S_POD_UID=u1")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    // It stops reading at its limit.
+    let _ = plugin.stdin.take().unwrap().write_all(input.to_string().as_bytes());
+    let output = plugin.wait_with_output().unwrap();
+    (output.status.success(), serde_json::from_slice(&output.stdout).unwrap_or_default())
+}
+
+fn configuration(node: &TempDir, annotations: Value) -> Value {
+    json!({
+        "cniVersion": "1.0.0", "name": "net", "type": "egress-cni", "socketPath": node.path().join("agent.sock"),
+        "runtimeConfig": {"io.kubernetes.cri.pod-annotations": annotations},
+        "prevResult": {
+            "cniVersion": "1.0.0", "interfaces": [{"name": "eth0", "sandbox": "/var/run/netns/cni-1"}], "vendorField": [1],
+            "ips": [{"address": "fd00::5/64", "interface": 0}, {"address": "10.244.0.5/24", "interface": 0}],
+        },
+    })
+}
+
+/// Answers one request, and returns it.
+fn agent(node: &TempDir, reply: Value) -> JoinHandle<Value> {
+    let listener = UnixListener::bind(node.path().join("agent.sock")).unwrap();
+    std::thread::spawn(move || {
+        let (stream, _) = listener.accept().unwrap();
+        let request = BufReader::new(&stream).lines().next().unwrap().unwrap();
+        writeln!(&stream, "{reply}").unwrap();
+        serde_json::from_str(&request).unwrap()
+    })
+}
+
+#[test]
+fn version_echoes_the_runtimes_and_lists_ours() {
+    let (ok, output) = invoke("VERSION", json!({"cniVersion": "0.4.0"}));
+    assert!(ok);
+    assert_eq!(output, json!({"cniVersion": "0.4.0", "supportedVersions": ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"]}));
+}
+
+#[test]
+fn a_plain_pod_needs_no_agent_and_its_result_passes_through_whole() {
+    let input = configuration(&TempDir::new().unwrap(), json!({"other": "x"}));
+    assert_eq!(invoke("ADD", &input), (true, input["prevResult"].clone()));
+    assert_eq!(invoke("CHECK", &input), (true, Value::Null));
+}
+
+#[test]
+fn a_gateway_pod_does_not_start_without_the_agent_but_can_be_deleted() {
+    let input = configuration(&TempDir::new().unwrap(), json!({ANNOTATION: "partner"}));
+    for command in ["ADD", "CHECK"] {
+        let (ok, error) = invoke(command, &input);
+        assert_eq!((ok, &error["code"], &error["cniVersion"]), (false, &json!(11), &json!("1.0.0")));
+        assert!(error["msg"].as_str().unwrap().contains("pod agent"), "{error}");
+    }
+    assert_eq!(invoke("DEL", &input), (true, Value::Null));
+    assert_eq!(invoke("DEL", "not json"), (true, Value::Null));
+}
+
+#[test]
+fn add_hands_the_pod_to_the_agent_and_reports_the_new_link() {
+    let node = TempDir::new().unwrap();
+    let agent = agent(&node, json!({"outcome": "steered"}));
+    let (ok, result) = invoke("ADD", configuration(&node, json!({ANNOTATION: "partner"})));
+    assert!(ok);
+    assert_eq!(result["interfaces"][1], json!({"name": "wg0", "sandbox": "/var/run/netns/cni-1"}));
+    let expected = json!({
+        "command": "add", "sandboxId": "abc123", "netns": "/var/run/netns/cni-1",
+        "pod": {"namespace": "team", "name": "web"}, "podUid": "u1", "address": "10.244.0.5",
+    });
+    assert_eq!(agent.join().unwrap(), expected);
+}
+
+#[test]
+fn without_annotations_from_the_runtime_the_agent_decides() {
+    let node = TempDir::new().unwrap();
+    let _agent = agent(&node, json!({"outcome": "failed", "message": "the gateway is away"}));
+    let (ok, error) = invoke("ADD", configuration(&node, Value::Null));
+    assert_eq!((ok, &error["msg"]), (false, &json!("the gateway is away")));
+}
+
+#[test]
+fn bad_input_gets_the_specifications_codes() {
+    let good = configuration(&TempDir::new().unwrap(), json!({}));
+    let with = |key: &str, value: Value| {
+        let mut changed = good.clone();
+        changed[key] = value;
+        changed.to_string()
+    };
+    for (command, input, code) in [
+        ("ADD", with("cniVersion", json!("0.2.0")), 1),
+        ("FROB", good.to_string(), 4),
+        ("ADD", "{".to_owned(), 6),
+        ("ADD", with("prevResult", Value::Null), 7),
+        ("ADD", with("padding", json!("x".repeat(5 << 20))), 7),
+    ] {
+        let (ok, error) = invoke(command, input);
+        assert_eq!((ok, &error["code"]), (false, &json!(code)), "{error}");
+    }
+}
