@@ -165,6 +165,8 @@ async fn follow<K, T: PartialEq>(
             Ok(Event::Delete(object)) => {
                 sender.send_if_modified(|objects| objects.remove(&Key::of(object.meta())));
             }
+            // Routine: the watcher lists again.
+            Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
             Err(error) => tracing::warn!(%kind, %error, "watch failed; retrying"),
         }
     }

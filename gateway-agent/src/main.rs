@@ -84,8 +84,9 @@ async fn run(options: Options) -> anyhow::Result<()> {
     let mut service = Service::default();
     service.converge(&datapath, inputs.assignment()).await;
     let (publish, published) = watch::channel(service.clone());
-    process::serve(options.gateway_lb_probe_port, probe::routes(published.clone())).await?;
-    tokio::spawn(report::run(client, Key::new(&options.namespace, &options.node_name), published));
+    let (probes, probed) = watch::channel(Default::default());
+    process::serve(options.gateway_lb_probe_port, probe::routes(published.clone(), probes)).await?;
+    tokio::spawn(report::run(client, Key::new(&options.namespace, &options.node_name), published, probed));
     health.set_ready(true);
     loop {
         let _ = tokio::time::timeout(RESYNC_INTERVAL, inputs.changed()).await;

@@ -14,18 +14,24 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
+use crate::probe::Probed;
 use crate::service::Service;
 
 /// Changes that come faster than this share a write.
 const BATCH_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-pub async fn run(client: Client, key: Key, mut service: watch::Receiver<Service>) {
+pub async fn run(
+    client: Client,
+    key: Key,
+    mut service: watch::Receiver<Service>,
+    mut probed: watch::Receiver<Probed>,
+) {
     let only_ours = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
     let mut stored =
         Cache::<GatewayStatus>::start(Api::namespaced(client.clone(), &key.namespace), only_ours, Some).await;
     loop {
-        let spec = service.borrow_and_update().to_spec();
+        let spec = service.borrow_and_update().to_spec(&probed.borrow_and_update());
         let current = stored.read().valid.get(&key).cloned();
         if let Err(error) = write(&client, &key, current, spec).await {
             tracing::warn!(%error, "cannot write the GatewayStatus");
@@ -35,6 +41,7 @@ pub async fn run(client: Client, key: Key, mut service: watch::Receiver<Service>
         sleep(BATCH_INTERVAL).await;
         tokio::select! {
             changed = service.changed() => if changed.is_err() { return },
+            changed = probed.changed() => if changed.is_err() { return },
             () = stored.changed() => {}
         }
     }

@@ -7,6 +7,7 @@ use egress_common::cache::Key;
 use egress_datapath::gateway::{self, Outcome};
 
 use crate::intent::Assignment;
+use crate::probe::Probed;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Service {
@@ -64,13 +65,19 @@ impl Service {
         next
     }
 
-    pub fn to_spec(&self) -> GatewayStatusSpec {
+    /// A gateway counts as ready only once the load balancer knows it too: until then no pod reaches it.
+    pub fn to_spec(&self, probed: &Probed) -> GatewayStatusSpec {
         let failed = self.failed.iter().map(|(key, message)| FailedGateway {
             static_gateway_configuration: key.to_string(),
             message: message.clone(),
         });
         GatewayStatusSpec {
-            ready_gateway_configurations: self.ready.values().map(|(_, ready)| ready.clone()).collect(),
+            ready_gateway_configurations: self
+                .ready
+                .values()
+                .filter(|(uid, _)| probed.contains(uid))
+                .map(|(_, ready)| ready.clone())
+                .collect(),
             failed_gateway_configurations: failed.collect(),
             ready_peer_configurations: Vec::new(),
             wireguard_backend: self.backend.clone(),

@@ -15,7 +15,12 @@ const ANNOTATION: &str = "kubernetes.azure.com/static-gateway-configuration";
 fn invoke(command: &str, input: impl ToString) -> (bool, Value) {
     let mut plugin = Command::new(env!("CARGO_BIN_EXE_egress-cni"))
         .env_clear()
-        .envs([("CNI_COMMAND", command), ("CNI_CONTAINERID", "abc123"), ("CNI_NETNS", "/var/run/netns/cni-1"), ("CNI_IFNAME", "eth0")])
+        .envs([
+            ("CNI_COMMAND", command),
+            ("CNI_CONTAINERID", "abc123"),
+            ("CNI_NETNS", "/var/run/netns/cni-1"),
+            ("CNI_IFNAME", "eth0"),
+        ])
         .env("CNI_ARGS", "IgnoreUnknown=1;K8S_POD_NAMESPACE=team;K8S_POD_NAME=web;K8S_POD_UID=u1")
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -53,7 +58,10 @@ fn agent(node: &TempDir, reply: Value) -> JoinHandle<Value> {
 fn version_echoes_the_runtimes_and_lists_ours() {
     let (ok, output) = invoke("VERSION", json!({"cniVersion": "0.4.0"}));
     assert!(ok);
-    assert_eq!(output, json!({"cniVersion": "0.4.0", "supportedVersions": ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"]}));
+    assert_eq!(
+        output,
+        json!({"cniVersion": "0.4.0", "supportedVersions": ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"]})
+    );
 }
 
 #[test]

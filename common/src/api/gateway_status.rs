@@ -22,7 +22,7 @@ use super::is_default;
 )]
 #[serde(default, rename_all = "camelCase")]
 pub struct GatewayStatusSpec {
-    /// The gateways whose link, SNAT and peers are in place.
+    /// The gateways whose link, SNAT and peers are in place, and whose load balancer probe has passed.
     #[serde(skip_serializing_if = "is_default")]
     pub ready_gateway_configurations: Vec<ReadyGateway>,
 

@@ -112,7 +112,10 @@ impl Arm {
                     }
                 }
                 Ok(_) => {
-                    return Err(Error::new("InvalidReply", format!("a page of {collection:?} is not a list")));
+                    return Err(Error::new(
+                        "InvalidReply",
+                        format!("a page of {collection:?} is not a list"),
+                    ));
                 }
                 Err(error) if error.code == "ResourceGroupNotFound" => return Ok(Vec::new()),
                 Err(error) => return Err(error),
@@ -130,12 +133,23 @@ impl Arm {
         }
     }
 
+    /// A token that has just run out gets one more try, with a new one.
     pub(super) async fn send(
         &self,
         method: Method,
         url: &Url,
         write: Option<&Write>,
     ) -> Result<Reply, Error> {
+        match self.send_once(method.clone(), url, write).await {
+            Err(error) if error.status == Some(401) || error.code == "ExpiredAuthenticationToken" => {
+                self.tokens.discard();
+                self.send_once(method, url, write).await
+            }
+            result => result,
+        }
+    }
+
+    async fn send_once(&self, method: Method, url: &Url, write: Option<&Write>) -> Result<Reply, Error> {
         // Links to pages and operations come from replies, and the token must not follow them away.
         if url.origin() != self.config.endpoint.origin() {
             return Err(Error::new(
@@ -172,13 +186,9 @@ impl Arm {
         let mut error = Error::from_body(&reply.body, &format!("Http{}", reply.status));
         error.status = Some(reply.status);
         error.retry_after = reply.retry_after();
-        match reply.status {
-            401 => self.tokens.discard(),
-            403 => {
-                error.message +=
-                    &format!(" Grant {} a role with that action on that scope.", self.tokens.identity())
-            }
-            _ => {}
+        if reply.status == 403 {
+            error.message +=
+                &format!(" Grant {} a role with that action on that scope.", self.tokens.identity());
         }
         error
     }

@@ -165,7 +165,10 @@ fn node_verdict(
     });
     match is_current {
         true => Verdict::yes("Serving", ""),
-        false => Verdict::no(PROVISIONING, "Waiting for the gateway agent to set the node up."),
+        false => Verdict::no(
+            PROVISIONING,
+            "Waiting for the gateway agent, and for the load balancer's first probe. If this lasts, check that probes reach the node.",
+        ),
     }
 }
 

@@ -4,8 +4,9 @@
 use egress_common::conditions::Verdict;
 use serde_json::Value;
 
+use super::balancer::PORTS;
 use super::intent::{Prefix, Request};
-use super::pool::PREFIX_SIZE_TAG;
+use super::pool::{Carrier, PREFIX_SIZE_TAG};
 use super::worker::Role;
 use super::world::World;
 use super::{Gateway, Node, Record, Stage, balancer};
@@ -206,41 +207,56 @@ fn has_rule(world: &World, gateway: &Gateway) -> bool {
 
 /// How much more Azure's limits allow. What a gateway already has, it keeps.
 struct Room {
-    addresses: usize,
+    /// For each of the pool's carriers.
+    addresses: Vec<usize>,
     pool_rules: usize,
     balancer_rules: usize,
+    ports: usize,
 }
 
 impl Room {
     fn measure(world: &World) -> Self {
-        let addresses =
-            world.pool.carriers().map(|carrier| carrier.ip_configurations().len()).max().unwrap_or(1);
+        let free =
+            |carrier: &Carrier| MAX_ADDRESSES_PER_NIC.saturating_sub(carrier.ip_configurations().len());
         let pool_rules =
             rules(world).iter().filter(|rule| balancer::rule_uses(rule, &world.backend_pool)).count();
+        let frontend = world.backend_pool.root().child("frontendIPConfigurations", world.backend_pool.name());
+        let on_frontend =
+            |rule: &&Value| json::refers_to(&rule["properties"]["frontendIPConfiguration"], &frontend);
+        let ports = rules(world)
+            .iter()
+            .filter(on_frontend)
+            .filter_map(balancer::port_of)
+            .filter(|port| PORTS.contains(port));
         Self {
-            addresses: MAX_ADDRESSES_PER_NIC.saturating_sub(addresses),
+            ports: PORTS.len().saturating_sub(ports.count()),
+            addresses: world.pool.carriers().map(free).collect(),
             pool_rules: MAX_RULES_PER_NIC.saturating_sub(pool_rules),
             balancer_rules: MAX_RULES_PER_BALANCER.saturating_sub(rules(world).len()),
         }
     }
 
     fn take(&mut self, world: &World, gateway: &Gateway) -> Result<(), Verdict> {
-        let address =
-            usize::from(!world.pool.carriers().any(|carrier| carrier.has(&gateway.names.ip_configuration)));
+        let needed =
+            world.pool.carriers().map(|carrier| usize::from(!carrier.has(&gateway.names.ip_configuration)));
+        let left: Option<Vec<_>> =
+            self.addresses.iter().zip(needed).map(|(free, needed)| free.checked_sub(needed)).collect();
         let rule = usize::from(!has_rule(world, gateway));
         let limits = [
-            (self.addresses < address, format!("{MAX_ADDRESSES_PER_NIC} addresses on a NIC")),
+            (left.is_none(), format!("{MAX_ADDRESSES_PER_NIC} addresses on a NIC")),
             (self.pool_rules < rule, format!("{MAX_RULES_PER_NIC} load balancer rules for a NIC")),
             (self.balancer_rules < rule, format!("{MAX_RULES_PER_BALANCER} rules on a load balancer")),
+            (self.ports < rule, format!("the ports {} to {}", PORTS.start(), PORTS.end())),
         ];
         if let Some((_, limit)) = limits.iter().find(|(reached, _)| *reached) {
             return Err(Verdict::no(
                 "LimitReached",
-                format!("Azure allows {limit}. Delete a gateway, or use another pool."),
+                format!("The pool has reached its limit of {limit}. Delete a gateway, or use another pool."),
             ));
         }
-        self.addresses -= address;
+        self.addresses = left.unwrap_or_default();
         self.pool_rules -= rule;
+        self.ports -= rule;
         self.balancer_rules -= rule;
         Ok(())
     }

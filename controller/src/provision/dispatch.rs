@@ -77,12 +77,19 @@ async fn dispatch(
     discovery: &mut Discovery,
 ) -> (BTreeMap<PoolReference, Assignment>, bool) {
     let entries = shared.ledger.track(&intent.gateways, &shared.arm.config);
-    let cases: Vec<_> = intent
+    let mut cases: Vec<_> = intent
         .gateways
         .iter()
         .filter_map(|gateway| Some((gateway, entries.get(&gateway.uid).filter(|entry| !entry.finished)?)))
-        .map(|(gateway, entry)| Case { gateway, entry, request: gateway.request(&shared.arm.config) })
+        .map(|(gateway, entry)| Case {
+            gateway,
+            entry,
+            request: gateway.request(&shared.arm.config),
+            objection: None,
+        })
         .collect();
+    let objections: Vec<_> = cases.iter().map(|case| case.find_objection(shared, &cases)).collect();
+    cases.iter_mut().zip(objections).for_each(|(case, objection)| case.objection = objection);
     let mut found =
         discovery.find(&shared.arm, cases.iter().filter_map(Case::selector_to_find).collect()).await;
     unify_spellings(&cases, &mut found);
@@ -92,7 +99,7 @@ async fn dispatch(
     let mut complete = true;
     for case in &cases {
         let gateway = case.gateway;
-        for decision in case.decide(case.objection(shared, &cases), &found) {
+        for decision in case.decide(&found) {
             let stored = match decision {
                 Decision::Assign(pool, role) => {
                     let assignment = assignments.entry(pool).or_default();
@@ -125,6 +132,7 @@ struct Case<'a> {
     gateway: &'a Gateway,
     entry: &'a Entry,
     request: Result<Request, String>,
+    objection: Option<Verdict>,
 }
 
 impl Case<'_> {
@@ -134,6 +142,7 @@ impl Case<'_> {
         let record = &self.entry.record;
         let needed = match self.gateway.deleting {
             true => record.pool.is_none() && record.has_footprint(),
+            false if self.objection.is_some() => false,
             false => {
                 !(record.pool.is_some()
                     && record.generation == self.gateway.generation
@@ -144,7 +153,7 @@ impl Case<'_> {
     }
 
     /// What can be held against the gateway without asking Azure.
-    fn objection(&self, shared: &Shared, all: &[Case]) -> Option<Verdict> {
+    fn find_objection(&self, shared: &Shared, all: &[Case]) -> Option<Verdict> {
         let request = match &self.request {
             Ok(request) => request,
             Err(message) => return Some(Verdict::no("InvalidSpec", message)),
@@ -164,7 +173,7 @@ impl Case<'_> {
         })
     }
 
-    fn decide(&self, objection: Option<Verdict>, found: &BTreeMap<Selector, Found>) -> Vec<Decision> {
+    fn decide(&self, found: &BTreeMap<Selector, Found>) -> Vec<Decision> {
         let record = &self.entry.record;
         let found = self.selector_to_find().and_then(|selector| found.get(&selector));
         let refuse = |stage, verdict| match &record.pool {
@@ -188,7 +197,7 @@ impl Case<'_> {
                 (None, _) => vec![Decision::Finish],
             };
         }
-        if let Some(verdict) = objection {
+        if let Some(verdict) = self.objection.clone() {
             return refuse(Stage::Accepted, verdict);
         }
         match (&record.pool, found) {

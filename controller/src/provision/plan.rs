@@ -74,7 +74,7 @@ impl Planner<'_> {
         let on_machines = pool.carriers().chain(&pool.other_nics).any(|carrier| carrier.has(name))
             || pool.members.iter().any(|member| member.actual(name).is_some());
         let last_out = !self.needs_backend_pool() && self.has_backend_members();
-        let prefix_remains = tenant.gateway.deleting && self.prefix_to_delete(tenant).is_some();
+        let prefix_remains = self.prefix_to_delete(tenant).is_some();
         let pending = changes.iter().any(|change| change.gateways.contains(&tenant.gateway.uid));
         let unsure =
             pool.departing || self.world.balancer().is_some_and(|found| is_unsettled(json::state(found)));
@@ -154,7 +154,12 @@ impl Planner<'_> {
                 .filter(|tenant| tenant.fate == Fate::Release)
                 .map(|tenant| tenant.rule().to_owned())
                 .collect(),
-            reserved_ports: self.tenants.iter().filter(|tenant| matches!(tenant.fate, Fate::Hold(_))).filter_map(|tenant| tenant.record.port).collect(),
+            reserved_ports: self
+                .tenants
+                .iter()
+                .filter(|tenant| matches!(tenant.fate, Fate::Hold(_)))
+                .filter_map(|tenant| tenant.record.port)
+                .collect(),
             has_members: self.needs_backend_pool() || self.has_backend_members(),
         }
     }

@@ -51,7 +51,7 @@ impl Record {
         self.verdicts.values().any(|verdict| passing.contains(&verdict.reason.as_str()))
     }
 
-    pub(super) fn holds(&self, stage: Stage) -> bool {
+    pub fn holds(&self, stage: Stage) -> bool {
         self.verdicts.get(&stage).is_some_and(|verdict| verdict.holds)
     }
 }

@@ -8,7 +8,7 @@ use ipnet::Ipv4Net;
 
 use super::admission::{self, Fate, Service, Tenant};
 use super::attempts::Attempts;
-use super::balancer::{self, PORTS};
+use super::balancer;
 use super::plan::{Allocation, Change, Planner};
 use super::pool::{Member, Shape};
 use super::record::{DELETING, MOVING, PROVISIONING, RECONFIGURING};
@@ -173,12 +173,6 @@ impl Reporter<'_> {
         if is_applied && frontend.is_some() && port.is_some() {
             (record.frontend, record.port) = (frontend, port);
             Verdict::yes("Configured", "")
-        } else if state == Some(State::Succeeded) && !is_pending && port.is_none() {
-            let (first, last) = (PORTS.start(), PORTS.end());
-            Verdict::no(
-                "LimitReached",
-                format!("Every port from {first} to {last} is taken. Delete a gateway, or use another pool."),
-            )
         } else {
             self.failure(tenant, is_balancer)
                 .unwrap_or(Verdict::no(PROVISIONING, "Waiting for Azure to update the load balancer."))

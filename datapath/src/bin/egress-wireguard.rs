@@ -30,7 +30,7 @@ async fn main() -> anyhow::Result<()> {
         tokio::net::UnixStream::connect(&options.socket).await?;
         return Ok(());
     }
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into()).from_env_lossy();
     // gotatun logs configuration requests whole, and they carry private keys.
     let safe = filter_fn(|metadata| !metadata.target().starts_with("gotatun::device::uapi"));
     let json = tracing_subscriber::fmt::layer().json().flatten_event(true);

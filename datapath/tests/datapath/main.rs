@@ -134,7 +134,8 @@ fn bulk_data_passes_over_a_narrow_underlay_while_other_pods_come() {
 fn the_hosts_own_masquerade_and_addresses_change_nothing() {
     run(async |rig| {
         let masquerade = "add table ip other; add chain ip other out { type nat hook postrouting priority 50; }; add rule ip other out masquerade";
-        sh(&rig.gateway.host, &format!("nft '{masquerade}'; ip address add {SECONDARY_A}/24 dev uplink")).await;
+        sh(&rig.gateway.host, &format!("nft '{masquerade}'; ip address add {SECONDARY_A}/24 dev uplink"))
+            .await;
         let pod = rig.steered_pod(PORT_A).await;
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
     });
@@ -196,7 +197,8 @@ fn a_port_in_use_fails_only_its_own_gateway() {
 fn thousands_of_ranges_fit() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
-        let apart = (0..4096u32).map(|index| ipnet::IpNet::from(std::net::IpAddr::V4((0x6440_0000 + index * 2).into())));
+        let apart = (0..4096u32)
+            .map(|index| ipnet::IpNet::from(std::net::IpAddr::V4((0x6440_0000 + index * 2).into())));
         pod.steering.direct.extend(apart);
         pod.converge().await;
         assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());

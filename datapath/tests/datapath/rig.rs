@@ -52,7 +52,8 @@ pub fn run(test: impl AsyncFnOnce(&Rig) + Send + 'static) {
         let none = None::<&str>;
         mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).unwrap();
         mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), none).unwrap();
-        runtime().block_on(async { tokio::time::timeout(TEST_DEADLINE, test(&Rig::new().await)).await.unwrap() });
+        runtime()
+            .block_on(async { tokio::time::timeout(TEST_DEADLINE, test(&Rig::new().await)).await.unwrap() });
     });
     isolated.join().unwrap();
 }
@@ -105,7 +106,8 @@ async fn wireguard(host: &Netns, name: &str) -> WireGuard {
 
 /// Port 80 tells the caller its address, and port 7 echoes.
 pub async fn serve(netns: &Netns) {
-    let (tell, echo) = netns.run(|| Ok((TcpListener::bind("[::]:80")?, TcpListener::bind("[::]:7")?))).await.unwrap();
+    let (tell, echo) =
+        netns.run(|| Ok((TcpListener::bind("[::]:80")?, TcpListener::bind("[::]:7")?))).await.unwrap();
     std::thread::spawn(move || {
         while let Ok((mut stream, caller)) = tell.accept() {
             let _ = write!(stream, "{}", caller.ip().to_canonical());
@@ -118,8 +120,14 @@ pub async fn serve(netns: &Netns) {
     });
 }
 
-async fn connect(from: &Netns, to: IpAddr, port: u16, patience: Duration) -> io::Result<tokio::net::TcpStream> {
-    let stream = from.run(move || Ok(TcpStream::connect_timeout(&(to, port).into(), patience))).await.unwrap()?;
+async fn connect(
+    from: &Netns,
+    to: IpAddr,
+    port: u16,
+    patience: Duration,
+) -> io::Result<tokio::net::TcpStream> {
+    let stream =
+        from.run(move || Ok(TcpStream::connect_timeout(&(to, port).into(), patience))).await.unwrap()?;
     stream.set_nonblocking(true)?;
     tokio::net::TcpStream::from_std(stream)
 }
@@ -181,7 +189,13 @@ impl Rig {
             route add default via 10.0.1.1
             route add ::/0 via fd00:1::1";
         ip(&worker, uplink).await;
-        ip(&gateway, &format!("link set uplink up\naddress add {PRIMARY}/24 dev uplink\nroute add default via 10.0.2.1")).await;
+        ip(
+            &gateway,
+            &format!(
+                "link set uplink up\naddress add {PRIMARY}/24 dev uplink\nroute add default via 10.0.2.1"
+            ),
+        )
+        .await;
         let counters = format!(
             "table ip judge {{
                 counter leaked {{}}; counter handshakes {{}}; counter from-a {{}}
@@ -196,11 +210,21 @@ impl Rig {
         sh(&network, &format!("nft '{counters}'")).await;
         serve(&network).await;
 
-        let tunnel = |secondary| Tunnel { key: PrivateKey::generate(), primary: PRIMARY, frontend: FRONTEND, secondary, pods: Default::default() };
+        let tunnel = |secondary| Tunnel {
+            key: PrivateKey::generate(),
+            primary: PRIMARY,
+            frontend: FRONTEND,
+            secondary,
+            pods: Default::default(),
+        };
         let tunnels = [(PORT_A, tunnel(SECONDARY_A)), (PORT_B, tunnel(SECONDARY_B))].into();
         Self {
             worker_wireguard: wireguard(&worker, "worker").await,
-            gateway: Node { wireguard: wireguard(&gateway, "gateway").await, host: gateway, namespace_path: "/run/netns/inner".into() },
+            gateway: Node {
+                wireguard: wireguard(&gateway, "gateway").await,
+                host: gateway,
+                namespace_path: "/run/netns/inner".into(),
+            },
             intent: RefCell::new(Intent { tunnels, incomplete: false }),
             network,
             worker,

@@ -114,6 +114,7 @@ impl Cloud {
             }
         }
         nic["location"] = set.body["location"].clone();
+        nic["properties"]["resourceGuid"] = json!(self.store.guid());
         self.address_nic(&nic_id, &Value::Null, &mut nic)?;
         self.touch_linked(&Value::Null, &nic);
         self.store.put_applied(&nic_id, Kind::Nic, nic);

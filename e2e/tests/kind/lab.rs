@@ -17,7 +17,13 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub fn try_lab(arguments: &[&str], input: &str) -> Result<String, String> {
     let script = format!("{}/lab", std::env::var("CARGO_MANIFEST_DIR").unwrap());
     let mut command = Command::new(script);
-    let mut child = command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
     let output = child.wait_with_output().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
@@ -30,7 +36,8 @@ pub fn lab(arguments: &[&str]) -> String {
 
 pub fn arm(method: &str, id: &str, body: Value) -> Value {
     let input = if body.is_null() { String::new() } else { body.to_string() };
-    serde_json::from_str(&try_lab(&["arm", method, &format!("{id}?api-version=2024-03-01")], &input).unwrap()).unwrap_or_default()
+    serde_json::from_str(&try_lab(&["arm", method, &format!("{id}?api-version=2024-03-01")], &input).unwrap())
+        .unwrap_or_default()
 }
 
 pub fn azure_resources() -> Value {
@@ -59,7 +66,10 @@ pub fn require(holds: bool, complaint: impl std::fmt::Display) -> Result<(), Str
 }
 
 pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == kind).unwrap_or(&Value::Null)
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|condition| condition["type"] == kind)
+        .unwrap_or(&Value::Null)
 }
 
 pub struct Test {
@@ -108,7 +118,11 @@ impl Test {
     }
 
     pub fn apply(&self, objects: &[Value]) {
-        self.try_kubectl(&["apply", "-f", "-"], &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string()).unwrap();
+        self.try_kubectl(
+            &["apply", "-f", "-"],
+            &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+        )
+        .unwrap();
     }
 
     pub fn gateway(&self, name: &str, mut spec: Value) -> Value {
@@ -122,7 +136,9 @@ impl Test {
             let gateway = self.get(&format!("sgc/{name}"));
             let status = &gateway["status"];
             let is_settled = status["observedGeneration"] == gateway["metadata"]["generation"]
-                && items(&status["conditions"]).iter().all(|condition| (condition["status"] == "True") != (condition["type"] == "Degraded"))
+                && items(&status["conditions"])
+                    .iter()
+                    .all(|condition| (condition["status"] == "True") != (condition["type"] == "Degraded"))
                 && items(&status["nodes"]).iter().filter(|node| node["ready"] == true).count() == nodes;
             require(is_settled, status).map(|()| status.clone())
         })
@@ -144,18 +160,23 @@ impl Test {
     /// A pod that runs this script first, and then idles.
     pub fn pod_running(&self, name: &str, gateway: Option<&str>, script: &str) -> Value {
         let mut pod = self.pod(name, gateway);
-        pod["spec"]["containers"][0]["command"] = json!(["sh", "-c", format!("trap exit TERM; {script}; sleep 9999 & wait")]);
+        pod["spec"]["containers"][0]["command"] =
+            json!(["sh", "-c", format!("trap exit TERM; {script}; sleep 9999 & wait")]);
         pod
     }
 
     pub fn start_pods(&self, pods: &[Value]) {
         self.apply(pods);
-        let ready = self.try_kubectl(&["wait", "pods", "--all", "--for=condition=Ready", "--timeout=120s"], "");
+        let ready =
+            self.try_kubectl(&["wait", "pods", "--all", "--for=condition=Ready", "--timeout=120s"], "");
         ready.unwrap_or_else(|error| panic!("{error}\n{}", self.kubectl(&["get", "events"])));
     }
 
     pub fn fetch(&self, pod: &str, host: impl std::fmt::Display) -> Result<String, String> {
-        self.try_kubectl(&["exec", pod, "--", "curl", "-sS", "--max-time", "4", &format!("http://{host}/")], "")
+        self.try_kubectl(
+            &["exec", pod, "--", "curl", "-sS", "--max-time", "4", &format!("http://{host}/")],
+            "",
+        )
     }
 
     pub fn try_seen_from(&self, pod: &str, host: Ipv4Addr) -> Result<Ipv4Addr, String> {
@@ -172,7 +193,8 @@ impl Test {
     pub fn see_all_of(&self, gateway: &str, expected: &BTreeSet<Ipv4Addr>) {
         let mut seen = BTreeSet::new();
         for _ in 0..10 {
-            let names: Vec<_> = (0..3).map(|_| format!("spread-{}", uuid::Uuid::new_v4().as_fields().0)).collect();
+            let names: Vec<_> =
+                (0..3).map(|_| format!("spread-{}", uuid::Uuid::new_v4().as_fields().0)).collect();
             self.start_pods(&names.iter().map(|name| self.pod(name, Some(gateway))).collect::<Vec<_>>());
             seen.extend(names.iter().map(|name| eventually(|| self.try_seen_from(name, self.partner))));
             if seen.is_superset(expected) {
@@ -189,7 +211,11 @@ impl Test {
     /// Nothing for the partner may have come from a node's own address, or untranslated from a pod's.
     pub fn judge(&self) {
         let nodes = self.get("nodes");
-        let own: Vec<_> = items(&nodes["items"]).iter().flat_map(|node| items(&node["status"]["addresses"])).map(|entry| text(&entry["address"])).collect();
+        let own: Vec<_> = items(&nodes["items"])
+            .iter()
+            .flat_map(|node| items(&node["status"]["addresses"]))
+            .map(|entry| text(&entry["address"]))
+            .collect();
         let pods: Ipv4Net = "10.244.0.0/16".parse().unwrap();
         let mut wrong = sources();
         wrong.retain(|seen| seen.destination == self.partner && !self.earlier_sources.contains(seen));
@@ -202,7 +228,20 @@ impl Drop for Test {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let selector = format!("app.kubernetes.io/instance={}", text(&self.info["release"]));
-            let logs = try_lab(&["run", "kubectl", "logs", "-n", text(&self.info["namespace"]), "-l", &selector, "--prefix", "--tail=15"], "");
+            let logs = try_lab(
+                &[
+                    "run",
+                    "kubectl",
+                    "logs",
+                    "-n",
+                    text(&self.info["namespace"]),
+                    "-l",
+                    &selector,
+                    "--prefix",
+                    "--tail=15",
+                ],
+                "",
+            );
             eprintln!("{}", logs.unwrap_or_else(|error| error));
             let _ = self.try_kubectl(&["delete", "pods,sgc", "--all", "--timeout=60s"], "");
         } else {

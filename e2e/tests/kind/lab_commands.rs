@@ -12,12 +12,42 @@ fn the_fabric_drops_and_records_a_source_that_azure_did_not_assign() {
     pod["spec"]["hostNetwork"] = json!(true);
     pod["spec"]["containers"][0]["securityContext"] = json!({"capabilities": {"add": ["NET_ADMIN"]}});
     test.start_pods(&[pod]);
-    let on_node = |script: &str| lab(&["run", "docker", "exec", text(&test.get("pod/forger")["spec"]["nodeName"]), "sh", "-ec", script]);
-    on_node("ip address add 10.224.200.1/32 dev eth0; iptables -t nat -I POSTROUTING -s 10.224.200.1 -j ACCEPT");
-    let forged = test.try_kubectl(&["exec", "forger", "--", "curl", "-sm1", "--interface", "10.224.200.1", &test.other_host.to_string()], "");
-    on_node("ip address delete 10.224.200.1/32 dev eth0; iptables -t nat -D POSTROUTING -s 10.224.200.1 -j ACCEPT");
+    let on_node = |script: &str| {
+        lab(&[
+            "run",
+            "docker",
+            "exec",
+            text(&test.get("pod/forger")["spec"]["nodeName"]),
+            "sh",
+            "-ec",
+            script,
+        ])
+    };
+    on_node(
+        "ip address add 10.224.200.1/32 dev eth0; iptables -t nat -I POSTROUTING -s 10.224.200.1 -j ACCEPT",
+    );
+    let forged = test.try_kubectl(
+        &[
+            "exec",
+            "forger",
+            "--",
+            "curl",
+            "-sm1",
+            "--interface",
+            "10.224.200.1",
+            &test.other_host.to_string(),
+        ],
+        "",
+    );
+    on_node(
+        "ip address delete 10.224.200.1/32 dev eth0; iptables -t nat -D POSTROUTING -s 10.224.200.1 -j ACCEPT",
+    );
     assert!(forged.is_err());
-    assert!(sources().iter().any(|seen| seen.source.to_string() == "10.224.200.1" && seen.dropped && seen.packets > 0));
+    assert!(
+        sources()
+            .iter()
+            .any(|seen| seen.source.to_string() == "10.224.200.1" && seen.dropped && seen.packets > 0)
+    );
     assert_eq!(test.seen_from("forger", test.other_host), test.shared_address);
 }
 
@@ -26,7 +56,8 @@ fn a_cut_node_is_silent_until_it_is_restored() {
     let test = Test::start("cut");
     let node = test.names("gatewayNodes")[0];
     let connect = format!("exec 3<>/dev/tcp/{}/80", test.other_host);
-    let reaches_out = || try_lab(&["run", "docker", "exec", node, "timeout", "1", "bash", "-c", &connect], "").is_ok();
+    let reaches_out =
+        || try_lab(&["run", "docker", "exec", node, "timeout", "1", "bash", "-c", &connect], "").is_ok();
     lab(&["node", "cut", node]);
     let while_cut = reaches_out();
     lab(&["node", "restore", node]);

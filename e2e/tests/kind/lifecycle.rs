@@ -14,7 +14,8 @@ fn node_states(test: &Test) -> Vec<String> {
 #[test]
 fn deleting_everything_leaves_azure_and_the_nodes_as_they_were() {
     let test = Test::start("clean");
-    let secrets = || lab(&["run", "kubectl", "get", "secrets", "-n", text(&test.info["namespace"]), "-o", "name"]);
+    let secrets =
+        || lab(&["run", "kubectl", "get", "secrets", "-n", text(&test.info["namespace"]), "-o", "name"]);
     let nodes_before = eventually(|| {
         let states = node_states(&test);
         require(!states.concat().contains("wg"), "an earlier test's tunnel is still there").map(|()| states)
@@ -64,17 +65,26 @@ fn a_connection_outlives_the_controller_and_the_pod_agent() {
     };
     echoes("before");
 
-    let system = |arguments: &[&str]| lab(&[&["run", "kubectl", "-n", text(&test.info["namespace"])], arguments].concat());
+    let system = |arguments: &[&str]| {
+        lab(&[&["run", "kubectl", "-n", text(&test.info["namespace"])], arguments].concat())
+    };
     let calls_before = lab(&["arm-log"]).lines().count();
     system(&["delete", "pods", "-l", "app.kubernetes.io/component in (controller,pod-agent)"]);
     system(&["rollout", "status", "daemonset/static-egress-pod-agent", "--timeout=120s"]);
-    eventually(|| require(lab(&["arm-log"]).lines().count() > calls_before, "the new controller has not read Azure"));
+    eventually(|| {
+        require(lab(&["arm-log"]).lines().count() > calls_before, "the new controller has not read Azure")
+    });
     echoes("after");
     assert!(lab(&["arm-log"]).lines().skip(calls_before).all(|line| line.contains(r#""method":"GET""#)));
 
     // The new agent still looks after the pod.
     test.apply(&[test.gateway("gw", json!({"excludeCidrs": [test.other_host]}))]);
-    eventually(|| require(test.try_seen_from("pod", test.other_host)? == test.shared_address, "still through the gateway"));
+    eventually(|| {
+        require(
+            test.try_seen_from("pod", test.other_host)? == test.shared_address,
+            "still through the gateway",
+        )
+    });
     assert!(prefix.contains(&test.seen_from("pod", test.partner)));
 }
 
@@ -84,13 +94,24 @@ fn the_controller_is_unprivileged_and_secrets_stay_in_our_namespace() {
     let ours = text(&test.info["namespace"]);
     let may_list_secrets = |component: &str, namespace: &str| {
         let account = format!("--as=system:serviceaccount:{ours}:static-egress-{component}");
-        try_lab(&["run", "kubectl", "auth", "can-i", "list", "secrets", "-n", namespace, &account], "").is_ok()
+        try_lab(&["run", "kubectl", "auth", "can-i", "list", "secrets", "-n", namespace, &account], "")
+            .is_ok()
     };
     let components = ["controller", "gateway-agent", "pod-agent"];
     assert_eq!(components.map(|component| may_list_secrets(component, ours)), [true, true, false]);
     assert_eq!(components.map(|component| may_list_secrets(component, &test.namespace)), [false; 3]);
 
-    let status = lab(&["run", "kubectl", "exec", "-n", ours, "deployment/static-egress-controller", "--", "cat", "/proc/1/status"]);
+    let status = lab(&[
+        "run",
+        "kubectl",
+        "exec",
+        "-n",
+        ours,
+        "deployment/static-egress-controller",
+        "--",
+        "cat",
+        "/proc/1/status",
+    ]);
     assert!(status.contains("Uid:\t65532") && status.contains("CapBnd:\t0000000000000000"), "{status}");
     let pods = lab(&["run", "kubectl", "get", "pods", "-n", ours, "-o", "json"]);
     for pod in items(&serde_json::from_str::<serde_json::Value>(&pods).unwrap()["items"]) {

@@ -16,7 +16,11 @@ fn every_gateway_node_carries_traffic() {
     let nodes = items(&status["nodes"]);
     assert_eq!(nodes.iter().map(|node| text(&node["name"])).collect::<Vec<_>>(), test.names("gatewayNodes"));
     for node in nodes {
-        assert_eq!((text(&node["vmSize"]), text(&node["powerState"])), ("Standard_D2s_v5", "running"), "{node}");
+        assert_eq!(
+            (text(&node["vmSize"]), text(&node["powerState"])),
+            ("Standard_D2s_v5", "running"),
+            "{node}"
+        );
         assert!(node["zone"].is_string() || node["faultDomain"].is_number(), "{node}");
     }
     let public = addresses(&status, "publicIp");
@@ -36,10 +40,18 @@ fn a_running_pod_follows_its_gateway_through_every_source_of_addresses() {
     let private_host = text(&test.info["privateEcho"]).parse().unwrap();
 
     test.start_pods(&[test.gateway("gw", json!({})), test.pod("pod", Some("gw"))]);
-    for spec in [json!({"publicIpPrefixId": own.to_lowercase()}), json!({"provisionPublicIps": false}), json!({"provisionPublicIps": true})] {
+    for spec in [
+        json!({"publicIpPrefixId": own.to_lowercase()}),
+        json!({"provisionPublicIps": false}),
+        json!({"provisionPublicIps": true}),
+    ] {
         test.apply(&[test.gateway("gw", spec.clone())]);
         let status = test.serving_on("gw", test.names("gatewayNodes").len());
-        let (host, field) = if spec["provisionPublicIps"] == false { (private_host, "privateIp") } else { (test.partner, "publicIp") };
+        let (host, field) = if spec["provisionPublicIps"] == false {
+            (private_host, "privateIp")
+        } else {
+            (test.partner, "publicIp")
+        };
         let seen = eventually(|| test.try_seen_from("pod", host));
         assert!(addresses(&status, field).contains(&seen), "{seen} is not in {status}");
         if spec["publicIpPrefixId"].is_string() {
@@ -67,7 +79,11 @@ fn a_machine_that_goes_and_one_that_comes_later_are_both_followed() {
 
     match text(&test.info["vmssName"]) {
         "" => arm("PUT", id_of(&vm), vm.clone()),
-        set => arm("PATCH", &seed::id(seed::GROUP, "Microsoft.Compute/virtualMachineScaleSets", set), json!({"sku": {"capacity": count}})),
+        set => arm(
+            "PATCH",
+            &seed::id(seed::GROUP, "Microsoft.Compute/virtualMachineScaleSets", set),
+            json!({"sku": {"capacity": count}}),
+        ),
     };
     assert_eq!(test.prefix("gw"), prefix);
     test.see_all_of("gw", &addresses(&test.serving_on("gw", count), "publicIp"));
@@ -98,10 +114,30 @@ fn a_reimaged_or_stripped_machine_is_repaired_with_no_restart() {
             arm("PUT", &id, resource);
         }
     }
-    let after = eventually(|| Some(addresses(&test.serving_on("gw", count), "privateIp")).filter(|now| *now != before).ok_or("unchanged".into()));
+    let after = eventually(|| {
+        Some(addresses(&test.serving_on("gw", count), "privateIp"))
+            .filter(|now| *now != before)
+            .ok_or("unchanged".into())
+    });
     assert!(prefix.contains(&eventually(|| test.try_seen_from("pod", test.partner))));
     for node in test.names("gatewayNodes") {
-        let held = lab(&["run", "docker", "exec", node, "ip", "-n", "ns-static-egress-gateway", "-4", "-o", "address", "show", "host0"]);
-        assert!(held.lines().count() == 1 && after.iter().any(|address| held.contains(&format!("{address}/32"))), "{held}");
+        let held = lab(&[
+            "run",
+            "docker",
+            "exec",
+            node,
+            "ip",
+            "-n",
+            "ns-static-egress-gateway",
+            "-4",
+            "-o",
+            "address",
+            "show",
+            "host0",
+        ]);
+        assert!(
+            held.lines().count() == 1 && after.iter().any(|address| held.contains(&format!("{address}/32"))),
+            "{held}"
+        );
     }
 }

@@ -13,10 +13,17 @@ fn an_annotated_pod_uses_the_gateway_from_its_first_connection_and_a_plain_pod_d
     let first_act = format!("curl -sS --max-time 4 {}; echo", test.partner);
     test.start_pods(&[test.pod_running("annotated", Some("gw"), &first_act), test.pod("plain", None)]);
 
-    let log = eventually(|| Some(test.kubectl(&["logs", "annotated"])).filter(|log| log.ends_with('\n')).ok_or("no log".into()));
+    let log = eventually(|| {
+        Some(test.kubectl(&["logs", "annotated"])).filter(|log| log.ends_with('\n')).ok_or("no log".into())
+    });
     assert!(prefix.contains(&log.trim().parse::<std::net::Ipv4Addr>().expect(&log)), "{log}");
     assert_eq!(test.seen_from("plain", test.other_host), test.shared_address);
-    eventually(|| require(condition(&test.get("podendpoint/annotated"), "Ready")["status"] == "True", "the endpoint is not ready"));
+    eventually(|| {
+        require(
+            condition(&test.get("podendpoint/annotated"), "Ready")["status"] == "True",
+            "the endpoint is not ready",
+        )
+    });
     assert_eq!(lab(&["run", "kubectl", "egress", "ips", "-n", &test.namespace]), format!("{prefix}\n"));
 }
 
@@ -51,7 +58,9 @@ fn excluded_ranges_leave_by_the_node() {
 #[test]
 fn with_azure_networking_only_the_listed_ranges_use_the_gateway() {
     let test = Test::start("azure-networking");
-    test.apply(&[test.gateway("gw", json!({"defaultRoute": "azureNetworking", "excludeCidrs": [test.partner]}))]);
+    test.apply(&[
+        test.gateway("gw", json!({"defaultRoute": "azureNetworking", "excludeCidrs": [test.partner]}))
+    ]);
     let prefix = test.prefix("gw");
     test.start_pods(&[test.pod("pod", Some("gw"))]);
     assert!(prefix.contains(&test.seen_from("pod", test.partner)));
@@ -65,7 +74,8 @@ fn connections_into_an_annotated_pod_and_within_the_cluster_work() {
     test.apply(&[test.gateway("gw", json!({})), service("annotated"), service("plain")]);
     let prefix = test.prefix("gw");
     let mut annotated = test.pod_running("annotated", Some("gw"), WEB_SERVER);
-    annotated["spec"]["containers"][0]["readinessProbe"] = json!({"httpGet": {"port": 80}, "periodSeconds": 1});
+    annotated["spec"]["containers"][0]["readinessProbe"] =
+        json!({"httpGet": {"port": 80}, "periodSeconds": 1});
     test.start_pods(&[annotated, test.pod_running("plain", None, WEB_SERVER)]);
 
     for (from, to) in [("plain", "annotated"), ("annotated", "plain")] {
@@ -75,7 +85,10 @@ fn connections_into_an_annotated_pod_and_within_the_cluster_work() {
     // The fabric's address is not the cluster's, so the pod's route to it is the tunnel.
     let address = text(&test.get("pod/annotated")["status"]["podIP"]).to_owned();
     let request = format!("exec 3<>/dev/tcp/{address}/80; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3");
-    assert!(lab(&["run", "docker", "exec", "egress-azure", "timeout", "5", "bash", "-c", &request]).ends_with("hello\n"));
+    assert!(
+        lab(&["run", "docker", "exec", "egress-azure", "timeout", "5", "bash", "-c", &request])
+            .ends_with("hello\n")
+    );
     assert!(prefix.contains(&test.seen_from("annotated", test.partner)));
 }
 
@@ -85,6 +98,9 @@ fn ten_megabytes_pass_each_way() {
     test.apply(&[test.gateway("gw", json!({}))]);
     test.prefix("gw");
     test.start_pods(&[test.pod("pod", Some("gw"))]);
-    let script = format!("head -c 10000000 /dev/urandom >/tmp/out; nc -w 60 {} 7 </tmp/out >/tmp/back; cmp /tmp/out /tmp/back && wc -c </tmp/back", test.partner);
+    let script = format!(
+        "head -c 10000000 /dev/urandom >/tmp/out; nc -w 60 {} 7 </tmp/out >/tmp/back; cmp /tmp/out /tmp/back && wc -c </tmp/back",
+        test.partner
+    );
     assert_eq!(test.kubectl(&["exec", "pod", "--", "sh", "-c", &script]).trim(), "10000000");
 }

@@ -37,7 +37,7 @@ impl Writer {
 }
 
 fn is_refusal(error: &Error) -> bool {
-    matches!(error.status, Some(400 | 403) | None) && !error.is_lost_race()
+    matches!(error.status, Some(400 | 403 | 409) | None) && !error.is_lost_race()
 }
 
 async fn write(arm: &Arm, shares: &[&Share]) -> Result<(), Error> {
@@ -50,10 +50,12 @@ async fn write(arm: &Arm, shares: &[&Share]) -> Result<(), Error> {
     let Some(write) = plan(PortScope::Frontend) else { return Ok(()) };
     match arm.write(&write).await {
         // Azure's specification says that ports are unique in a balancer; its docs, in a frontend.
-        Err(error) if error.status == Some(400) => match plan(PortScope::Balancer) {
-            Some(other) if other != write => arm.write(&other).await,
-            _ => Err(error),
-        },
+        Err(error) if is_refusal(&error) && matches!(error.status, Some(400 | 409)) => {
+            match plan(PortScope::Balancer) {
+                Some(other) if other != write => arm.write(&other).await,
+                _ => Err(error),
+            }
+        }
         result => result,
     }
 }

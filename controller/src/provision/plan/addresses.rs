@@ -118,9 +118,8 @@ impl Planner<'_> {
                 changes.push(change(Phase::Discard, Write::delete(id.clone(), found), Some(found)));
             }
         }
-        let is_moving = tenant.service().is_none() && !tenant.gateway.deleting;
         if let Some((id, found)) =
-            self.prefix_to_delete(tenant).filter(|(id, _)| !is_moving && !self.still_uses(tenant, id))
+            self.prefix_to_delete(tenant).filter(|(id, _)| !self.still_uses(tenant, id))
         {
             changes.push(change(Phase::Discard, Write::delete(id.clone(), found), Some(found)));
         }
@@ -135,13 +134,17 @@ impl Planner<'_> {
         body
     }
 
-    /// The gateway's managed prefix, if it exists and is no longer its source.
+    /// The gateway's managed prefix, if it exists and is no longer its source. A gateway that is
+    /// only moving to another pool takes it along.
     pub fn prefix_to_delete<'t>(&self, tenant: &'t Tenant) -> Option<(&'t ResourceId, &Value)> {
+        let is_unused = |id: &ResourceId| {
+            tenant.gateway.deleting || (tenant.service().is_some() && tenant.prefix() != Some(id))
+        };
         let id = tenant
             .record
             .managed_prefix
             .as_ref()
-            .filter(|id| !tenant.gateway.retains_prefix() && tenant.prefix() != Some(id))?;
+            .filter(|id| is_unused(id) && !tenant.gateway.retains_prefix())?;
         Some((id, self.world.prefixes.get(id)?))
     }
 

@@ -57,7 +57,12 @@ impl Planner<'_> {
         }
         for (tenant, allocation) in allocations {
             let (name, desire) = (tenant.ip_configuration(), self.desire(tenant, allocation, carrier, place));
+            // Nothing shows whether a failed write let go of a prefix, and it cannot be deleted until one has.
+            let may_hold_prefix = carrier.state == State::Failed
+                && matches!(carrier.shape, Shape::UniformModel | Shape::Instance)
+                && self.prefix_to_delete(tenant).is_some();
             if fulfil(&mut list, carrier, name, &desire)
+                || may_hold_prefix
                 || self.failed_half_way(carrier, place, name, &desire)
             {
                 gateways.insert(tenant.gateway.uid.clone());
@@ -72,11 +77,13 @@ impl Planner<'_> {
         {
             json::set(primary, &["properties", "primary"], json!(true));
         }
+        // Writing an instance now could cancel the operation on its scale set.
+        let set_is_changing = self.world.pool.model.as_ref().is_some_and(|model| is_unsettled(model.state));
         Some(Change {
             target: carrier.id.clone(),
             phase: if carrier.shape == Shape::UniformModel { Phase::Model } else { Phase::Machine },
             action: Action::Write(carrier.rewrite(list)),
-            blocked: is_unsettled(carrier.state),
+            blocked: is_unsettled(carrier.state) || (carrier.shape == Shape::Instance && set_is_changing),
             gateways,
         })
     }

@@ -1,0 +1,111 @@
+//! What the controller costs in calls, counted at the fake, and where Azure's limits stop it.
+
+use egress_controller::provision::Stage;
+use egress_e2e::cloud::{Logged, Switches};
+use egress_e2e::seed::{Pool, PoolKind};
+use serde_json::json;
+use tokio::time::sleep;
+
+use crate::rig::*;
+
+/// Polls and further pages aside.
+fn reads(calls: &[Logged]) -> usize {
+    calls
+        .iter()
+        .filter(|call| {
+            call.method == "GET" && !call.path.contains("/locations/") && !call.path.contains("skiptoken")
+        })
+        .count()
+}
+
+async fn ten_gateways_on_eight(rig: &Rig, pool: Pool) {
+    rig.add_pool(pool);
+    for index in 0..10 {
+        sleep(std::time::Duration::from_millis(200)).await;
+        rig.apply(&format!("gw{index}"), json!({}));
+    }
+    for index in 0..10 {
+        rig.serving(&format!("gw{index}"), 8).await;
+    }
+}
+
+#[test]
+fn ten_gateways_on_eight_instances_take_twenty_writes_in_three_waits() {
+    both_ways(async |rig| {
+        ten_gateways_on_eight(rig, Pool::for_lab(PoolKind::Uniform, 8)).await;
+        let mut operations: Vec<_> =
+            rig.cloud.lock().operations.iter().filter(|operation| operation.by_controller).cloned().collect();
+        operations.sort_by_key(|operation| operation.due);
+        // The longest chain of operations of which each began after the one before had been waited for.
+        let mut chain = vec![operations.iter().find(|operation| operation.due > operation.started).unwrap()];
+        for operation in &operations {
+            if operation.started >= chain.last().unwrap().due {
+                chain.push(operation);
+            }
+        }
+        assert_eq!((rig.writes().len(), chain.len()), (20, 3));
+    });
+}
+
+#[test]
+fn an_idle_cycle_and_a_restart_each_take_seven_reads_and_no_write() {
+    for kind in [PoolKind::Uniform, PoolKind::Flex, PoolKind::Vms] {
+        simulate(async {
+            let mut rig = Rig::new(Switches { page_size: 5, ..Switches::default() });
+            ten_gateways_on_eight(&rig, Pool::for_lab(kind, 8)).await;
+            let writes = rig.writes().len();
+            sleep(CYCLE / 2).await;
+            let start = rig.calls().len();
+            sleep(CYCLE * 5).await;
+            assert_eq!(reads(&rig.calls()[start..]), 5 * 7, "{kind:?}");
+
+            let start = rig.calls().len();
+            rig.restart();
+            sleep(CYCLE * 9 / 10).await;
+            assert_eq!((reads(&rig.calls()[start..]), rig.writes().len()), (7, writes), "{kind:?}");
+        });
+    }
+}
+
+#[test]
+fn past_each_of_azures_limits_only_the_extra_gateway_is_refused() {
+    let foreign_rules = |rig: &Rig, count: u16, in_our_pool: bool| {
+        rig.edit(&balancer(), |balancer| {
+            let rules = balancer["properties"]["loadBalancingRules"].as_array_mut().unwrap();
+            for index in 1..=count {
+                let mut rule =
+                    json!({"name": format!("foreign{index}"), "properties": rules[0]["properties"]});
+                rule["properties"]["frontendPort"] = json!(6000 + index);
+                if !in_our_pool {
+                    rule["properties"]["backendAddressPool"] = json!(null);
+                }
+                rules.push(rule);
+            }
+        });
+    };
+    for limit in ["256 addresses", "300 load balancer rules", "6000 to 6999"] {
+        simulate(async {
+            let rig = Rig::new(Switches::default());
+            let pool = rig.add_pool(Pool::for_lab(PoolKind::Uniform, 1));
+            rig.apply("first", json!({}));
+            let first = rig.serving("first", 1).await;
+            match limit {
+                "256 addresses" => rig.edit(&pool.member_id(0), |instance| {
+                    let list = configurations(instance);
+                    let subnet = list[0]["properties"]["subnet"].clone();
+                    list.extend((0..253).map(
+                        |index| json!({"name": format!("pod{index}"), "properties": {"subnet": subnet}}),
+                    ));
+                }),
+                "300 load balancer rules" => foreign_rules(&rig, 298, true),
+                _ => foreign_rules(&rig, 998, false),
+            }
+            ["last", "extra"].iter().for_each(|name| rig.apply(name, json!({})));
+            let message = rig.reason("extra", Stage::Accepted, "LimitReached").await;
+            assert!(message.contains(limit), "{message}");
+            rig.serving("last", 1).await;
+            assert_eq!(rig.record("first"), first);
+            assert!(!json!(rig.snapshot()).to_string().contains("-extra"));
+        });
+    }
+}

@@ -1,0 +1,10 @@
+//! The controller's real provisioner against the fake, in one process and on simulated time.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod contract;
+mod cost;
+mod modes;
+mod pools;
+mod rig;
+mod scenarios;
+mod simulation;

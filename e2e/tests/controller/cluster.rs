@@ -1,0 +1,297 @@
+//! etcd, kube-apiserver and the fake for one test, each on loopback.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+
+use egress_e2e::cloud::{SharedCloud, items, text};
+use egress_e2e::seed::{self, Pool, PoolKind};
+use egress_e2e::server;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub const SYSTEM: &str = "egress-system";
+pub const GROUP_VERSION: &str = "egressgateway.kubernetes.azure.com/v1alpha1";
+const PATIENCE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match check() {
+            Ok(value) => return value,
+            Err(complaint) if Instant::now() > deadline => panic!("timed out: {complaint}"),
+            Err(_) => std::thread::sleep(Duration::from_millis(200)),
+        }
+    }
+}
+
+/// Killed when dropped.
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    fn start(command: &mut Command, log: PathBuf) -> Self {
+        let file = File::create(&log).unwrap();
+        Self { child: command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(), log }
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    pub fn terminate(&mut self) {
+        assert!(Command::new("kill").arg(self.child.id().to_string()).status().unwrap().success());
+        assert!(self.child.wait().unwrap().success());
+    }
+
+    pub fn has_failed(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some_and(|status| !status.success())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+        if std::thread::panicking() {
+            eprintln!(
+                "-- {}\n{}",
+                self.log.display(),
+                self.log().lines().rev().take(8).collect::<Vec<_>>().join("\n")
+            );
+        }
+    }
+}
+
+pub struct Cluster {
+    pub cloud: SharedCloud,
+    pub pool: Pool,
+    pub azure: String,
+    _servers: [Process; 2],
+    _runtime: tokio::runtime::Runtime,
+    pub folder: TempDir,
+}
+
+impl Cluster {
+    pub fn start(pool_size: usize) -> Self {
+        // An address of its own lets every test use the same ports.
+        static STARTED: AtomicU8 = AtomicU8::new(1);
+        let [.., high, low] = std::process::id().to_be_bytes();
+        let address = Ipv4Addr::new(127, high | 1, low, STARTED.fetch_add(1, Ordering::Relaxed));
+        let folder = TempDir::new().unwrap();
+        let servers = start_control_plane(address, &folder);
+
+        let (cloud, pool) = (SharedCloud::default(), Pool::for_lab(PoolKind::Uniform, pool_size));
+        seed::subscription(&mut cloud.lock()).unwrap();
+        pool.create(&mut cloud.lock()).unwrap();
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let fake = runtime.block_on(server::start((address, 0).into(), cloud.clone())).unwrap();
+        fs::write(folder.path().join("ca.pem"), fake.ca).unwrap();
+
+        let cluster = Self {
+            cloud,
+            pool,
+            azure: format!("https://{}", fake.address),
+            _servers: servers,
+            _runtime: runtime,
+            folder,
+        };
+        cluster.configure(json!({}));
+        eventually(|| cluster.try_kubectl(&["get", "--raw", "/readyz"], ""));
+        cluster.helm(&[]).unwrap();
+        cluster
+    }
+
+    /// Writes `azure.json`, with these changes.
+    pub fn configure(&self, changes: Value) {
+        let mut config = seed::cloud_config();
+        config["resourceManagerEndpoint"] = json!(self.azure);
+        config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        fs::write(self.folder.path().join("azure.new"), config.to_string()).unwrap();
+        fs::rename(self.folder.path().join("azure.new"), self.folder.path().join("azure.json")).unwrap();
+    }
+
+    pub fn controller(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Process {
+        let binary = std::env::current_exe().unwrap().parent().unwrap().with_file_name("egress-controller");
+        let mut command = Command::new(binary);
+        command
+            .current_dir(&self.folder)
+            .env_clear()
+            .envs([("KUBECONFIG", "controller"), ("MY_POD_NAMESPACE", SYSTEM)])
+            .envs([("AZURE_AUTHORITY_HOST", &self.azure), ("AZURE_POD_IDENTITY_AUTHORITY_HOST", &self.azure)])
+            .envs(variables.iter().copied())
+            .args(["--cloud-config=azure.json", "--azure-ca-file=ca.pem", "--health-probe-bind-port=0"])
+            .args(arguments);
+        Process::start(
+            &mut command,
+            self.folder.path().join(format!("controller-{}.log", uuid::Uuid::new_v4())),
+        )
+    }
+
+    fn run(&self, program: &str, arguments: &[&str], input: &str) -> Result<String, String> {
+        let mut command = Command::new(program);
+        command
+            .args(arguments)
+            .env("KUBECONFIG", self.folder.path().join("admin"))
+            .env("HOME", self.folder.path());
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        let output = child.wait_with_output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        if output.status.success() { Ok(out) } else { Err(err) }
+    }
+
+    pub fn helm(&self, arguments: &[&str]) -> Result<String, String> {
+        let chart = format!("{}/../charts/static-egress", std::env::var("CARGO_MANIFEST_DIR").unwrap());
+        self.run(
+            "helm",
+            &[&["upgrade", "--install", "test", &chart, "-n", SYSTEM, "--create-namespace"], arguments]
+                .concat(),
+            "",
+        )
+    }
+
+    pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
+        self.run("kubectl", arguments, input)
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &[&str]) -> String {
+        self.try_kubectl(arguments, "").unwrap()
+    }
+
+    pub fn try_apply(&self, objects: &[Value]) -> Result<String, String> {
+        self.try_kubectl(
+            &["apply", "-f", "-"],
+            &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+        )
+    }
+
+    #[track_caller]
+    pub fn apply(&self, objects: &[Value]) {
+        self.try_apply(objects).unwrap();
+    }
+
+    pub fn try_get(&self, arguments: &[&str]) -> Result<Value, String> {
+        self.try_kubectl(&[&["get", "-o", "json"], arguments].concat(), "")
+            .map(|text| serde_json::from_str(&text).unwrap())
+    }
+
+    pub fn get(&self, what: &str) -> Value {
+        self.try_get(&[what]).unwrap()
+    }
+
+    pub fn patch(&self, arguments: &[&str], patch: Value) {
+        self.kubectl(&[&["patch", "--type=merge", "-p", &patch.to_string()], arguments].concat());
+    }
+
+    /// Waits for a condition to have this reason, and returns the gateway.
+    #[track_caller]
+    pub fn await_reason(&self, name: &str, kind: &str, reason: &str) -> Value {
+        eventually(|| {
+            let gateway = self.try_get(&["sgc", name])?;
+            if condition(&gateway, kind)["reason"] == reason {
+                Ok(gateway)
+            } else {
+                Err(gateway["status"].to_string())
+            }
+        })
+    }
+
+    /// Waits until Azure has all that the gateway needs.
+    #[track_caller]
+    pub fn await_provisioned(&self, name: &str) -> Value {
+        self.await_reason(name, "LoadBalancerReady", "Configured");
+        self.await_reason(name, "MachinesReady", "Configured")
+    }
+
+    pub fn calls(&self) -> usize {
+        self.cloud.lock().log.len()
+    }
+
+    pub fn writes(&self) -> usize {
+        self.cloud.lock().log.iter().filter(|call| call.method != "GET").count()
+    }
+
+    /// Plays a gateway node that has joined, with its agent running and serving this gateway.
+    pub fn play_node(&self, gateway: &Value) -> String {
+        let (status, node) = (&gateway["status"], &gateway["status"]["nodes"][0]);
+        let name = text(&node["name"]);
+        let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
+        let served = json!({
+            "staticGatewayConfiguration": format!("default/{}", text(&gateway["metadata"]["name"])), "secondaryIp": node["privateIp"],
+            "interfaceName": format!("wg-{}", status["gatewayServerProfile"]["port"]), "publicKey": status["gatewayServerProfile"]["publicKey"],
+        });
+        self.apply(&[
+            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"kubernetes.azure.com/mode": "gateway"}}, "spec": {"podCIDRs": ["10.244.1.0/24"]}}),
+            json!({
+                "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent", "namespace": SYSTEM, "labels": {"app.kubernetes.io/component": "gateway-agent"}},
+                "spec": {"nodeName": name, "serviceAccountName": "static-egress-gateway-agent", "containers": [{"name": "a", "image": "a"}]},
+            }),
+            json!({"apiVersion": GROUP_VERSION, "kind": "GatewayStatus", "metadata": {"name": name, "namespace": SYSTEM}, "spec": {"readyGatewayConfigurations": [served]}}),
+        ]);
+        self.patch(&["node", name, "--subresource=status"], ready.clone());
+        self.patch(&["pod", "agent", "-n", SYSTEM, "--subresource=status"], ready);
+        name.to_owned()
+    }
+}
+
+pub fn gateway(name: &str, spec: Value) -> Value {
+    json!({"apiVersion": GROUP_VERSION, "kind": "StaticGatewayConfiguration", "metadata": {"name": name}, "spec": spec})
+}
+
+pub fn on_the_pool(name: &str) -> Value {
+    gateway(name, json!({"gatewayNodepoolName": seed::POOL_NAME}))
+}
+
+pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|condition| condition["type"] == kind)
+        .unwrap_or(&Value::Null)
+}
+
+fn start_control_plane(address: Ipv4Addr, folder: &TempDir) -> [Process; 2] {
+    let write = |name: &str, content: String| fs::write(folder.path().join(name), content).unwrap();
+    write("accounts.key", rcgen::KeyPair::generate().unwrap().serialize_pem());
+    write(
+        "tokens.csv",
+        format!(
+            "admin,admin,1,system:masters\ncontroller,system:serviceaccount:{SYSTEM}:static-egress-controller,2\n"
+        ),
+    );
+    for user in ["admin", "controller"] {
+        let config = json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "test",
+            "clusters": [{"name": "test", "cluster": {"server": format!("https://{address}:16443"), "insecure-skip-tls-verify": true}}],
+            "users": [{"name": user, "user": {"token": user}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": user}}],
+        });
+        write(user, config.to_string());
+    }
+    let start = |program: &str, flags: String| {
+        Process::start(
+            Command::new(program).current_dir(folder).args(flags.split_whitespace()),
+            folder.path().join(format!("{program}.log")),
+        )
+    };
+    let (clients, peers) = (format!("http://{address}:12379"), format!("http://{address}:12380"));
+    let etcd = format!(
+        "--unsafe-no-fsync --listen-client-urls={clients} --advertise-client-urls={clients} --listen-peer-urls={peers}
+        --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}"
+    );
+    let api_server = format!(
+        "--etcd-servers={clients} --bind-address={address} --advertise-address={address} --secure-port=16443 --cert-dir=certificates
+        --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/16 --authorization-mode=RBAC --token-auth-file=tokens.csv
+        --allow-privileged --service-account-issuer=test --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"
+    );
+    [start("etcd", etcd), start("kube-apiserver", api_server)]
+}

@@ -1,0 +1,43 @@
+use serde_json::json;
+
+use crate::cluster::*;
+
+const LEASE: &str = "lease/0a299682.microsoft.com";
+const LEADING: &str = "reconciling";
+
+#[test]
+fn only_the_holder_of_upstreams_lease_works() {
+    let cluster = Cluster::start(1);
+    let hold = |seconds: u32| {
+        let spec = json!({"holderIdentity": "kube-egress-gateway", "leaseDurationSeconds": seconds});
+        cluster.apply(&[json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "0a299682.microsoft.com", "namespace": SYSTEM}, "spec": spec})]);
+    };
+    hold(3600);
+    cluster.apply(&[on_the_pool("a")]);
+    let tracing = [("RUST_LOG", "info,kube_client=debug")];
+    let mut replicas = vec![
+        cluster.controller(&["--leader-elect"], &tracing),
+        cluster.controller(&["--leader-elect=true"], &tracing),
+    ];
+    for replica in &replicas {
+        eventually(|| {
+            (replica.log().matches("requesting").count() >= 2)
+                .then_some(())
+                .ok_or("it has not asked twice".into())
+        });
+    }
+    assert_eq!((cluster.calls(), cluster.kubectl(&["get", "gwlb", "-o", "name"])), (0, String::new()));
+
+    hold(1);
+    cluster.await_provisioned("a");
+    replicas.sort_by_key(|replica| replica.log().contains(LEADING));
+    let mut leader = replicas.pop().unwrap();
+    assert!(leader.log().contains(LEADING) && !replicas[0].log().contains(LEADING));
+
+    leader.terminate();
+    cluster.apply(&[on_the_pool("b")]);
+    cluster.await_provisioned("b");
+
+    cluster.patch(&[LEASE, "-n", SYSTEM], json!({"spec": {"holderIdentity": "usurper"}}));
+    eventually(|| replicas[0].has_failed().then_some(()).ok_or("it goes on without the Lease".into()));
+}

@@ -1,0 +1,8 @@
+//! The controller's binary against a real API server and the fake, with the chart's own RBAC and no nodes.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod cluster;
+mod credentials;
+mod gateways;
+mod leadership;
+mod validation;

@@ -1,0 +1,117 @@
+use egress_e2e::cloud::text;
+use serde_json::json;
+
+use crate::cluster::*;
+
+const PREFIX: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/publicIPPrefixes/p";
+
+#[test]
+fn the_api_server_and_helm_refuse_invalid_input_and_name_the_field() {
+    let cluster = Cluster::start(0);
+    let profile = json!({"vmssResourceGroup": "g", "vmssName": "s", "publicIpPrefixSize": 30});
+    let on_pool = |field: &str, value| json!({"gatewayNodepoolName": "p", field: value});
+    let sized = |size: i32| json!({"gatewayVmssProfile": {"vmssResourceGroup": "g", "vmssName": "s", "publicIpPrefixSize": size}});
+    let refused = [
+        (json!({}), "set either gatewayNodepoolName or gatewayVmssProfile"),
+        (
+            on_pool("gatewayVmssProfile", profile.clone()),
+            "set only one of gatewayNodepoolName and gatewayVmssProfile",
+        ),
+        (
+            json!({"gatewayVmssProfile": {"vmssName": "s", "publicIpPrefixSize": 30}}),
+            "spec.gatewayVmssProfile.vmssResourceGroup",
+        ),
+        (
+            json!({"gatewayVmssProfile": {"vmssResourceGroup": "g", "publicIpPrefixSize": 30}}),
+            "spec.gatewayVmssProfile.vmssName",
+        ),
+        (sized(0), "spec.gatewayVmssProfile.publicIpPrefixSize"),
+        (sized(32), "spec.gatewayVmssProfile.publicIpPrefixSize"),
+        (sized(-1), "spec.gatewayVmssProfile.publicIpPrefixSize"),
+        (
+            json!({"gatewayNodepoolName": "p", "provisionPublicIps": false, "publicIpPrefixId": PREFIX}),
+            "spec.publicIpPrefixId",
+        ),
+        (on_pool("publicIpPrefixId", json!("198.18.0.0/30")), "publicIpPrefixId must have the form"),
+        (on_pool("excludeCidrs", json!(["10.0.0.0/8", "10.0.0.0/33"])), "spec.excludeCidrs[1]"),
+        (
+            on_pool("excludeCidrs", json!(["example.org"])),
+            "\"example.org\" is neither a CIDR nor an IP address",
+        ),
+        (on_pool("excludeCIDRs", json!(["10.0.0.0/8"])), "spelt excludeCidrs"),
+        (on_pool("publicIpPrefixSize", json!(30)), "belongs in gatewayVmssProfile.publicIpPrefixSize"),
+        (on_pool("defaultRoute", json!("other")), "spec.defaultRoute"),
+    ];
+    for (spec, complaint) in refused {
+        let error = cluster.try_apply(&[gateway("bad", spec.clone())]).expect_err(&spec.to_string());
+        assert!(error.contains(complaint), "{spec}: {error}");
+    }
+
+    let many: Vec<_> = (0..4096).map(|index| format!("100.64.{}.{}/32", index / 256, index % 256)).collect();
+    let accepted = [
+        on_pool("gatewayVmssProfile", json!({})),
+        on_pool("publicIpPrefixId", json!(PREFIX.to_lowercase())),
+        on_pool("excludeCidrs", json!([" 10.1.2.3/16 ", "", "192.0.2.7", "fd00::/8"])),
+        on_pool("excludeCidrs", json!(many)),
+        json!({"gatewayVmssProfile": {"vmssResourceGroup": "g", "vmssName": "s"}, "provisionPublicIps": false}),
+        json!({"gatewayVmssProfile": profile}),
+    ];
+    cluster.apply(
+        &accepted
+            .iter()
+            .enumerate()
+            .map(|(index, spec)| gateway(&format!("good{index}"), spec.clone()))
+            .collect::<Vec<_>>(),
+    );
+    let spec = &cluster.get("sgc/good0")["spec"];
+    assert_eq!(
+        (&spec["provisionPublicIps"], text(&spec["defaultRoute"])),
+        (&json!(true), "staticEgressGateway")
+    );
+
+    for (setting, complaint) in [
+        ("tunnel.mtu=9000", "mtu"),
+        ("gatewayCNIManager.exceptionCIDRs={10.0.0.0/8}", "exceptionCIDRs"),
+        ("gatewayCNIManager.exceptionCidrs={nonsense}", "exceptionCidrs"),
+        ("gatewayControllerManager.replicas=2,gatewayControllerManager.leaderElect=false", "leaderElect"),
+    ] {
+        let error = cluster.helm(&["--set", setting]).unwrap_err();
+        assert!(error.contains(complaint), "{error}");
+    }
+}
+
+#[test]
+fn a_malformed_gateway_stops_no_watcher_and_loses_nothing() {
+    let cluster = Cluster::start(1);
+    let controller = cluster.controller(&[], &[]);
+    cluster.apply(&[on_the_pool("broken")]);
+    let prefix = cluster.await_provisioned("broken")["status"]["egressIpPrefix"].clone();
+
+    let loosen = json!([{"op": "remove", "path": "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/defaultRoute/enum"}]);
+    cluster.kubectl(&[
+        "patch",
+        "crd",
+        "staticgatewayconfigurations.egressgateway.kubernetes.azure.com",
+        "--type=json",
+        "-p",
+        &loosen.to_string(),
+    ]);
+    eventually(|| {
+        cluster.try_kubectl(
+            &["patch", "sgc/broken", "--type=merge", "-p", r#"{"spec": {"defaultRoute": "sideways"}}"#],
+            "",
+        )
+    });
+    cluster.apply(&[on_the_pool("while-watching")]);
+    cluster.await_provisioned("while-watching");
+
+    drop(controller);
+    let _controller = cluster.controller(&[], &[]);
+    cluster.apply(&[on_the_pool("after-listing")]);
+    cluster.await_provisioned("after-listing");
+    let child = cluster.get("gwvm/broken");
+    assert!(text(&condition(&child, "Accepted")["message"]).contains("sideways"), "{child}");
+    assert_eq!(child["status"]["egressIpPrefix"], prefix);
+    assert!(child["status"]["gatewayVMProfiles"].is_array());
+    assert!(cluster.cloud.lock().log.iter().all(|call| call.method != "DELETE"));
+}
