@@ -1,7 +1,9 @@
 SHELL := /bin/bash
 TIERS := lint unit datapath controller kind
+# Too slow for every run.
+MORE_TIERS := pools simulation
 
-.PHONY: demo test $(addprefix test-,$(TIERS)) images crds
+.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) images crds
 
 demo:
 	@e2e/demo
@@ -9,7 +11,7 @@ demo:
 test:
 	@scripts/test.sh $(TIERS)
 
-$(addprefix test-,$(TIERS)): test-%:
+$(addprefix test-,$(TIERS) $(MORE_TIERS)): test-%:
 	@scripts/test.sh $*
 
 images:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# test.sh lint|unit|datapath|controller|kind...: runs those tiers. See docs/testing.md.
+# test.sh TIER...: runs those tiers. See docs/testing.md.
 # shellcheck source=scripts/env.sh
 source "$(dirname "$0")/env.sh"
 cd "$ROOT" || exit
@@ -48,6 +48,15 @@ tier_datapath() {
   fi
 }
 
+# Many seeds, which are worth the minutes that optimising the hot crates takes.
+tier_simulation() {
+  local crate optimise=()
+  for crate in egress-controller egress-e2e serde_json url; do
+    optimise+=(--config "profile.dev.package.$crate.opt-level=2")
+  done
+  SEEDS=${SEEDS:-10000} cargo test --locked "${optimise[@]}" --workspace --test azure no_crash
+}
+
 tier_controller() { run_tests controller; }
 
 # In a lab of its own, so that one that is being explored is left alone.
@@ -55,15 +64,17 @@ tier_kind() {
   local pool filter
   export LAB_STATE=$CACHE/test-lab
   trap 'e2e/lab down' EXIT
-  for pool in ${POOLS:-uniform flex vms}; do
+  for pool in "${@:-uniform}"; do
     say "end to end, with a pool of the kind $pool"
     e2e/lab down
-    e2e/lab up --pool "$pool"
+    e2e/lab up --pool "$pool" --set gatewayControllerManager.azureSyncSeconds=5
     # The rest does not depend on the kind of pool.
     if [[ $pool == uniform ]]; then filter=""; else filter=pools::; fi
     run_tests kind --test-threads=1 "$filter"
   done
 }
+
+tier_pools() { tier_kind flex vms availability-set standalone; }
 
 scripts/install-tools.sh
 cargo build --locked --workspace --all-targets

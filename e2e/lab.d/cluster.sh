@@ -116,13 +116,16 @@ SCRIPT
 }
 
 load_images() {
-  local node
+  local node imports=() import
   docker save -o "$STATE/product.tar" "$REGISTRY"/static-egress-{controller,agent}:lab
   pack_test_image "$STATE/test.tar"
   for node in $(jq -r '.[].name' "$STATE/machines.json"); do
-    quietly docker exec -i "$node" ctr -n k8s.io images import - <"$STATE/product.tar"
-    quietly docker exec -i "$node" ctr -n k8s.io images import - <"$STATE/test.tar"
+    for import in product test; do
+      quietly docker exec -i "$node" ctr -n k8s.io images import - <"$STATE/$import.tar" &
+      imports+=($!)
+    done
   done
+  for import in "${imports[@]}"; do wait "$import"; done
   rm "$STATE"/{product,test}.tar
 }
 

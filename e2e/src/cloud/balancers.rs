@@ -1,6 +1,6 @@
 //! Load balancers.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
@@ -208,25 +208,22 @@ impl Cloud {
 
     pub(super) fn render_balancer(&self, body: &mut Value) {
         let (etag, state) = (body["etag"].clone(), body["properties"]["provisioningState"].clone());
-        let rules = items(&body["properties"][RULES]).to_vec();
-        let members: Vec<_> = self.store.nics().flat_map(|nic| ip_configurations(&nic.applied)).collect();
+        let mut users: BTreeMap<(String, &str), Vec<Value>> = BTreeMap::new();
+        let mut note = |used: &str, field, user: &Value| users.entry((used.to_lowercase(), field)).or_default().push(json!({"id": user["id"]}));
+        for rule in items(&body["properties"][RULES]) {
+            for link in ["frontendIPConfiguration", "backendAddressPool", "probe"] {
+                note(id_of(&rule["properties"][link]), RULES, rule);
+            }
+        }
+        for member in self.store.nics().flat_map(|nic| ip_configurations(&nic.applied)) {
+            backend_pools(member).for_each(|pool| note(pool, "backendIPConfigurations", member));
+        }
         for kind in CHILDREN {
             for child in children_mut(body, kind) {
-                let id = id_of(child).to_owned();
                 child["etag"] = etag.clone();
                 child["properties"]["provisioningState"] = state.clone();
-                let uses = |rule: &&Value| {
-                    ["frontendIPConfiguration", "backendAddressPool", "probe"]
-                        .iter()
-                        .any(|link| same(id_of(&rule["properties"][link]), &id))
-                };
-                let is_member =
-                    |member: &&&Value| kind == BACKENDS && backend_pools(member).any(|pool| same(pool, &id));
-                let users: Vec<_> = rules.iter().filter(uses).map(|rule| json!({"id": rule["id"]})).collect();
-                let members: Vec<_> =
-                    members.iter().filter(is_member).map(|member| json!({"id": member["id"]})).collect();
-                for (field, list) in [(RULES, users), ("backendIPConfigurations", members)] {
-                    if !list.is_empty() {
+                for field in [RULES, "backendIPConfigurations"] {
+                    if let Some(list) = users.remove(&(id_of(child).to_lowercase(), field)) {
                         child["properties"][field] = list.into();
                     }
                 }

@@ -96,7 +96,7 @@ fn operations_take_their_time_fail_inside_a_200_and_are_preempted_or_refused() {
             sleep(Duration::from_secs(9)).await;
             assert_eq!(get(&rig, poll).await.code(), (200, "Boom"));
             assert_eq!(
-                get(&rig, &format!("{id}/instanceView")).await.body["statuses"][0]["code"],
+                rig.get(&format!("{id}/instanceView"))["statuses"][0]["code"],
                 "ProvisioningState/failed/Boom"
             );
 
@@ -280,7 +280,11 @@ fn shape(value: &Value, path: &str, found: &mut BTreeSet<String>) {
 
 /// Fields that the fake gives and that the recordings happen not to have, by a part of their path.
 /// They are in Azure's API specification, except the one that tests for lost fields.
-const NOT_RECORDED: [&str; 1] = ["fieldFromTheFuture"];
+const NOT_RECORDED: [&str; 14] = [
+    "fieldFromTheFuture", ".zones[]", ".primary:", ".publicIPPrefix.id", ".imageReference.id", ".loadBalancerBackendAddressPools[].id",
+    ".publicIPAddressConfiguration.name", ".networkSecurityGroup.id", ".publicIPAddress.id", ".probeThreshold", ".publicIPAddresses[].id",
+    ".ipConfiguration.id", ".deleteOption", ".virtualMachineScaleSet.id",
+];
 
 #[test]
 fn the_fakes_replies_have_only_fields_that_real_ones_have() {

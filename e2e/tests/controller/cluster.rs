@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 pub const SYSTEM: &str = "egress-system";
 pub const GROUP_VERSION: &str = "egressgateway.kubernetes.azure.com/v1alpha1";
-const PATIENCE: Duration = Duration::from_secs(120);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 #[track_caller]
 pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
@@ -73,7 +73,7 @@ pub struct Cluster {
     pub cloud: SharedCloud,
     pub pool: Pool,
     pub azure: String,
-    _servers: [Process; 2],
+    servers: [Process; 2],
     _runtime: tokio::runtime::Runtime,
     pub folder: TempDir,
 }
@@ -95,16 +95,19 @@ impl Cluster {
         let fake = runtime.block_on(server::start((address, 0).into(), cloud.clone())).unwrap();
         fs::write(folder.path().join("ca.pem"), fake.ca).unwrap();
 
-        let cluster = Self {
+        let mut cluster = Self {
             cloud,
             pool,
             azure: format!("https://{}", fake.address),
-            _servers: servers,
+            servers,
             _runtime: runtime,
             folder,
         };
         cluster.configure(json!({}));
-        eventually(|| cluster.try_kubectl(&["get", "--raw", "/readyz"], ""));
+        eventually(|| {
+            assert!(!cluster.servers.iter_mut().any(Process::has_failed));
+            cluster.try_kubectl(&["get", "--raw", "/readyz"], "")
+        });
         cluster.helm(&[]).unwrap();
         cluster
     }
@@ -261,7 +264,8 @@ pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
 
 fn start_control_plane(address: Ipv4Addr, folder: &TempDir) -> [Process; 2] {
     let write = |name: &str, content: String| fs::write(folder.path().join(name), content).unwrap();
-    write("accounts.key", rcgen::KeyPair::generate().unwrap().serialize_pem());
+    let key = rcgen::KeyPair::generate().unwrap();
+    write("accounts.key", key.serialize_pem() + &key.public_key_pem());
     write(
         "tokens.csv",
         format!(
