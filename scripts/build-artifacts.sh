@@ -2,28 +2,25 @@
 # build-artifacts.sh controller|agent FOLDER: what goes into an image, laid out as in the image.
 set -euo pipefail
 image=$1 out=$2
-release=${CARGO_TARGET_DIR:-target}/release
-mkdir -p "$out"/usr/local/bin "$out"/usr/share/doc/static-egress
-
 case $image in
-  controller)
-    packages=(-p egress-controller)
-    cargo build --release --locked "${packages[@]}"
-    install "$release/egress-controller" "$out/usr/local/bin/"
-    ;;
+  controller) packages=(-p egress-controller) binaries=(egress-controller) ;;
   agent)
     packages=(-p egress-gateway-agent -p egress-pod-agent -p egress-datapath)
-    cargo build --release --locked "${packages[@]}"
-    install "$release"/egress-{gateway-agent,pod-agent,wireguard} "$out/usr/local/bin/"
-    # The plugin runs on the node, whose C library may be older than ours, so it is linked statically.
-    cargo rustc --release --locked -p egress-pod-agent --bin egress-cni -- -C target-feature=+crt-static
-    install "$release/egress-cni" "$out/usr/local/bin/"
+    binaries=(egress-{gateway-agent,pod-agent,cni,wireguard})
     ;;
   *)
     echo "unknown image $image" >&2
     exit 2
     ;;
 esac
+
+# Both images come from one build, so that the second reuses the first's. It is static because
+# egress-cni runs on the node, whose C library may be older than ours.
+target=$(rustc --print host-tuple)
+RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" \
+  --workspace --exclude egress-e2e --exclude kubectl-egress
+mkdir -p "$out"/usr/local/bin "$out"/usr/share/doc/static-egress
+install -t "$out/usr/local/bin" "${binaries[@]/#/${CARGO_TARGET_DIR:-target}/$target/release/}"
 
 notices=$out/usr/share/doc/static-egress
 cp LICENSE NOTICE "$notices/"

@@ -47,6 +47,11 @@ impl Error {
         if code.starts_with(char::is_alphabetic) { code } else { "AzureError".to_owned() }
     }
 
+    /// Azure objects to what was asked, so asking the same again is unlikely to help.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self.status, Some(400 | 403 | 409)) && !self.is_lost_race()
+    }
+
     /// Someone else wrote first. Reading again is all it takes, so it is no news to the user.
     pub(crate) fn is_lost_race(&self) -> bool {
         let races = [

@@ -105,6 +105,7 @@ impl Family {
             generation: parent.and_then(|gateway| gateway.metadata.generation),
             names: self.azure_names()?,
             spec: parent.map_or(copy, |gateway| &gateway.spec.egress).clone(),
+            stored_in: self.children().filter_map(|child| child.uid.clone()).collect(),
             malformed: self.malformed.clone(),
             deleting,
         })

@@ -200,7 +200,7 @@ fn rules(world: &World) -> &[Value] {
     world.balancer().map_or(&[], |found| items(&found["properties"]["loadBalancingRules"]))
 }
 
-fn has_rule(world: &World, gateway: &Gateway) -> bool {
+pub fn has_rule(world: &World, gateway: &Gateway) -> bool {
     json::named(rules(world), &gateway.names.load_balancer_rule)
         .is_some_and(|rule| balancer::rule_uses(rule, &world.backend_pool))
 }

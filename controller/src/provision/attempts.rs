@@ -131,6 +131,13 @@ impl Attempts {
         self.0.get(target)?.error.as_ref()
     }
 
+    /// The targets whose last write was refused for what it said, with how often each has been tried.
+    pub fn refusals(&self) -> BTreeMap<ResourceId, usize> {
+        let refused =
+            self.0.iter().filter(|(_, attempt)| attempt.error.as_ref().is_some_and(Error::is_refusal));
+        refused.map(|(target, attempt)| (target.clone(), attempt.failures as usize)).collect()
+    }
+
     /// When the first change that is backing off may start.
     pub fn next_retry(&self, after: Instant) -> Option<Instant> {
         let waiting = self.0.values().filter(|attempt| attempt.running.is_none());

@@ -22,6 +22,8 @@ pub struct Gateway {
     pub generation: Option<i64>,
     pub names: AzureNames,
     pub spec: EgressSpec,
+    /// The objects that hold its record. A new one is empty, so a change calls for saving it again.
+    pub stored_in: Vec<String>,
     /// Why the gateway cannot be read, if so. `spec` is then the last one known.
     pub malformed: Option<String>,
     pub deleting: bool,

@@ -4,7 +4,7 @@
 mod addresses;
 mod machines;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use addresses::Allocation;
 use egress_common::names;
@@ -51,6 +51,8 @@ pub struct Planner<'a> {
     pub world: &'a World,
     pub nodes: &'a [Node],
     pub tenants: &'a [Tenant],
+    /// The resources whose last write Azure refused, each with a number that grows with every try.
+    pub refusals: BTreeMap<ResourceId, usize>,
 }
 
 impl Planner<'_> {
@@ -72,9 +74,11 @@ impl Planner<'_> {
         let name = tenant.ip_configuration();
         let pool = &self.world.pool;
         let on_machines = pool.carriers().chain(&pool.other_nics).any(|carrier| carrier.has(name))
-            || pool.members.iter().any(|member| member.actual(name).is_some());
+            || pool.members.iter().any(|member| member.actual(name).is_some())
+            || pool.departing_nics.iter().any(|nic| nic.has(name));
         let last_out = !self.needs_backend_pool() && self.has_backend_members();
-        let prefix_remains = self.prefix_to_delete(tenant).is_some();
+        let prefix_remains =
+            self.prefix_to_delete(tenant).is_some() || self.unreadable_prefix(tenant).is_some();
         let pending = changes.iter().any(|change| change.gateways.contains(&tenant.gateway.uid));
         let unsure =
             pool.departing || self.world.balancer().is_some_and(|found| is_unsettled(json::state(found)));

@@ -33,8 +33,10 @@ pub struct Pool {
     pub members: Vec<Member>,
     /// NICs beside the pool, among which are any that have left it with our addresses still on them.
     pub other_nics: Vec<Carrier>,
-    /// Parts that are being deleted cannot be written to, but still hold what they had.
+    /// The scale set is being deleted. It cannot be written to, but still holds what it had.
     pub departing: bool,
+    /// The NICs of instances of which the same is true.
+    pub departing_nics: Vec<Carrier>,
 }
 
 #[derive(Clone, Debug)]
@@ -91,7 +93,9 @@ impl Pool {
             let (Some(carrier), Some(vm)) =
                 (carrier, Vm::read(instance, &instance["properties"]["instanceView"]))
             else {
-                pool.departing = true;
+                let is_its = |nic: &Carrier| json::id_of(instance).is_some_and(|id| nic.id.is_within(&id));
+                pool.departing_nics
+                    .extend(nics.iter().filter_map(|nic| Carrier::new(Shape::Nic, nic)).filter(is_its));
                 continue;
             };
             let nic_id = carrier.id.child("networkInterfaces", carrier.nic_name());

@@ -29,8 +29,15 @@ impl Reporter<'_> {
             Fate::Serve(service) => self.serving(tenant, service, record),
             Fate::Release => {
                 let reason = if tenant.gateway.deleting { DELETING } else { MOVING };
+                let unreadable = self
+                    .planner
+                    .unreadable_prefix(tenant)
+                    .map(|error| Verdict::no(&error.reason(), error.to_string()));
                 let waiting = Verdict::no(reason, "Waiting for Azure to remove the gateway from its pool.");
-                record.verdicts.insert(Stage::Accepted, self.failure(tenant, |_| true).unwrap_or(waiting));
+                record.verdicts.insert(
+                    Stage::Accepted,
+                    self.failure(tenant, |_| true).or(unreadable).unwrap_or(waiting),
+                );
                 record.profiles.clear();
             }
             Fate::Hold(why) => {
@@ -41,6 +48,11 @@ impl Reporter<'_> {
                     record.generation = tenant.gateway.generation;
                 }
                 if record.pool.is_some() {
+                    if !admission::has_rule(self.planner.world, &tenant.gateway) {
+                        let message =
+                            "The gateway has no load balancer rule, and gets none until it is accepted.";
+                        record.verdicts.insert(Stage::LoadBalancer, Verdict::no("RuleMissing", message));
+                    }
                     self.describe_machines(tenant, record.addresses.parse().ok(), record);
                 }
             }

@@ -22,8 +22,6 @@ use crate::azure::{Arm, Error, ResourceId};
 
 /// While waiting for something that we cannot poll. A scale set may be read 12 times a minute.
 const WATCH_INTERVAL: Duration = Duration::from_secs(10);
-/// After the API server has refused a record.
-const RECORD_RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct Shared {
     pub arm: Arm,
@@ -58,6 +56,8 @@ struct Worker {
     writes: JoinSet<(ResourceId, Result<(), Error>)>,
     /// How soon the last round wants the next.
     interval: Duration,
+    /// The API server refused a record in the last round.
+    has_unsaved: bool,
 }
 
 pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watch::Receiver<Assignment>) {
@@ -67,6 +67,7 @@ pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watc
         attempts: Attempts::default(),
         writes: JoinSet::new(),
         interval: Duration::ZERO,
+        has_unsaved: false,
     };
     let mut failures = 0;
     while assignments.has_changed().is_ok() {
@@ -78,7 +79,10 @@ pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watc
         let started = Instant::now();
         match worker.round(&assignment).await {
             Ok(()) => {
-                failures = 0;
+                failures = if std::mem::take(&mut worker.has_unsaved) { failures + 1 } else { 0 };
+                if failures > 0 {
+                    worker.interval = worker.interval.min(backoff(failures));
+                }
                 worker.wait(&mut assignments, started).await;
             }
             Err(error) => {
@@ -124,6 +128,7 @@ impl Worker {
             world: &world,
             nodes: &assignment.nodes,
             tenants: &tenants,
+            refusals: self.attempts.refusals(),
         };
         let changes = planner.plan();
         for tenant in &tenants {
@@ -182,7 +187,8 @@ impl Worker {
             };
             let claim = |record: &mut Record| {
                 record.managed_prefix.take_if(|id| is_protected(id));
-                if !matches!(fate, Fate::Hold(_)) {
+                // kube-egress-gateway may have placed one here that we refuse.
+                if !matches!(fate, Fate::Hold(_)) || admission::has_rule(world, gateway) {
                     record.pool = Some(self.pool.clone());
                 }
                 if let Fate::Serve(admission::Service { prefix: Some(prefix), .. }) = &fate {
@@ -246,7 +252,7 @@ impl Worker {
     fn check_stored<T>(&mut self, gateway: &Gateway, result: anyhow::Result<T>) -> Option<T> {
         if let Err(error) = &result {
             tracing::warn!(gateway = %gateway.key, "cannot record a gateway's state: {error:#}");
-            self.interval = RECORD_RETRY_INTERVAL;
+            self.has_unsaved = true;
         }
         result.ok()
     }

@@ -174,8 +174,14 @@ async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Va
             )?;
             Ok((Pool::uniform(&set, &instances, &nics), public_ips))
         }
-        (_, set) => {
-            let (nics, public_ips) = tokio::try_join!(arm.list(Collection::Nics(group.clone())), public_ips)?;
+        (id, set) => {
+            // A Flexible set's NICs can outlive it. Only public IPs show that there were any in
+            // its own group, where the identity may have no right to look.
+            let public_ips = public_ips.await?;
+            let mut holders =
+                public_ips.iter().filter_map(|ip| json::id_of(&ip["properties"]["ipConfiguration"]));
+            let home = id.map(|id| id.group()).filter(|home| holders.any(|holder| holder.is_within(home)));
+            let nics = read_nics(arm, home.as_ref().unwrap_or(group), std::iter::empty()).await?;
             Ok((Pool::gone(set.is_some(), &nics), public_ips))
         }
     }

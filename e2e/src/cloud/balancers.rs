@@ -209,7 +209,9 @@ impl Cloud {
     pub(super) fn render_balancer(&self, body: &mut Value) {
         let (etag, state) = (body["etag"].clone(), body["properties"]["provisioningState"].clone());
         let mut users: BTreeMap<(String, &str), Vec<Value>> = BTreeMap::new();
-        let mut note = |used: &str, field, user: &Value| users.entry((used.to_lowercase(), field)).or_default().push(json!({"id": user["id"]}));
+        let mut note = |used: &str, field, user: &Value| {
+            users.entry((used.to_lowercase(), field)).or_default().push(json!({"id": user["id"]}))
+        };
         for rule in items(&body["properties"][RULES]) {
             for link in ["frontendIPConfiguration", "backendAddressPool", "probe"] {
                 note(id_of(&rule["properties"][link]), RULES, rule);

@@ -177,14 +177,18 @@ impl Cloud {
         }
     }
 
-    pub(super) fn private_addresses(&self) -> BTreeSet<Ipv4Addr> {
+    /// Every ipConfiguration and frontend, also those that are still coming or going.
+    pub(super) fn address_holders(&self) -> impl Iterator<Item = &Value> {
         let on_nics = self.store.nics().flat_map(|nic| [&nic.body, &nic.applied]).flat_map(ip_configurations);
         let frontends = self
             .store
             .all(Kind::Balancer)
             .flat_map(|balancer| items(&balancer.properties()["frontendIPConfigurations"]));
-        on_nics
-            .chain(frontends)
+        on_nics.chain(frontends)
+    }
+
+    pub(super) fn private_addresses(&self) -> BTreeSet<Ipv4Addr> {
+        self.address_holders()
             .filter_map(|holder| text(&holder["properties"]["privateIPAddress"]).parse().ok())
             .collect()
     }

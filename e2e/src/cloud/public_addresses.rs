@@ -6,8 +6,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
-use super::nics::ip_configurations;
-use super::wire::{Refusal, id_of, items, references, remove, same, text};
+use super::wire::{Refusal, id_of, references, remove, same, text};
 use super::{Cloud, Kind, Resource};
 
 /// Reserved for benchmarks.
@@ -169,13 +168,7 @@ impl Cloud {
 
     /// The ipConfiguration that has a public IP, or is still letting go of it.
     pub(super) fn holder_of(&self, public_ip: &str) -> Option<&str> {
-        let on_nics = self.store.nics().flat_map(|nic| [&nic.body, &nic.applied]).flat_map(ip_configurations);
-        let frontends = self
-            .store
-            .all(Kind::Balancer)
-            .flat_map(|balancer| items(&balancer.properties()["frontendIPConfigurations"]));
-        on_nics
-            .chain(frontends)
+        self.address_holders()
             .find(|holder| same(id_of(&holder["properties"]["publicIPAddress"]), public_ip))
             .map(id_of)
     }

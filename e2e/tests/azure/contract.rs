@@ -281,9 +281,20 @@ fn shape(value: &Value, path: &str, found: &mut BTreeSet<String>) {
 /// Fields that the fake gives and that the recordings happen not to have, by a part of their path.
 /// They are in Azure's API specification, except the one that tests for lost fields.
 const NOT_RECORDED: [&str; 14] = [
-    "fieldFromTheFuture", ".zones[]", ".primary:", ".publicIPPrefix.id", ".imageReference.id", ".loadBalancerBackendAddressPools[].id",
-    ".publicIPAddressConfiguration.name", ".networkSecurityGroup.id", ".publicIPAddress.id", ".probeThreshold", ".publicIPAddresses[].id",
-    ".ipConfiguration.id", ".deleteOption", ".virtualMachineScaleSet.id",
+    "fieldFromTheFuture",
+    ".zones[]",
+    ".primary:",
+    ".publicIPPrefix.id",
+    ".imageReference.id",
+    ".loadBalancerBackendAddressPools[].id",
+    ".publicIPAddressConfiguration.name",
+    ".networkSecurityGroup.id",
+    ".publicIPAddress.id",
+    ".probeThreshold",
+    ".publicIPAddresses[].id",
+    ".ipConfiguration.id",
+    ".deleteOption",
+    ".virtualMachineScaleSet.id",
 ];
 
 #[test]

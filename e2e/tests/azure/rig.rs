@@ -1,16 +1,14 @@
 //! The provisioner between the fake and a store of records, both of which outlive it.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use egress_common::api::AzureNames;
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
-use egress_controller::azure::{Arm, Config, Error, Tokens, Transport};
-use egress_controller::provision::{self, Gateway, Intent, Record, Records, Settings, Stage};
+use egress_controller::azure::{Arm, Config};
+use egress_controller::provision::{self, Gateway, Record, Settings, Stage};
 use egress_e2e::cloud::{
     Effect, Fault, Kind, Logged, SharedCloud, Switches, Unverified, id_of, ip_configurations, same, text,
 };
@@ -18,14 +16,14 @@ use egress_e2e::seed::{self, Pool, PoolKind};
 use http::Method;
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
-use tokio::sync::{Notify, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
+
+use crate::backing::Backing;
 
 pub const CYCLE: Duration = Duration::from_secs(40);
 pub const ALL_KINDS: [PoolKind; 5] =
     [PoolKind::Uniform, PoolKind::Flex, PoolKind::Vms, PoolKind::AvailabilitySet, PoolKind::Standalone];
-const LATENCY: Duration = Duration::from_millis(20);
 const PATIENCE: Duration = Duration::from_secs(3600);
 
 /// Every unverified behaviour, each decided by one bit.
@@ -73,123 +71,6 @@ pub fn for_each_kind(test: impl AsyncFn(&mut Rig, Pool)) {
     }
 }
 
-pub struct Backing {
-    pub cloud: SharedCloud,
-    pub records: Mutex<BTreeMap<String, Record>>,
-    pub intent: watch::Sender<Intent>,
-    /// How many more halves of a call the controller lives to see.
-    pub fuse: Mutex<Option<u32>>,
-    /// Sees each of the controller's writes, with its target before and after.
-    pub inspect: Mutex<Option<fn(&str, &Value, &Value)>>,
-    died: Notify,
-    inspecting: AtomicBool,
-    token: Mutex<Option<String>>,
-}
-
-impl Backing {
-    /// A panic in one of the controller's tasks does not fail the test by itself.
-    pub fn inspection_failed(&self) -> bool {
-        self.inspecting.load(Ordering::Relaxed)
-    }
-
-    /// Before and after each call, the controller may die.
-    async fn step(&self) {
-        let is_over = self
-            .fuse
-            .lock()
-            .unwrap()
-            .as_mut()
-            .is_some_and(|left| std::mem::replace(left, left.saturating_sub(1)) == 0);
-        if is_over {
-            self.died.notify_one();
-            std::future::pending::<()>().await;
-        }
-    }
-}
-
-#[async_trait]
-impl Transport for Backing {
-    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Vec<u8>>, Error> {
-        sleep(LATENCY).await;
-        self.step().await;
-        let response = {
-            let mut cloud = self.cloud.lock();
-            let path = request.uri().path();
-            let inspect = self.inspect.lock().unwrap().filter(|_| request.method() != Method::GET);
-            let body = |cloud: &egress_e2e::cloud::Cloud| {
-                cloud
-                    .store
-                    .get(path)
-                    .filter(|_| inspect.is_some())
-                    .map_or(Value::Null, |found| found.body.clone())
-            };
-            let before = body(&cloud);
-            let response = cloud.handle(&request);
-            if let Some(inspect) = inspect {
-                assert!(!self.inspecting.swap(true, Ordering::Relaxed));
-                inspect(
-                    path,
-                    &before,
-                    &if request.method() == Method::DELETE { Value::Null } else { body(&cloud) },
-                );
-                self.inspecting.store(false, Ordering::Relaxed);
-            }
-            response
-        };
-        self.step().await;
-        response.ok_or_else(|| Error::new("AzureUnreachable", "the connection was lost"))
-    }
-}
-
-#[async_trait]
-impl Tokens for Backing {
-    async fn token(&self) -> Result<String, Error> {
-        Ok(self
-            .token
-            .lock()
-            .unwrap()
-            .get_or_insert_with(|| self.cloud.lock().directory.token_for(seed::CLIENT_ID))
-            .clone())
-    }
-
-    fn discard(&self) {
-        *self.token.lock().unwrap() = None;
-    }
-
-    fn identity(&self) -> String {
-        "the test identity".to_owned()
-    }
-}
-
-#[async_trait]
-impl Records for Backing {
-    fn load(&self, gateway: &Gateway) -> Record {
-        self.records.lock().unwrap().get(&gateway.uid).cloned().unwrap_or_default()
-    }
-
-    /// In two parts, as in a cluster, where the load balancer's part is in another object.
-    async fn save(&self, gateway: &Gateway, record: &Record, changed: bool) -> anyhow::Result<()> {
-        if changed {
-            self.step().await;
-            let old = self.load(gateway);
-            self.records.lock().unwrap().insert(
-                gateway.uid.clone(),
-                Record { frontend: old.frontend, port: old.port, ..record.clone() },
-            );
-            self.step().await;
-            self.records.lock().unwrap().insert(gateway.uid.clone(), record.clone());
-        }
-        Ok(())
-    }
-
-    async fn finish(&self, gateway: &Gateway) -> anyhow::Result<()> {
-        self.step().await;
-        self.records.lock().unwrap().remove(&gateway.uid);
-        self.intent.send_modify(|intent| intent.gateways.retain(|other| other.uid != gateway.uid));
-        Ok(())
-    }
-}
-
 pub struct Rig {
     pub backing: Arc<Backing>,
     pub cloud: SharedCloud,
@@ -204,16 +85,7 @@ impl Rig {
         let cloud = SharedCloud::default();
         seed::subscription(&mut cloud.lock()).unwrap();
         cloud.lock().switches = switches;
-        let backing = Arc::new(Backing {
-            cloud: cloud.clone(),
-            records: Mutex::default(),
-            intent: watch::Sender::default(),
-            fuse: Mutex::default(),
-            inspect: Mutex::default(),
-            died: Notify::new(),
-            inspecting: AtomicBool::new(false),
-            token: Mutex::default(),
-        });
+        let backing = Arc::new(Backing::new(cloud.clone()));
         let mut rig = Self { backing, cloud, config: json!({}), policy: "[]".to_owned(), controller: None };
         rig.restart();
         rig
@@ -326,6 +198,7 @@ impl Rig {
                         ip_configuration: format!("egressgateway-{name}"),
                     },
                     spec,
+                    stored_in: Vec::new(),
                     malformed: None,
                     deleting: false,
                 }),

@@ -6,29 +6,17 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::{Duration, Instant};
 
-use egress_e2e::cloud::{SharedCloud, items, text};
+use egress_e2e::cloud::{SharedCloud, text};
 use egress_e2e::seed::{self, Pool, PoolKind};
 use egress_e2e::server;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub use crate::support::*;
+
 pub const SYSTEM: &str = "egress-system";
 pub const GROUP_VERSION: &str = "egressgateway.kubernetes.azure.com/v1alpha1";
-const PATIENCE: Duration = Duration::from_secs(60);
-
-#[track_caller]
-pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        match check() {
-            Ok(value) => return value,
-            Err(complaint) if Instant::now() > deadline => panic!("timed out: {complaint}"),
-            Err(_) => std::thread::sleep(Duration::from_millis(200)),
-        }
-    }
-}
 
 /// Killed when dropped.
 pub struct Process {
@@ -253,13 +241,6 @@ pub fn gateway(name: &str, spec: Value) -> Value {
 
 pub fn on_the_pool(name: &str) -> Value {
     gateway(name, json!({"gatewayNodepoolName": seed::POOL_NAME}))
-}
-
-pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    items(&object["status"]["conditions"])
-        .iter()
-        .find(|condition| condition["type"] == kind)
-        .unwrap_or(&Value::Null)
 }
 
 fn start_control_plane(address: Ipv4Addr, folder: &TempDir) -> [Process; 2] {

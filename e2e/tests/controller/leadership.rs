@@ -39,5 +39,5 @@ fn only_the_holder_of_upstreams_lease_works() {
     cluster.await_provisioned("b");
 
     cluster.patch(&[LEASE, "-n", SYSTEM], json!({"spec": {"holderIdentity": "usurper"}}));
-    eventually(|| replicas[0].has_failed().then_some(()).ok_or("it goes on without the Lease".into()));
+    eventually(|| require(replicas[0].has_failed(), "it goes on without the Lease"));
 }

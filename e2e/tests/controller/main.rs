@@ -5,4 +5,6 @@ mod cluster;
 mod credentials;
 mod gateways;
 mod leadership;
+#[path = "../support/mod.rs"]
+mod support;
 mod validation;

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
 use egress_common::names::GATEWAY_ANNOTATION;
 use egress_e2e::cloud::{items, text};
@@ -12,7 +11,7 @@ use egress_e2e::fabric::Source;
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 
-const PATIENCE: Duration = Duration::from_secs(120);
+pub use crate::support::*;
 
 pub fn try_lab(arguments: &[&str], input: &str) -> Result<String, String> {
     let script = format!("{}/lab", std::env::var("CARGO_MANIFEST_DIR").unwrap());
@@ -46,30 +45,6 @@ pub fn azure_resources() -> Value {
 
 pub fn sources() -> Vec<Source> {
     lab(&["sources"]).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-}
-
-/// Retries until `check` passes, and fails with its last complaint.
-#[track_caller]
-pub fn eventually<T>(mut check: impl FnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        match check() {
-            Ok(value) => return value,
-            Err(complaint) if Instant::now() > deadline => panic!("timed out: {complaint}"),
-            Err(_) => std::thread::sleep(Duration::from_millis(300)),
-        }
-    }
-}
-
-pub fn require(holds: bool, complaint: impl std::fmt::Display) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(complaint.to_string()) }
-}
-
-pub fn condition<'a>(object: &'a Value, kind: &str) -> &'a Value {
-    items(&object["status"]["conditions"])
-        .iter()
-        .find(|condition| condition["type"] == kind)
-        .unwrap_or(&Value::Null)
 }
 
 pub struct Test {

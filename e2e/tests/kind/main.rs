@@ -5,4 +5,6 @@ mod lab;
 mod lab_commands;
 mod lifecycle;
 mod pools;
+#[path = "../support/mod.rs"]
+mod support;
 mod traffic;

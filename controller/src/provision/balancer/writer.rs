@@ -19,7 +19,10 @@ impl Writer {
             while receiver.recv_many(&mut batch, usize::MAX).await > 0 {
                 let result = write(&arm, &batch.iter().map(|(share, _)| share).collect::<Vec<_>>()).await;
                 // One pool's bad share must not keep the others' out.
-                let separately = batch.len() > 1 && result.as_ref().is_err_and(is_refusal);
+                let separately = batch.len() > 1
+                    && result.as_ref().is_err_and(|error| {
+                        error.is_refusal() || (error.status.is_none() && !error.is_lost_race())
+                    });
                 for (share, answer) in batch.drain(..) {
                     let _ =
                         answer.send(if separately { write(&arm, &[&share]).await } else { result.clone() });
@@ -36,10 +39,6 @@ impl Writer {
     }
 }
 
-fn is_refusal(error: &Error) -> bool {
-    matches!(error.status, Some(400 | 403 | 409) | None) && !error.is_lost_race()
-}
-
 async fn write(arm: &Arm, shares: &[&Share]) -> Result<(), Error> {
     let existing = arm.get(&arm.config.balancer).await?;
     if existing.as_ref().is_some_and(|found| matches!(json::state(found), State::Changing | State::Deleting))
@@ -50,12 +49,10 @@ async fn write(arm: &Arm, shares: &[&Share]) -> Result<(), Error> {
     let Some(write) = plan(PortScope::Frontend) else { return Ok(()) };
     match arm.write(&write).await {
         // Azure's specification says that ports are unique in a balancer; its docs, in a frontend.
-        Err(error) if is_refusal(&error) && matches!(error.status, Some(400 | 409)) => {
-            match plan(PortScope::Balancer) {
-                Some(other) if other != write => arm.write(&other).await,
-                _ => Err(error),
-            }
-        }
+        Err(error) if error.is_refusal() => match plan(PortScope::Balancer) {
+            Some(other) if other != write => arm.write(&other).await,
+            _ => Err(error),
+        },
         result => result,
     }
 }

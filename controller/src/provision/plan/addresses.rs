@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::{Action, Change, Phase, Planner, is_unsettled};
 use crate::azure::json::{self, State, items, reference};
-use crate::azure::{Kind, ResourceId, Write};
+use crate::azure::{Error, Kind, ResourceId, Write};
 use crate::provision::admission::Tenant;
 use crate::provision::pool::{Member, Shape};
 
@@ -146,6 +146,12 @@ impl Planner<'_> {
             .as_ref()
             .filter(|id| is_unused(id) && !tenant.gateway.retains_prefix())?;
         Some((id, self.world.prefixes.get(id)?))
+    }
+
+    /// Why the managed prefix of a gateway that is being deleted cannot be seen. It may well exist.
+    pub fn unreadable_prefix(&self, tenant: &Tenant) -> Option<&Error> {
+        let is_doomed = tenant.gateway.deleting && !tenant.gateway.retains_prefix();
+        self.world.forbidden_prefixes.get(tenant.record.managed_prefix.as_ref().filter(|_| is_doomed)?)
     }
 
     /// Whether any machine or public IP of the gateway's still draws on this prefix.

@@ -46,10 +46,43 @@ impl Planner<'_> {
         place: &Place,
         allocations: &[(&Tenant, Allocation)],
     ) -> Option<Change> {
+        let (mut list, gateways) = self.edit(carrier, place, allocations);
+        if gateways.is_empty() {
+            return None;
+        }
+        // Azure does not say whose part of a shared write it refused, so the gateways take turns.
+        if let Some(turn) = self.refusals.get(&carrier.id) {
+            let waiting: Vec<_> =
+                allocations.iter().filter(|(tenant, _)| gateways.contains(&tenant.gateway.uid)).collect();
+            (list, _) = self.edit(carrier, place, std::slice::from_ref(waiting.get(turn % waiting.len())?));
+        }
+        // Azure refuses a second ipConfiguration unless the first is marked.
+        if list.len() > 1
+            && let Some(primary) = list.iter_mut().find(|entry| entry["name"] == carrier.primary()["name"])
+        {
+            json::set(primary, &["properties", "primary"], json!(true));
+        }
+        // Writing an instance now could cancel the operation on its scale set.
+        let set_is_changing = self.world.pool.model.as_ref().is_some_and(|model| is_unsettled(model.state));
+        Some(Change {
+            target: carrier.id.clone(),
+            phase: if carrier.shape == Shape::UniformModel { Phase::Model } else { Phase::Machine },
+            action: Action::Write(carrier.rewrite(list)),
+            blocked: is_unsettled(carrier.state) || (carrier.shape == Shape::Instance && set_is_changing),
+            gateways,
+        })
+    }
+
+    /// The carrier's new ipConfigurations, and the gateways that need them written.
+    fn edit(
+        &self,
+        carrier: &Carrier,
+        place: &Place,
+        allocations: &[(&Tenant, Allocation)],
+    ) -> (Vec<Value>, BTreeSet<String>) {
         let mut list = carrier.ip_configurations().to_vec();
         let mut gateways = BTreeSet::new();
-        let membership = self.membership(place);
-        if let Some(wanted) = membership {
+        if let Some(wanted) = self.membership(place) {
             let lags = matches!(place, Place::Member(member) if carrier.state == State::Failed && member.is_in(&self.world.backend_pool) != wanted);
             if set_membership(&mut list, carrier, &self.world.backend_pool, wanted) || lags {
                 gateways.extend(allocations.iter().map(|(tenant, _)| tenant.gateway.uid.clone()));
@@ -68,24 +101,7 @@ impl Planner<'_> {
                 gateways.insert(tenant.gateway.uid.clone());
             }
         }
-        if gateways.is_empty() {
-            return None;
-        }
-        // Azure refuses a second ipConfiguration unless the first is marked.
-        if list.len() > 1
-            && let Some(primary) = list.iter_mut().find(|entry| entry["name"] == carrier.primary()["name"])
-        {
-            json::set(primary, &["properties", "primary"], json!(true));
-        }
-        // Writing an instance now could cancel the operation on its scale set.
-        let set_is_changing = self.world.pool.model.as_ref().is_some_and(|model| is_unsettled(model.state));
-        Some(Change {
-            target: carrier.id.clone(),
-            phase: if carrier.shape == Shape::UniformModel { Phase::Model } else { Phase::Machine },
-            action: Action::Write(carrier.rewrite(list)),
-            blocked: is_unsettled(carrier.state) || (carrier.shape == Shape::Instance && set_is_changing),
-            gateways,
-        })
+        (list, gateways)
     }
 
     /// Whether the carrier should be in the backend pool. `None` leaves it as it is.
