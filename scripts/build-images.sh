@@ -30,7 +30,7 @@ remove_state() {
 }
 
 if command docker info >/dev/null 2>&1; then
-  docker() { command docker "$@"; }
+  docker() { DOCKER_BUILDKIT=1 command docker "$@"; }
 else
   say "no Docker engine is running: starting one of our own"
   "$ROOT/scripts/install-tools.sh"

@@ -59,7 +59,7 @@ tier_simulation() {
 
 tier_controller() { run_tests controller; }
 
-# In a lab of its own, so that one that is being explored is left alone.
+# In a lab of its own, so that one that is being explored is left alone. The user's Docker holds only one.
 tier_kind() {
   local pool filter
   export LAB_STATE=$CACHE/test-lab

@@ -3,17 +3,30 @@
 
 STOCK_NODE_IMAGE=${LAB_NODE_IMAGE:-kindest/node:v$KUBERNETES_VERSION}
 
-# The user's Docker where it has kind's stock image or can pull it, else our own.
+# The user's Docker where it has BuildKit and can get kind's stock image, else our own.
 choose_engine() {
-  if [[ -n ${LAB_ENGINE:-} ]]; then
-    [[ $LAB_ENGINE == own || $LAB_ENGINE == host ]] || die "LAB_ENGINE must be own or host, not $LAB_ENGINE"
-    echo "$LAB_ENGINE"
-  elif command docker info >/dev/null 2>&1 &&
-    { command docker image inspect "$STOCK_NODE_IMAGE" || command docker pull "$STOCK_NODE_IMAGE"; } >/dev/null 2>&1; then
-    echo host
-  else
-    echo own
+  local engine=${LAB_ENGINE:-own}
+  if [[ -z ${LAB_ENGINE:-} ]] && {
+    command docker info && command docker buildx version &&
+      { command docker image inspect "$STOCK_NODE_IMAGE" || command docker pull "$STOCK_NODE_IMAGE"; }
+  } >/dev/null 2>&1; then
+    engine=host
   fi
+  case $engine in
+    own)
+      [[ ! -e /sys/fs/cgroup/cgroup.controllers ]] ||
+        die "this machine has cgroup v2, so the lab needs a running Docker with buildx that can pull $STOCK_NODE_IMAGE"
+      ;;
+    host)
+      # Checked before anything is made, because cleaning up after a failure goes by these names.
+      if command docker network inspect "$DOCKER_NETWORK" >/dev/null 2>&1 ||
+        command docker container inspect "$CLUSTER-control-plane" >/dev/null 2>&1; then
+        die "your Docker already has a lab, or a kind cluster named $CLUSTER: remove it first (e2e/lab down)"
+      fi
+      ;;
+    *) die "LAB_ENGINE must be own or host, not $engine" ;;
+  esac
+  echo "$engine"
 }
 
 # kind names its nodes in the order of its configuration: workers first, then gateway nodes.

@@ -83,10 +83,11 @@ node_root() {
   echo "$tar"
 }
 
-# Stands in for the Dockerfiles' debian:bookworm-slim. iproute2 is for the Azure fake.
+# Stands in for the Dockerfiles' Debian. It is this machine's release, whose C library the binaries
+# were linked against. iproute2 is for the Azure fake.
 import_runtime_image() {
   local tar
-  tar=$(debian_root bookworm ca-certificates,iproute2,nftables)
+  tar=$(debian_root "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" ca-certificates,iproute2,nftables)
   import_image "$RUNTIME_IMAGE" <"$tar"
 }
 

@@ -69,10 +69,7 @@ async fn main() -> ExitCode {
 async fn run(options: Options) -> anyhow::Result<()> {
     let health = Health::serve(options.health_probe_bind_port).await?;
     let client = Client::try_default().await?;
-    let node = Api::<Node>::all(client.clone())
-        .get(&options.node_name)
-        .await
-        .with_context(|| format!("cannot read the node {}", options.node_name))?;
+    let node = own_node(&client, &options.node_name).await?;
     let secret_namespace = options.secret_namespace.as_ref().unwrap_or(&options.namespace);
     let mut inputs = Inputs::watch(&client, &node, secret_namespace).await;
     let datapath = gateway::Node {
@@ -92,5 +89,21 @@ async fn run(options: Options) -> anyhow::Result<()> {
         let _ = tokio::time::timeout(RESYNC_INTERVAL, inputs.changed()).await;
         service.converge(&datapath, inputs.assignment()).await;
         publish.send_if_modified(|old| std::mem::replace(old, service.clone()) != service);
+    }
+}
+
+/// In a pool of VMs only its address identifies the node, and a cloud provider sets that late.
+async fn own_node(client: &Client, name: &str) -> anyhow::Result<Node> {
+    loop {
+        let node = Api::<Node>::all(client.clone())
+            .get(name)
+            .await
+            .with_context(|| format!("cannot read the node {name}"))?;
+        let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+        if addresses.any(|address| address.type_ == "InternalIP") {
+            return Ok(node);
+        }
+        tracing::info!("waiting for the node to get its address");
+        tokio::time::sleep(RESYNC_INTERVAL).await;
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::wire::{Call, Refusal, Reply, ancestor, is_within, last_name, same};
+use super::wire::{Call, Refusal, Reply, ancestor, id_of, is_within, last_name, same};
 use super::{Cloud, Effect, Kind};
 
 /// How long after an instance's update its scale set's etag moves.
@@ -223,6 +223,11 @@ impl Cloud {
             (Work::Apply, Kind::Instance) => return self.apply_instance(id),
             (Work::Apply, Kind::Prefix) => self.allocate_prefix(id)?,
             (Work::Apply, Kind::PublicIp) => self.allocate_public_ip(id)?,
+            (Work::Apply, Kind::Vm) => {
+                let set =
+                    self.store.get(id).map(|vm| id_of(&vm.properties()["virtualMachineScaleSet"]).to_owned());
+                self.recount(&set.unwrap_or_default());
+            }
             (Work::Apply, Kind::Nic) => self.apply_nic(id),
             (Work::Apply, Kind::Balancer) => self.drop_dangling_memberships(),
             (Work::Apply, _) => {}
