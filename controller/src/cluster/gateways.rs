@@ -252,3 +252,6 @@ impl Cluster {
         gateway_nodes.map(view).collect()
     }
 }
+
+#[cfg(test)]
+mod tests;
