@@ -220,8 +220,14 @@ impl<'a> Draft<'a> {
         let current = |rule: &Rule| json::named(self.list(RULES), &rule.name).and_then(port_of);
 
         let mut ports = vec![None; share.rules.len()];
-        let preferences =
-            |rule: &Rule| [rule.port.filter(|_| rule.port == current(rule)), rule.port, current(rule)];
+        // Azure may have refused the wanted port because another frontend has it. A rule that has
+        // been given another then keeps that.
+        let anywhere: BTreeSet<_> = self.list(RULES).iter().filter_map(port_of).collect();
+        let preferences = |rule: &Rule| {
+            let is_settled =
+                |port: &u16| rule.port.is_some_and(|wanted| wanted == *port || anywhere.contains(&wanted));
+            [current(rule).filter(is_settled), rule.port, current(rule)]
+        };
         for rank in 0..3 {
             for (rule, port) in share.rules.iter().zip(&mut ports).filter(|(_, port)| port.is_none()) {
                 *port =

@@ -29,7 +29,8 @@ impl World {
 
     fn apply(&mut self, step: Step) {
         self.made += 1;
-        let with_uid = |metadata: &mut ObjectMeta| metadata.uid = metadata.uid.take().or(Some(self.made.to_string()));
+        let with_uid =
+            |metadata: &mut ObjectMeta| metadata.uid = metadata.uid.take().or(Some(self.made.to_string()));
         match step {
             Step::AddFinalizer(held) => self.family.gateway = Some(held),
             Step::CreateKey => self.key = Some(self.made),

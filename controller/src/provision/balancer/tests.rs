@@ -63,6 +63,15 @@ fn a_drifted_port_goes_back_to_the_one_that_pods_use() {
 }
 
 #[test]
+fn a_rule_keeps_its_port_when_the_one_it_once_had_is_another_frontends() {
+    let first = apply(None, &share("a", &[(0, None)]));
+    let moved = share("b", &[(0, Some(6000))]);
+    let both = plan(&config(), first.as_ref(), &[&moved], PortScope::Balancer).unwrap().body.unwrap();
+    assert_eq!(ports(&both)["b-0"], 6001);
+    assert_eq!(plan(&config(), Some(&both), &[&moved], PortScope::Frontend), None);
+}
+
+#[test]
 fn a_foreign_child_keeps_the_balancer_and_a_frontend() {
     let ours = share("a", &[(0, None)]);
     let mut balancer = apply(None, &ours).unwrap();
