@@ -45,7 +45,9 @@ spec:
                   type: object
                 type: array
               readyGatewayConfigurations:
-                description: The gateways whose link, SNAT and peers are in place.
+                description: >-
+                  The gateways whose link, SNAT and peers are in place, and whose load balancer
+                  probe has passed.
                 items:
                   properties:
                     interfaceName:
