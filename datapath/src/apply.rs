@@ -3,9 +3,25 @@
 use anyhow::Context;
 
 use crate::netlink::Netlink;
-use crate::state::{Observed, Step, Sysctl, TunnelName};
+use crate::state::{Link, Observed, Step, Sysctl, TunnelName};
 use crate::wireguard::Control;
-use crate::{Netns, WireGuard, nft};
+use crate::{Netns, WireGuard, conntrack, firewall, nft};
+
+/// How often a pass is tried. Someone may be changing the namespace between our look and our steps.
+const ATTEMPTS: usize = 3;
+
+pub async fn with_retries<T, F>(pass: impl Fn() -> F) -> anyhow::Result<T>
+where
+    F: Future<Output = anyhow::Result<T>>,
+{
+    for _ in 1..ATTEMPTS {
+        match pass().await {
+            Err(error) => tracing::debug!("looking again: {error:#}"),
+            done => return done,
+        }
+    }
+    pass().await
+}
 
 /// A namespace that is open for work.
 pub struct Site {
@@ -18,8 +34,8 @@ impl Site {
         Ok(Self { netns: netns.clone(), netlink: Netlink::open(netns).await? })
     }
 
-    /// `tunnel_of` says which links are our tunnels.
-    pub async fn observe(&self, tunnel_of: impl Fn(&str) -> Option<TunnelName>) -> anyhow::Result<Observed> {
+    /// All but WireGuard devices and other software's chains.
+    pub async fn observe(&self) -> anyhow::Result<Observed> {
         let mut observed = self.netlink.observe().await?;
         let read_files = self.netns.run(|| {
             let read =
@@ -27,13 +43,27 @@ impl Site {
             Ok((nft::list()?, Sysctl::ALL.into_iter().map(read).collect::<anyhow::Result<_>>()?))
         });
         (observed.table, observed.sysctls) = read_files.await?;
+        Ok(observed)
+    }
+
+    /// `tunnel_of` says which links are our tunnels.
+    pub async fn observe_with_devices(
+        &self,
+        tunnel_of: impl Fn(&str, &Link) -> Option<TunnelName>,
+    ) -> anyhow::Result<Observed> {
+        let mut observed = self.observe().await?;
         for (name, link) in &observed.links {
-            if let (Some(tunnel), Some(backend)) = (tunnel_of(name), link.backend) {
+            if let (Some(tunnel), Some(backend)) = (tunnel_of(name, link), link.backend) {
                 let device = Control::new(&self.netns, &tunnel, backend)?.observe().await?;
                 observed.devices.insert(name.clone(), device);
             }
         }
         Ok(observed)
+    }
+
+    pub async fn observe_with_chains(&self, which: firewall::Which) -> anyhow::Result<Observed> {
+        let forward_chains = self.netns.run(move || firewall::list(which)).await?;
+        Ok(Observed { forward_chains, ..self.observe().await? })
     }
 
     pub async fn backend(&self, link: &str) -> anyhow::Result<crate::Backend> {
@@ -44,6 +74,22 @@ impl Site {
     /// Looks the link up first, because wireguard-control would create a missing one in here.
     pub async fn control(&self, tunnel: &TunnelName) -> anyhow::Result<Control> {
         Control::new(&self.netns, tunnel, self.backend(&tunnel.link).await?)
+    }
+
+    /// wireguard-control makes a link anew if it is deleted under its hands. One that is born in
+    /// here has its socket in here, and would look right but never work.
+    async fn configure<F>(&self, tunnel: &TunnelName, change: impl FnOnce(Control) -> F) -> anyhow::Result<()>
+    where
+        F: Future<Output = anyhow::Result<()>>,
+    {
+        let index = async || anyhow::Ok(self.netlink.link(&tunnel.link).await?.map(|(index, _)| index));
+        let before = index().await?;
+        let changed = change(self.control(tunnel).await?).await;
+        if index().await? != before {
+            self.netlink.delete_link(&tunnel.link).await?;
+            anyhow::bail!("{} was deleted meanwhile", tunnel.link);
+        }
+        changed
     }
 
     pub async fn apply(&self, step: &Step, host: &Site, wireguard: &WireGuard) -> anyhow::Result<()> {
@@ -69,15 +115,24 @@ impl Site {
                 Ok(())
             }
             Step::SetIdentity { tunnel, key, port } => {
-                let set = self.control(tunnel).await?.set_identity(key, *port).await;
+                let set = self
+                    .configure(tunnel, |device| async move { device.set_identity(key, *port).await })
+                    .await;
                 if set.is_err() {
                     // The userspace engine would report a port that it failed to bind as its own.
                     self.netlink.delete_link(&tunnel.link).await?;
                 }
                 set
             }
-            Step::AddPeers(tunnel, peers) => self.control(tunnel).await?.add_peers(peers).await,
-            Step::RemovePeers(tunnel, keys) => self.control(tunnel).await?.remove_peers(keys).await,
+            Step::Rebind(tunnel) => {
+                self.configure(tunnel, |device| async move { device.rebind().await }).await
+            }
+            Step::AddPeers(tunnel, peers) => {
+                self.configure(tunnel, |device| async move { device.add_peers(peers).await }).await
+            }
+            Step::RemovePeers(tunnel, keys) => {
+                self.configure(tunnel, |device| async move { device.remove_peers(keys).await }).await
+            }
             Step::CreateVeth { link, on_host } => {
                 host.netlink.create_veth(on_host, link).await?;
                 host.netlink.move_link(link, &self.netns, link).await
@@ -98,6 +153,18 @@ impl Site {
                 self.netns.run(move || table.apply()).await
             }
             Step::DeleteTable => self.netns.run(nft::delete).await,
+            Step::Forget(addresses) => {
+                let addresses = addresses.clone();
+                self.netns.run(move || conntrack::forget(&addresses)).await
+            }
+            Step::AddPass(place, direction) => {
+                let (place, direction) = (place.clone(), *direction);
+                self.netns.run(move || firewall::append(&place, direction)).await
+            }
+            Step::RemovePass(place, pass) => {
+                let (place, pass) = (place.clone(), *pass);
+                self.netns.run(move || firewall::delete(&place, pass)).await
+            }
         }
     }
 }
@@ -113,6 +180,10 @@ fn describe(step: &Step) -> String {
             format!("cannot change the peers of {}", tunnel.link)
         }
         Step::SetTable(_) => "cannot write the nftables table".to_owned(),
+        Step::Forget(_) => "cannot forget old connections".to_owned(),
+        Step::AddPass(place, _) | Step::RemovePass(place, _) => {
+            format!("cannot change the host's forward chain in {place:?}")
+        }
         other => format!("failed at {other:?}"),
     }
 }

@@ -57,6 +57,24 @@ async fn read_line(stream: &mut UnixStream) -> anyhow::Result<String> {
     Ok(line.trim_end().to_owned())
 }
 
+#[derive(Debug, PartialEq)]
+enum Request<'a> {
+    Create(&'a str),
+    Remove(&'a str),
+}
+
+/// The name becomes part of a path.
+fn parse_request(line: &str) -> anyhow::Result<Request<'_>> {
+    let (verb, name) = line.split_once(' ').context("expected a verb and a name")?;
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    ensure!((1..=15).contains(&name.len()) && name.bytes().all(plain), "{name:?} is not a link name");
+    match verb {
+        "create" => Ok(Request::Create(name)),
+        "remove" => Ok(Request::Remove(name)),
+        _ => bail!("unknown verb {verb:?}"),
+    }
+}
+
 /// Makes its devices in the namespace of the threads that run it.
 pub struct Engine {
     listener: UnixListener,
@@ -94,16 +112,12 @@ impl Engine {
 
     async fn handle(&mut self, stream: &mut UnixStream) -> anyhow::Result<()> {
         let line = read_line(stream).await?;
-        let (verb, name) = line.split_once(' ').context("expected a verb and a name")?;
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        ensure!((1..=15).contains(&name.len()) && name.bytes().all(plain), "{name:?} is not a link name");
-        match verb {
-            "create" => self.create(name).await,
-            "remove" => {
+        match parse_request(&line)? {
+            Request::Create(name) => self.create(name).await,
+            Request::Remove(name) => {
                 self.remove(name).await;
                 Ok(())
             }
-            _ => bail!("unknown verb {verb:?}"),
         }
     }
 
@@ -159,4 +173,33 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
         Ok::<_, std::io::Error>(listener)
     };
     bind().with_context(|| format!("cannot listen at {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+            #![proptest_config(crate::model::config())]
+
+            #[test]
+            fn every_link_name_is_accepted(name in "[A-Za-z0-9._-]{1,15}") {
+                let (create, remove) = (format!("create {name}"), format!("remove {name}"));
+                prop_assert_eq!(parse_request(&create).unwrap(), Request::Create(&name));
+                prop_assert_eq!(parse_request(&remove).unwrap(), Request::Remove(&name));
+            }
+
+            #[test]
+            fn no_request_names_a_socket_outside_the_folder(line in "(create |remove |.{0,7})([a-z./ ]{0,20}|(?s).*)") {
+                if let Ok(Request::Create(name) | Request::Remove(name)) = parse_request(&line) {
+                    let is_exact = line == format!("create {name}") || line == format!("remove {name}");
+    prop_assert!(is_exact);
+                    prop_assert!(name.len() <= 15 && !name.contains(' '));
+                    let socket = device_socket(name);
+                    prop_assert_eq!(socket.parent(), Path::new(DEFAULT_SOCKET).parent());
+                }
+            }
+        }
 }

@@ -8,13 +8,16 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
-use crate::apply::Site;
+use ipnet::Ipv4Net;
+
+use crate::apply::{Site, with_retries};
+use crate::firewall::Which;
 use crate::state::TunnelName;
-use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard};
+use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard, conntrack, nft};
 use plan::Side;
 
 pub const DEFAULT_NAMESPACE_PATH: &str = "/var/run/netns/ns-static-egress-gateway";
-const HOST_VETH: &str = "host-gateway";
+pub(crate) const HOST_VETH: &str = "host-gateway";
 const INNER_VETH: &str = "host0";
 
 /// What the node should serve.
@@ -24,6 +27,8 @@ pub struct Intent {
     pub tunnels: BTreeMap<u16, Tunnel>,
     /// Some gateway could not be read, so tunnels that are not listed may still be wanted.
     pub incomplete: bool,
+    /// The cluster's own ranges, which no tunnel may reach. They may overlap.
+    pub forbidden: Vec<Ipv4Net>,
 }
 
 /// One gateway on this node.
@@ -48,6 +53,17 @@ pub struct Outcome {
     pub steps: usize,
 }
 
+/// Packets dropped on this node. The counts start again if our tables are deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Drops {
+    /// Would have left without their gateway's address, as a stray FIN or RST does.
+    pub untranslated: u64,
+    /// Were bound for the cluster, this node or a link-local address.
+    pub forbidden: u64,
+    /// Would have opened a connection for which the gateway's address had no port left.
+    pub no_source_port: u64,
+}
+
 pub fn link_name(port: u16) -> String {
     format!("wg-{port}")
 }
@@ -69,6 +85,25 @@ pub struct Node {
 impl Node {
     /// Fails as a whole only if something that all tunnels share cannot be put right.
     pub async fn converge(&self, intent: &Intent) -> anyhow::Result<Outcome> {
+        with_retries(|| self.converge_once(intent)).await
+    }
+
+    pub async fn drops(&self) -> anyhow::Result<Drops> {
+        let Some(namespace) = Netns::open(&self.namespace_path)? else {
+            return Ok(Drops::default());
+        };
+        let (inner, no_source_port) =
+            namespace.run(|| Ok((nft::counters()?, conntrack::failed_inserts()?))).await?;
+        let host = self.host.run(nft::counters).await?;
+        let total = |name: &str| [&inner, &host].into_iter().filter_map(|counters| counters.get(name)).sum();
+        Ok(Drops {
+            untranslated: total(rules::UNTRANSLATED),
+            forbidden: total(rules::FORBIDDEN),
+            no_source_port,
+        })
+    }
+
+    async fn converge_once(&self, intent: &Intent) -> anyhow::Result<Outcome> {
         if intent.tunnels.is_empty() {
             let steps = if intent.incomplete { 0 } else { self.remove().await? };
             return Ok(Outcome { steps, ..Outcome::default() });
@@ -80,8 +115,8 @@ impl Node {
         let (host, inner) = (Site::open(&self.host).await?, Site::open(&namespace).await?);
         let steps = plan::serve(
             intent,
-            host.observe(|_| None).await?,
-            inner.observe(|link| port_of(link).map(tunnel_name)).await?,
+            host.observe_with_chains(Which::Dropping).await?,
+            inner.observe_with_devices(|link, _| port_of(link).map(tunnel_name)).await?,
         )?;
 
         let mut outcome = Outcome { steps: steps.len(), ..Outcome::default() };
@@ -108,13 +143,13 @@ impl Node {
         if let Some(namespace) = Netns::open(&self.namespace_path)? {
             let inner = Site::open(&namespace).await?;
             // The kernel destroys a namespace lazily, and would hold the UDP ports until then.
-            for port in inner.observe(|_| None).await?.links.keys().filter_map(|link| port_of(link)) {
+            for port in inner.observe().await?.links.keys().filter_map(|link| port_of(link)) {
                 let step = crate::state::Step::DeleteTunnel(tunnel_name(port));
                 inner.apply(&step, &host, &self.wireguard).await?;
                 count += 1;
             }
         }
-        for step in plan::clear_host(&host.observe(|_| None).await?) {
+        for step in plan::clear_host(&host.observe_with_chains(Which::All).await?) {
             host.apply(&step, &host, &self.wireguard).await?;
             count += 1;
         }

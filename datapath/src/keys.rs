@@ -94,7 +94,29 @@ fn parse(text: &str) -> anyhow::Result<Key> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(crate::model::config())]
+
+        #[test]
+        fn a_key_is_read_back_whatever_pads_it(bytes: [u8; 32], before in "[ \t\r\n]*", after in "[ \t\r\n]*") {
+            let text = format!("{before}{}{after}", PublicKey(bytes));
+            prop_assert_eq!(text.parse::<PublicKey>().unwrap(), PublicKey(bytes));
+            prop_assert_eq!(text.parse::<PrivateKey>().unwrap(), PrivateKey(Key(bytes)));
+        }
+
+        #[test]
+        fn nothing_but_a_key_is_read_as_one(text in "(?s).*|[A-Za-z0-9+/]{40,46}={0,2}") {
+            if let Ok(key) = text.parse::<PublicKey>() {
+                // The final `=` may be left out.
+                let canonical = key.to_string();
+                prop_assert!([canonical.as_str(), canonical.trim_end_matches('=')].contains(&text.trim()));
+            }
+        }
+    }
 
     #[test]
     fn a_private_key_never_shows_itself() {

@@ -1,14 +1,17 @@
 //! Namespaces, links, routes, WireGuard and nftables for both agents. It knows no Kubernetes.
 //!
 //! [`gateway`] and [`pod`] each observe the kernel, plan steps with a pure function, and apply
-//! them. [`engine`] is WireGuard for kernels that lack it.
+//! them. [`Monitor`] says when to look again. [`engine`] is WireGuard for kernels that lack it.
 
 mod apply;
+mod conntrack;
 pub mod engine;
+mod firewall;
 pub mod gateway;
 mod keys;
 #[cfg(test)]
 mod model;
+mod monitor;
 mod netlink;
 mod netns;
 mod nft;
@@ -17,5 +20,6 @@ mod state;
 mod wireguard;
 
 pub use keys::{PrivateKey, PublicKey};
+pub use monitor::Monitor;
 pub use netns::Netns;
 pub use wireguard::{Backend, BackendChoice, WireGuard};

@@ -1,17 +1,61 @@
-//! What steps do to a namespace, for the planners' property tests.
+//! What steps do to a namespace, for the planners' property tests, and what the parsers' tests share.
 
+use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
+use serde_json::{Value, json};
 
 use crate::Backend;
+use crate::firewall::{ForwardChain, Pass, Place};
 use crate::state::{Device, Link, Observed, Step};
 
 pub fn config() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
+/// The keys that `nft` prints, in any arrangement and with values of any type.
+pub fn nft_nonsense() -> impl Strategy<Value = Value> {
+    let key = "rule|chain|set|map|elem|counter|expr|xt|name|comment|handle|hook|packets";
+    let leaf =
+        prop_oneof![Just(Value::Null), any::<i64>().prop_map(Value::from), ".{0,4}".prop_map(Value::from)];
+    let tree = leaf.prop_recursive(5, 64, 5, move |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..5).prop_map(Value::from),
+            prop::collection::btree_map(key, inner, 0..5).prop_map(|fields| json!(fields)),
+        ]
+    });
+    prop_oneof![tree.clone(), prop::collection::vec(tree, 0..5).prop_map(|all| json!({"nftables": all}))]
+}
+
+fn forward_chain<'a>(world: &'a mut Observed, place: &Place) -> &'a mut ForwardChain {
+    world.forward_chains.iter_mut().find(|chain| chain.place == *place).unwrap()
+}
+
 pub fn add_link(world: &mut Observed, name: &str, backend: Option<Backend>) {
-    let link = Link { up: false, mtu: 1500, backend };
+    let link = Link { up: false, mtu: 1500, backend, ours: true };
     assert!(world.links.insert(name.to_owned(), link).is_none(), "{name} exists");
+}
+
+/// Each flag is one thing that other software may do.
+pub fn damage(world: &mut Observed, link: &str, [delete, down, table, routes, addresses, rest]: [bool; 6]) {
+    if delete {
+        world.forget_link(link);
+    }
+    if let Some(found) = world.links.get_mut(link) {
+        found.up &= !down;
+    }
+    if table {
+        world.table = None;
+    }
+    if addresses {
+        world.addresses.retain(|address| address.link != link && address.label.is_none());
+    }
+    let loses_routes = down || addresses;
+    world.routes.retain(|route| !(routes || loses_routes && route.link.as_deref() == Some(link)));
+    if rest {
+        world.rules.clear();
+        world.sysctls.clear();
+        world.forward_chains.iter_mut().for_each(|chain| chain.passes.clear());
+    }
 }
 
 /// Panics where the kernel would refuse.
@@ -53,5 +97,10 @@ pub fn apply(world: &mut Observed, step: &Step) {
         Step::SetSysctl(sysctl, value) => drop(world.sysctls.insert(sysctl, value.to_owned())),
         Step::SetTable(table) => world.table = Some(table.listing()),
         Step::DeleteTable => world.table = None,
+        Step::Rebind(_) | Step::Forget(_) => {}
+        Step::AddPass(place, direction) => {
+            assert!(forward_chain(world, &place).passes.insert(Pass { direction, handle: 0 }));
+        }
+        Step::RemovePass(place, pass) => assert!(forward_chain(world, &place).passes.remove(&pass)),
     }
 }

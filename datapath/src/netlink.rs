@@ -17,14 +17,19 @@ use nix::errno::Errno;
 use rtnetlink::{
     AddressMessageBuilder, Handle, IpVersion, LinkUnspec, LinkVeth, LinkWireguard, RouteMessageBuilder,
 };
+use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
 use crate::state::{Address, Link, Observed, Route, Rule};
 use crate::{Backend, Netns};
 
+const ALIAS: &str = "static-egress";
+
 pub struct Netlink {
     handle: Handle,
     connection: JoinHandle<()>,
+    /// The links of the routes changed since the last observation: a plan may have thousands on one.
+    route_links: Mutex<BTreeMap<String, u32>>,
 }
 
 impl Drop for Netlink {
@@ -37,11 +42,12 @@ impl Drop for Netlink {
 impl Netlink {
     pub async fn open(netns: &Netns) -> anyhow::Result<Self> {
         let (connection, handle, _) = netns.run(|| Ok(rtnetlink::new_connection()?)).await?;
-        Ok(Self { handle, connection: tokio::spawn(connection) })
+        Ok(Self { handle, connection: tokio::spawn(connection), route_links: Mutex::default() })
     }
 
     /// Fills in links, addresses, routes and rules.
     pub async fn observe(&self) -> anyhow::Result<Observed> {
+        self.route_links.lock().await.clear();
         let mut observed = Observed::default();
         let mut names = BTreeMap::new();
         let mut links = self.handle.link().get().execute();
@@ -79,6 +85,16 @@ impl Netlink {
         Ok(index)
     }
 
+    async fn route_link(&self, name: &str) -> anyhow::Result<u32> {
+        let mut known = self.route_links.lock().await;
+        if let Some(index) = known.get(name) {
+            return Ok(*index);
+        }
+        let index = self.index(name).await?;
+        known.insert(name.to_owned(), index);
+        Ok(index)
+    }
+
     /// Returns `false` if the kernel has no WireGuard.
     pub async fn create_wireguard(&self, name: &str) -> anyhow::Result<bool> {
         match self.handle.link().add(LinkWireguard::new(name).build()).execute().await {
@@ -94,8 +110,10 @@ impl Netlink {
     }
 
     pub async fn move_link(&self, name: &str, to: &Netns, new_name: &str) -> anyhow::Result<()> {
-        let link =
-            LinkUnspec::new_with_index(self.index(name).await?).setns_by_fd(to.descriptor()).name(new_name);
+        let link = LinkUnspec::new_with_index(self.index(name).await?)
+            .setns_by_fd(to.descriptor())
+            .name(new_name)
+            .append_extra_attribute(LinkAttribute::IfAlias(ALIAS.to_owned()));
         Ok(self.handle.link().set(link.build()).execute().await?)
     }
 
@@ -148,7 +166,7 @@ impl Netlink {
             .table_id(route.table)
             .destination_prefix(route.destination.network(), route.destination.prefix_len());
         builder = match &route.link {
-            Some(link) => builder.output_interface(self.index(link).await?),
+            Some(link) => builder.output_interface(self.route_link(link).await?),
             None => builder.kind(RouteType::Throw),
         };
         if let Some(via) = route.via {
@@ -195,10 +213,11 @@ fn rule_message(rule: Rule) -> RuleMessage {
 }
 
 fn read_link(message: &LinkMessage) -> Option<(String, Link)> {
-    let (mut name, mut mtu, mut backend) = (None, 0, None);
+    let (mut name, mut mtu, mut backend, mut ours) = (None, 0, None, false);
     for attribute in &message.attributes {
         match attribute {
             LinkAttribute::IfName(value) => name = Some(value.clone()),
+            LinkAttribute::IfAlias(value) => ours = value == ALIAS,
             LinkAttribute::Mtu(value) => mtu = *value,
             LinkAttribute::LinkInfo(infos) => {
                 backend = infos.iter().find_map(|info| match info {
@@ -211,7 +230,7 @@ fn read_link(message: &LinkMessage) -> Option<(String, Link)> {
         }
     }
     let up = message.header.flags.contains(LinkFlags::Up);
-    Some((name?, Link { up, mtu, backend }))
+    Some((name?, Link { up, mtu, backend, ours }))
 }
 
 fn read_address(message: &AddressMessage, links: &BTreeMap<u32, String>) -> Option<Address> {

@@ -8,10 +8,11 @@ use nftables::helper::{self, DEFAULT_ARGS, DEFAULT_NFT, NftablesError};
 use serde_json::{Value, json};
 
 const FAMILY: &str = "inet";
-const NAME: &str = "static-egress";
+pub const NAME: &str = "static-egress";
 
 #[derive(Clone, Default, PartialEq, Hash)]
 pub struct Table {
+    counters: Vec<&'static str>,
     sets: Vec<Set>,
     chains: Vec<Chain>,
 }
@@ -58,7 +59,19 @@ pub struct Listing {
     pub mappings: BTreeMap<String, String>,
 }
 
+impl Listing {
+    pub fn has_rules(&self) -> bool {
+        !self.fingerprint.rules.is_empty()
+    }
+}
+
 impl Table {
+    /// Keeps its count when the table is applied again.
+    pub fn counter(mut self, name: &'static str) -> Self {
+        self.counters.push(name);
+        self
+    }
+
     pub fn set(self, name: &'static str, of: Value, elements: impl Iterator<Item = Value>) -> Self {
         self.declare("set", name, json!({"type": of}), elements)
     }
@@ -122,6 +135,9 @@ impl Table {
     pub fn apply(&self) -> anyhow::Result<()> {
         let digest = self.digest();
         let mut commands = vec![json!({"add": the_table()}), json!({"flush": the_table()})];
+        for name in &self.counters {
+            commands.push(json!({"add": {"counter": member([&json!({"name": name})])}}));
+        }
         for set in &self.sets {
             let name = json!({"name": set.name});
             commands.push(json!({"add": {set.kind: member([&name, &set.declaration])}}));
@@ -139,49 +155,68 @@ impl Table {
                 commands.push(json!({"add": {"rule": member([&rule])}}));
             }
         }
-        run(&commands)
+        run(&commands).map(drop)
     }
 }
 
 pub fn delete() -> anyhow::Result<()> {
-    run(&[json!({"add": the_table()}), json!({"delete": the_table()})])
+    run(&[json!({"add": the_table()}), json!({"delete": the_table()})]).map(drop)
 }
 
-/// Lists our table alone, and untyped: the crate cannot parse every construct that `nft` prints.
 pub fn list() -> anyhow::Result<Option<Listing>> {
-    let text = match helper::get_current_ruleset_raw(DEFAULT_NFT, ["list", "table", FAMILY, NAME]) {
-        Ok(text) => text,
+    Ok(query(&["list", "table", FAMILY, NAME])?.as_ref().map(read_listing))
+}
+
+/// Our named counters, in packets.
+pub fn counters() -> anyhow::Result<BTreeMap<String, u64>> {
+    Ok(read_counters(&query(&["list", "counters", "table", FAMILY, NAME])?.unwrap_or_default()))
+}
+
+/// `None` if there is no such object. Untyped: the crate cannot parse all that `nft` prints.
+pub fn query(command: &[&str]) -> anyhow::Result<Option<Value>> {
+    match helper::get_current_ruleset_raw(DEFAULT_NFT, command) {
+        Ok(text) => serde_json::from_str(&text).map(Some).context("nft printed invalid JSON"),
         Err(NftablesError::NftFailed { stderr, .. }) if stderr.contains("No such file or directory") => {
-            return Ok(None);
+            Ok(None)
         }
         Err(NftablesError::NftFailed { stderr, .. }) => anyhow::bail!("nft failed: {}", stderr.trim()),
-        Err(error) => return Err(error.into()),
-    };
-    let reply: Value = serde_json::from_str(&text).context("nft printed invalid JSON")?;
-    let mut listing = Listing::default();
-    for object in reply["nftables"].as_array().into_iter().flatten() {
-        if let Some(rule) = object.get("rule") {
-            let comment = rule["comment"].as_str().unwrap_or_default().to_owned();
-            *listing.fingerprint.rules.entry(comment).or_default() += 1;
-        }
-        let set = object.get("set").or_else(|| object.get("map"));
-        if let Some(elements) = set.and_then(|set| set["elem"].as_array()) {
-            listing.fingerprint.elements += elements.len();
-            listing.mappings.extend(elements.iter().filter_map(read_mapping));
-        }
+        Err(error) => Err(error.into()),
     }
-    Ok(Some(listing))
+}
+
+/// The objects of one kind in a reply.
+pub fn objects<'a>(reply: &'a Value, kind: &'a str) -> impl Iterator<Item = &'a Value> {
+    reply["nftables"].as_array().into_iter().flatten().filter_map(move |object| object.get(kind))
+}
+
+fn read_listing(reply: &Value) -> Listing {
+    let mut listing = Listing::default();
+    for rule in objects(reply, "rule") {
+        let comment = rule["comment"].as_str().unwrap_or_default().to_owned();
+        *listing.fingerprint.rules.entry(comment).or_default() += 1;
+    }
+    let sets = objects(reply, "set").chain(objects(reply, "map"));
+    for elements in sets.filter_map(|set| set["elem"].as_array()) {
+        listing.fingerprint.elements += elements.len();
+        listing.mappings.extend(elements.iter().filter_map(read_mapping));
+    }
+    listing
+}
+
+fn read_counters(reply: &Value) -> BTreeMap<String, u64> {
+    let read = |counter: &Value| Some((counter["name"].as_str()?.to_owned(), counter["packets"].as_u64()?));
+    objects(reply, "counter").filter_map(read).collect()
 }
 
 fn read_mapping(element: &Value) -> Option<(String, String)> {
     Some((element[0].as_str()?.to_owned(), element[1].as_str()?.to_owned()))
 }
 
-fn run(commands: &[Value]) -> anyhow::Result<()> {
+/// One transaction. Returns what `nft` printed.
+pub fn run(commands: &[Value]) -> anyhow::Result<String> {
     let batch = json!({"nftables": commands}).to_string();
     // The crate lets nft write its complaint straight to our standard error.
-    helper::apply_ruleset_raw(&batch, DEFAULT_NFT, DEFAULT_ARGS)?;
-    Ok(())
+    Ok(helper::apply_ruleset_raw(&batch, DEFAULT_NFT, DEFAULT_ARGS)?)
 }
 
 fn the_table() -> Value {
@@ -235,8 +270,52 @@ pub mod words {
         json!({"mangle": {"key": key, "value": value}})
     }
 
+    pub fn count(counter: &str) -> Value {
+        json!({"counter": counter})
+    }
+
     /// A statement with no arguments, such as `accept`, `drop`, `counter` or `notrack`.
     pub fn then(statement: &str) -> Value {
         json!({statement: null})
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::btree_map;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::model;
+
+    proptest! {
+        #![proptest_config(model::config())]
+
+        #[test]
+        fn a_listing_is_read_back(
+            mappings in btree_map(".*", ".*", 0..5),
+            rules in btree_map(".*", 1usize..4, 0..3),
+            counters in btree_map(".*", any::<u64>(), 0..3),
+            members in 0usize..5,
+        ) {
+            let mut all = vec![
+                json!({"metainfo": {}}),
+                json!({"map": {"elem": Vec::from_iter(&mappings)}}),
+                json!({"set": {"elem": vec!["10.0.0.1"; members]}}),
+                json!({"set": {"name": "empty"}}),
+            ];
+            all.extend(rules.iter().flat_map(|(comment, count)| vec![json!({"rule": {"comment": comment}}); *count]));
+            all.extend(counters.iter().map(|(name, count)| json!({"counter": {"name": name, "packets": count}})));
+            let reply = json!({"nftables": all});
+            let fingerprint = Fingerprint { rules, elements: mappings.len() + members };
+            prop_assert_eq!(read_listing(&reply), Listing { fingerprint, mappings });
+            prop_assert_eq!(read_counters(&reply), counters);
+        }
+
+        #[test]
+        fn nonsense_is_never_taken_for_a_table_of_ours(reply in model::nft_nonsense()) {
+            prop_assert_ne!(read_listing(&reply).fingerprint, Table::default().fingerprint());
+            read_counters(&reply);
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use ipnet::Ipv4Net;
 
+use crate::firewall::{Direction, ForwardChain, Pass, Place};
 use crate::nft::{Listing, Table};
 use crate::{Backend, PrivateKey, PublicKey};
 
@@ -22,6 +23,8 @@ pub struct Observed {
     pub sysctls: BTreeMap<Sysctl, String>,
     /// Our WireGuard devices, by link name.
     pub devices: BTreeMap<String, Device>,
+    /// Other software's. Read only on a gateway's host.
+    pub forward_chains: Vec<ForwardChain>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +33,8 @@ pub struct Link {
     pub mtu: u32,
     /// What drives the link, if it is of a kind that WireGuard uses.
     pub backend: Option<Backend>,
+    /// Whether it has the alias that we give to the links we move.
+    pub ours: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -118,6 +123,8 @@ pub enum Step {
         key: PrivateKey,
         port: u16,
     },
+    /// Moves the device to a UDP port of its own choice.
+    Rebind(TunnelName),
     AddPeers(TunnelName, BTreeMap<PublicKey, Peer>),
     RemovePeers(TunnelName, Vec<PublicKey>),
     /// Makes a veth pair with one end here and one on the host.
@@ -140,6 +147,10 @@ pub enum Step {
     SetSysctl(Sysctl, &'static str),
     SetTable(Table),
     DeleteTable,
+    /// Ends the tracked connections that came from these addresses, or were translated to them.
+    Forget(BTreeSet<Ipv4Addr>),
+    AddPass(Place, Direction),
+    RemovePass(Place, Pass),
 }
 
 impl Observed {

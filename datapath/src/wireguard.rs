@@ -116,6 +116,10 @@ impl Control {
         self.update(if port == 0 { update } else { update.set_listen_port(port) }).await
     }
 
+    pub async fn rebind(&self) -> anyhow::Result<()> {
+        self.update(DeviceUpdate::new().randomize_listen_port()).await
+    }
+
     /// The userspace engine ends the session of any peer that is set again, so pass only changes.
     pub async fn add_peers(&self, peers: &BTreeMap<PublicKey, Peer>) -> anyhow::Result<()> {
         let peers: Vec<_> = peers.iter().map(|(key, peer)| write_peer(*key, peer)).collect();

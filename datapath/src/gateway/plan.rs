@@ -7,12 +7,16 @@ use anyhow::Context;
 use ipnet::Ipv4Net;
 
 use super::{HOST_VETH, INNER_VETH, Intent, Tunnel, link_name, port_of, rules, tunnel_name};
+use crate::firewall::Direction;
 use crate::state::{Address, MAIN_TABLE, Observed, Peer, Route, Step, Sysctl};
 
 const TUNNEL_MTU: u32 = 1420;
 const VETH_MTU: u32 = 1500;
 const LABEL_SUFFIX: &str = ":egress";
 const MAX_LABEL_LENGTH: usize = 15;
+/// A routing table that no rule looks up. It lists the secondary addresses whose connections are
+/// yet to be forgotten, so that a crash cannot lose that.
+const RETIRING_TABLE: u32 = 8740;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Side {
@@ -30,7 +34,9 @@ pub struct Planned {
 
 /// Ways in close first and open last, so that no pod's packet meets another gateway's translation.
 pub fn serve(intent: &Intent, host: Observed, inner: Observed) -> anyhow::Result<Vec<Planned>> {
-    let primary = intent.tunnels.values().next().context("there is no gateway to serve")?.primary;
+    let Some(&Tunnel { primary, .. }) = intent.tunnels.values().next() else {
+        return Ok(Vec::new());
+    };
     let uplink = host
         .addresses
         .iter()
@@ -47,7 +53,9 @@ pub fn serve(intent: &Intent, host: Observed, inner: Observed) -> anyhow::Result
         inner,
         steps: Vec::new(),
     };
-    planner.close_stale_tunnels();
+    planner.evict_stale_pods();
+    planner.make_veth();
+    planner.set_tables();
     planner.join_namespace_to_host();
     planner.place_addresses();
     for (port, tunnel) in &intent.tunnels {
@@ -60,6 +68,9 @@ pub fn clear_host(host: &Observed) -> Vec<Step> {
     let mut steps: Vec<_> = frontends(host).cloned().map(Step::RemoveAddress).collect();
     steps.extend(host.links.contains_key(HOST_VETH).then(|| Step::DeleteLink(HOST_VETH.to_owned())));
     steps.extend(host.table.is_some().then_some(Step::DeleteTable));
+    for chain in &host.forward_chains {
+        steps.extend(chain.passes.iter().map(|pass| Step::RemovePass(chain.place.clone(), *pass)));
+    }
     steps
 }
 
@@ -77,14 +88,18 @@ fn frontend_label(link: &str) -> String {
 fn translations(intent: &Intent, inner: &Observed) -> BTreeMap<u16, Ipv4Addr> {
     let wanted = intent.tunnels.iter().map(|(port, tunnel)| (*port, tunnel.secondary));
     let taken: BTreeSet<_> = intent.tunnels.values().map(|tunnel| tunnel.secondary).collect();
-    let kept = inner
-        .table
-        .iter()
-        .filter(|_| intent.incomplete)
-        .flat_map(|table| &table.mappings)
-        .filter_map(|(link, address)| Some((port_of(link)?, address.parse().ok()?)))
-        .filter(|(_, address)| !taken.contains(address));
+    let kept = mappings(inner).filter(|(_, address)| intent.incomplete && !taken.contains(address));
     kept.chain(wanted).collect()
+}
+
+/// The translations that are in force.
+fn mappings(inner: &Observed) -> impl Iterator<Item = (u16, Ipv4Addr)> {
+    let entries = inner.table.iter().flat_map(|table| &table.mappings);
+    entries.filter_map(|(link, address)| Some((port_of(link)?, address.parse().ok()?)))
+}
+
+fn forget(addresses: BTreeSet<Ipv4Addr>) -> Option<Step> {
+    (!addresses.is_empty()).then_some(Step::Forget(addresses))
 }
 
 struct Planner<'a> {
@@ -102,36 +117,44 @@ impl Planner<'_> {
         self.steps.extend(steps.into_iter().map(|step| Planned { side, port, step }));
     }
 
-    fn close_stale_tunnels(&mut self) {
+    /// A pod's connections are forgotten once it can open no more. Its route goes after that, so a
+    /// route without a peer shows that a crash came in between.
+    fn evict_stale_pods(&mut self) {
+        let pods = self.intent.tunnels.values().flat_map(|tunnel| tunnel.pods.values());
+        let claimed: BTreeSet<Ipv4Net> = pods.map(|address| (*address).into()).collect();
         let ports: Vec<_> = self.inner.links.keys().filter_map(|link| port_of(link)).collect();
+        let (mut closing, mut addresses, mut clearing) = (Vec::new(), BTreeSet::new(), Vec::new());
         for port in ports {
             let link = link_name(port);
-            if !self.translations.contains_key(&port) {
-                self.add(Side::Inner, None, [Step::DeleteTunnel(tunnel_name(port))]);
+            let stays = self.translations.contains_key(&port);
+            let mut kept = BTreeSet::new();
+            if let Some(device) = self.inner.devices.get_mut(&link) {
+                let stale = device.peers.extract_if(.., |key, peer| match self.intent.tunnels.get(&port) {
+                    Some(tunnel) => {
+                        tunnel.pods.get(key).is_none_or(|pod| peer.allowed != [Ipv4Net::from(*pod)])
+                    }
+                    None => !stays || peer.allowed.iter().any(|range| claimed.contains(range)),
+                });
+                let (keys, peers): (Vec<_>, Vec<_>) = stale.unzip();
+                closing.extend((!keys.is_empty()).then(|| Step::RemovePeers(tunnel_name(port), keys)));
+                addresses.extend(peers.iter().flat_map(|peer| &peer.allowed).map(Ipv4Net::addr));
+                kept.extend(device.peers.values().flat_map(|peer| peer.allowed.iter().copied()));
+            }
+            let is_stale =
+                |route: &Route| route.link.as_ref() == Some(&link) && !kept.contains(&route.destination);
+            let routes: Vec<_> = self.inner.routes.extract_if(.., is_stale).collect();
+            addresses.extend(routes.iter().map(|route| route.destination.addr()));
+            if stays {
+                clearing.extend(routes.into_iter().map(Step::RemoveRoute));
+            } else {
+                clearing.push(Step::DeleteTunnel(tunnel_name(port)));
                 self.inner.forget_link(&link);
             }
-            let (Some(tunnel), Some(device)) =
-                (self.intent.tunnels.get(&port), self.inner.devices.get_mut(&link))
-            else {
-                continue;
-            };
-            let stale = device.peers.extract_if(.., |key, peer| {
-                tunnel.pods.get(key).is_none_or(|address| peer.allowed != [Ipv4Net::from(*address)])
-            });
-            let keys: Vec<_> = stale.map(|(key, _)| key).collect();
-            let routes = self.inner.routes.iter().filter(|route| route.link.as_ref() == Some(&link));
-            let pods: BTreeSet<Ipv4Net> = tunnel.pods.values().map(|address| (*address).into()).collect();
-            let routes: Vec<_> = routes.filter(|route| !pods.contains(&route.destination)).cloned().collect();
-            self.add(
-                Side::Inner,
-                None,
-                (!keys.is_empty()).then(|| Step::RemovePeers(tunnel_name(port), keys)),
-            );
-            self.add(Side::Inner, None, routes.into_iter().map(Step::RemoveRoute));
         }
+        self.add(Side::Inner, None, closing.into_iter().chain(forget(addresses)).chain(clearing));
     }
 
-    fn join_namespace_to_host(&mut self) {
+    fn make_veth(&mut self) {
         let on_host = self.host.links.contains_key(HOST_VETH);
         let inside = self.inner.links.contains_key(INNER_VETH);
         if !(on_host && inside) {
@@ -141,8 +164,56 @@ impl Planner<'_> {
             self.host.forget_link(HOST_VETH);
             self.inner.forget_link(INNER_VETH);
         }
-        self.add(Side::Host, None, self.host.set_table(rules::host(&self.translations, &self.frontends())));
-        self.add(Side::Inner, None, self.inner.set_table(rules::inner(&self.translations)));
+    }
+
+    /// The host's goes first, because nothing gets past the host once the inner one lowers the TTL.
+    fn set_tables(&mut self) {
+        let frontends = self.frontends();
+        let own = frontends.iter().chain(self.translations.values()).chain([&self.primary]);
+        let forbidden =
+            own.map(|address| Ipv4Net::from(*address)).chain(self.intent.forbidden.iter().copied());
+        let inner = rules::inner(&self.translations, forbidden);
+        let retiring = self.retiring_secondaries();
+        let note = |address: &Ipv4Addr| Route {
+            table: RETIRING_TABLE,
+            destination: (*address).into(),
+            link: None,
+            via: None,
+        };
+
+        let mut steps: Vec<_> =
+            retiring.iter().filter_map(|address| self.inner.set_route(note(address))).collect();
+        steps.extend(self.inner.set_table(inner));
+        steps.extend(forget(retiring.clone()));
+        steps.extend(retiring.iter().map(|address| Step::RemoveRoute(note(address))));
+        self.add(Side::Host, None, self.host.set_table(rules::host(&self.translations, &frontends)));
+        self.add(Side::Inner, None, steps);
+    }
+
+    /// Those that went away or changed hands.
+    fn retiring_secondaries(&self) -> BTreeSet<Ipv4Addr> {
+        let moved =
+            mappings(&self.inner).filter(|(port, address)| self.translations.get(port) != Some(address));
+        let on_veth = self.inner.addresses.iter().filter(|address| address.link == INNER_VETH);
+        let gone = on_veth
+            .map(|address| address.net.addr())
+            .filter(|address| !self.translations.values().any(|wanted| wanted == address));
+        let noted = self.inner.routes.iter().filter(|route| route.table == RETIRING_TABLE);
+        moved
+            .map(|(_, address)| address)
+            .chain(gone)
+            .chain(noted.map(|route| route.destination.addr()))
+            .collect()
+    }
+
+    fn join_namespace_to_host(&mut self) {
+        let mut passes = Vec::new();
+        for chain in self.host.forward_chains.iter().filter(|chain| chain.drops_by_default) {
+            let lacks = |direction: &Direction| chain.passes.iter().all(|pass| pass.direction != *direction);
+            let missing = Direction::BOTH.into_iter().filter(lacks);
+            passes.extend(missing.map(|direction| Step::AddPass(chain.place.clone(), direction)));
+        }
+        self.add(Side::Host, None, passes);
         self.add(Side::Inner, None, self.inner.set_sysctl(Sysctl::Forwarding, "1"));
         self.add(Side::Host, None, self.host.bring_up(HOST_VETH, VETH_MTU));
         self.add(Side::Inner, None, self.inner.bring_up(INNER_VETH, VETH_MTU));

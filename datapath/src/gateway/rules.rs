@@ -3,22 +3,42 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
+use ipnet::{IpNet, Ipv4Net};
 use serde_json::json;
 
 use super::{HOST_VETH, INNER_VETH, link_name};
 use crate::nft::words::*;
 use crate::nft::{Chain, Table};
 
+pub const UNTRANSLATED: &str = "untranslated";
+pub const FORBIDDEN: &str = "forbidden";
+
+/// The metadata service and Azure's platform address would answer a pod as if it were this node.
+const PLATFORM: [Ipv4Net; 2] = [
+    Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16),
+    Ipv4Net::new_assert(Ipv4Addr::new(168, 63, 129, 16), 32),
+];
+
+/// Packets cross the veth with a TTL of 1, and the rule that exempts them from the host's NAT
+/// raises it. So a host that has lost that rule cannot forward them, and cannot masquerade them.
+const TTL_ON_VETH: u8 = 1;
+const TTL_ONWARD: u8 = 64;
+
 /// In the gateway namespace. `translations` gives each tunnel's secondary address.
-pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>) -> Table {
+pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<Item = Ipv4Net>) -> Table {
+    let forbidden = IpNet::aggregate(&forbidden.chain(PLATFORM).map(IpNet::from).collect());
     let pairs = || translations.iter().map(|(port, address)| (link_name(*port), address.to_string()));
     let outbound = || is(meta("oifname"), INNER_VETH);
-    let counted_drop = || vec![then("counter"), then("drop")];
-    // The metadata service and Azure's platform address would answer a pod as if it were this node.
-    let platform = json!({"set": [{"prefix": {"addr": "169.254.0.0", "len": 16}}, "168.63.129.16"]});
+    let from_pod = || is(meta("iifname"), "wg-*");
+    // Only pods' packets are counted: the namespace's own IPv6 chatter ends here too.
+    let counted_drop = |counter| vec![from_pod(), count(counter), then("drop")];
+    let last_hop = || assign(field("ip", "ttl"), json!(TTL_ON_VETH));
     let segment_size = json!({"tcp option": {"name": "maxseg", "field": "size"}});
 
     Table::default()
+        .counter(UNTRANSLATED)
+        .counter(FORBIDDEN)
+        .ranges("forbidden", "ipv4_addr", forbidden.into_iter())
         .map("secondary-of", ("ifname", "ipv4_addr"), pairs())
         .set("may-send-from", json!(["ifname", "ipv4_addr"]), pairs().map(|pair| json!({"concat": pair})))
         .chain(Chain {
@@ -27,7 +47,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>) -> Table {
             hook: "input",
             priority: FILTER,
             policy: "drop",
-            rules: vec![counted_drop()],
+            rules: vec![counted_drop(FORBIDDEN)],
         })
         .chain(Chain {
             name: "forward",
@@ -37,18 +57,24 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>) -> Table {
             policy: "drop",
             rules: vec![
                 vec![has_flag(field("tcp", "flags"), "syn"), assign(segment_size, json!({"rt": {"key": "mtu"}}))],
+                // From a host that has lost our table. It would fail connections that a repair will save.
+                vec![
+                    is(meta("iifname"), INNER_VETH),
+                    is(field("icmp", "type"), "time-exceeded"),
+                    then("drop"),
+                ],
                 vec![
                     is(meta("iifname"), INNER_VETH),
                     has_flag(ct("state"), ["established", "related"]),
                     then("accept"),
                 ],
                 vec![
-                    is_not(meta("iifname"), INNER_VETH),
+                    from_pod(),
                     outbound(),
-                    is_not(field("ip", "daddr"), platform),
+                    is_not(field("ip", "daddr"), "@forbidden"),
                     then("accept"),
                 ],
-                counted_drop(),
+                counted_drop(FORBIDDEN),
             ],
         })
         .chain(Chain {
@@ -71,15 +97,16 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>) -> Table {
             policy: "drop",
             rules: vec![
                 vec![is_not(meta("oifname"), INNER_VETH), then("accept")],
-                vec![is(json!({"concat": [meta("iifname"), field("ip", "saddr")]}), "@may-send-from"), then("accept")],
+                vec![is(json!({"concat": [meta("iifname"), field("ip", "saddr")]}), "@may-send-from"), last_hop(), then("accept")],
                 // This namespace's own "fragmentation needed", which NAT gives the right address.
                 vec![
                     is(field("icmp", "type"), "destination-unreachable"),
                     is(field("icmp", "code"), "frag-needed"),
                     has_flag(ct("state"), "related"),
+                    last_hop(),
                     then("accept"),
                 ],
-                counted_drop(),
+                counted_drop(UNTRANSLATED),
             ],
         })
 }
@@ -89,6 +116,7 @@ pub fn host(translations: &BTreeMap<u16, Ipv4Addr>, frontends: &BTreeSet<Ipv4Add
     let from_gateway = || is(meta("iifname"), HOST_VETH);
 
     Table::default()
+        .counter(UNTRANSLATED)
         .set("secondaries", json!("ipv4_addr"), secondaries.iter().map(|address| json!(address)))
         .set("frontends", json!("ipv4_addr"), frontends.iter().map(|address| json!(address)))
         .set("ports", json!("inet_service"), translations.keys().map(|port| json!(port)))
@@ -100,7 +128,14 @@ pub fn host(translations: &BTreeMap<u16, Ipv4Addr>, frontends: &BTreeSet<Ipv4Add
             priority: RAW,
             policy: "accept",
             rules: vec![
-                vec![from_gateway(), then("notrack")],
+                // What the namespace sends if it has lost its own table.
+                vec![
+                    from_gateway(),
+                    is_not(field("ip", "saddr"), "@secondaries"),
+                    count(UNTRANSLATED),
+                    then("drop"),
+                ],
+                vec![from_gateway(), then("notrack"), assign(field("ip", "ttl"), json!(TTL_ONWARD))],
                 vec![is(field("ip", "daddr"), "@secondaries"), then("notrack")],
             ],
         })

@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ipnet::{IpNet, Ipv4Net};
+use anyhow::ensure;
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::{Gateway, INBOUND_MARK, LINK, Steering, rules};
 use crate::PublicKey;
+use crate::nft::Listing;
 use crate::state::{Address, Observed, Peer, Route, Rule, Step, Sysctl, TunnelName};
 
 /// kube-egress-gateway uses table 8738.
@@ -18,7 +20,11 @@ const RULE: Rule = Rule { priority: 32765, table: TABLE, unless_marked: INBOUND_
 const KEEPALIVE_SECONDS: u16 = 25;
 
 /// The block comes first, so that a failure at any later step drops traffic rather than leaks it.
-pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
+pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> anyhow::Result<Vec<Step>> {
+    ensure!(
+        observed.links.get(LINK).is_none_or(|link| link.ours),
+        "the pod already has a link {LINK} that other software made"
+    );
     let tunnelled = IpNet::aggregate(&steering.tunnelled);
     let direct = IpNet::aggregate(&steering.direct);
     let mut steps = Vec::new();
@@ -50,16 +56,33 @@ pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> V
     if !observed.rules.contains(&RULE) {
         steps.push(Step::AddRule(RULE));
     }
-    steps
+    Ok(steps)
 }
 
 /// The block goes last, for the same reason.
 pub fn remove(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
+    let mut steps = unsteer(tunnel, observed);
+    steps.extend(observed.table.is_some().then_some(Step::DeleteTable));
+    steps
+}
+
+/// If the block was lost, what it covered is unknown, and one for everything takes its place.
+pub fn close(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
+    let mut steps = unsteer(tunnel, observed);
+    if !steps.is_empty() && !observed.table.as_ref().is_some_and(Listing::has_rules) {
+        let everything = [Ipv4Net::default().into(), Ipv6Net::default().into()];
+        steps.insert(0, Step::SetTable(rules::table(&everything, &[])));
+    }
+    steps
+}
+
+fn unsteer(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
     let mut steps = Vec::new();
     steps.extend(observed.rules.contains(&RULE).then_some(Step::RemoveRule(RULE)));
-    steps.extend(our_routes(observed).map(Step::RemoveRoute));
-    steps.extend(observed.links.contains_key(LINK).then(|| Step::DeleteTunnel(tunnel.clone())));
-    steps.extend(observed.table.is_some().then_some(Step::DeleteTable));
+    let has_tunnel = observed.links.get(LINK).is_some_and(|link| link.ours);
+    steps.extend(has_tunnel.then(|| Step::DeleteTunnel(tunnel.clone())));
+    // The others went with the link.
+    steps.extend(our_routes(observed).filter(|route| route.link.is_none()).map(Step::RemoveRoute));
     steps
 }
 
@@ -93,86 +116,4 @@ fn routes(tunnelled: &[IpNet], direct: &[IpNet]) -> Vec<Route> {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::net::{Ipv4Addr, SocketAddrV4};
-
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::{PrivateKey, model};
-
-    fn tunnel() -> TunnelName {
-        TunnelName { on_host: "wgtest".to_owned(), link: LINK.to_owned() }
-    }
-
-    /// Drawn from a small space, so that ranges often nest and coincide.
-    fn ranges() -> impl Strategy<Value = Vec<IpNet>> {
-        let range = (any::<u8>(), 0u8..=8).prop_map(|(top, length)| {
-            IpNet::new(Ipv4Addr::new(top, 0, 0, 0).into(), length).unwrap().trunc()
-        });
-        prop::collection::vec(range, 0..6)
-    }
-
-    fn steering() -> impl Strategy<Value = Steering> {
-        (ranges(), ranges(), prop::option::of((0u8..2, 6000u16..6002))).prop_map(
-            |(tunnelled, direct, gateway)| Steering {
-                address: Ipv4Addr::new(10, 244, 0, 5),
-                key: PrivateKey(wireguard_control::Key([7; 32])),
-                mtu: 1340,
-                tunnelled,
-                direct,
-                gateway: gateway.map(|(key, port)| Gateway {
-                    public_key: PublicKey([key; 32]),
-                    endpoint: SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 4), port),
-                }),
-            },
-        )
-    }
-
-    fn converge(steering: &Steering, pod: &mut Observed) {
-        for step in steer(steering, &tunnel(), pod) {
-            model::apply(pod, &step);
-        }
-    }
-
-    proptest! {
-        #![proptest_config(model::config())]
-
-        #[test]
-        fn converges_in_one_pass_from_any_half_done_state(old in steering(), new in steering(), done in 0usize..20) {
-            let mut pod = Observed::default();
-            for step in steer(&old, &tunnel(), &pod).iter().take(done) {
-                model::apply(&mut pod, step);
-            }
-            converge(&new, &mut pod);
-            prop_assert_eq!(steer(&new, &tunnel(), &pod), vec![]);
-        }
-
-        #[test]
-        fn routes_agree_with_the_lists(old in steering(), new in steering(), top: u8) {
-            let mut pod = Observed::default();
-            converge(&old, &mut pod);
-            converge(&new, &mut pod);
-            let destination = Ipv4Addr::new(top, 1, 2, 3);
-            let listed = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&std::net::IpAddr::from(destination)));
-            let chosen = our_routes(&pod)
-                .filter(|route| route.destination.contains(&destination))
-                .max_by_key(|route| route.destination.prefix_len());
-            prop_assert_eq!(chosen.is_some_and(|route| route.link.is_some()), listed(&new.tunnelled) && !listed(&new.direct));
-        }
-
-        #[test]
-        fn the_block_goes_in_first_and_comes_out_last(steering in steering()) {
-            let mut pod = Observed::default();
-            prop_assert!(matches!(steer(&steering, &tunnel(), &pod)[0], Step::SetTable(_)));
-            converge(&steering, &mut pod);
-            let steps = remove(&tunnel(), &pod);
-            prop_assert_eq!(steps.last(), Some(&Step::DeleteTable));
-            for step in &steps {
-                model::apply(&mut pod, step);
-            }
-            pod.sysctls.clear();
-            prop_assert_eq!(pod, Observed::default());
-        }
-    }
-}
+mod tests;

@@ -1,11 +1,13 @@
 //! A worker, a gateway node and pods, each a network namespace, around one that routes between
 //! them and is also the outside world. Nothing there translates, so it sees true source addresses.
 
+mod shell;
+mod traffic;
+
 use std::cell::{Cell, RefCell};
-use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4, TcpListener, TcpStream};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use egress_datapath::engine::Engine;
@@ -14,21 +16,25 @@ use egress_datapath::pod::{Gateway, Sandbox, Steering};
 use egress_datapath::{Backend, BackendChoice, Netns, PrivateKey, WireGuard};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+pub use shell::*;
+pub use traffic::*;
 
 pub const OUTSIDE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 10);
 pub const OTHER_OUTSIDE: Ipv4Addr = Ipv4Addr::new(203, 0, 113, 10);
+/// Like `OUTSIDE`, but for tests to put beyond a further hop.
+pub const FAR_OUTSIDE: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 10);
 pub const OUTSIDE_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x10);
 pub const LINK_LOCAL: Ipv4Addr = Ipv4Addr::new(169, 254, 77, 1);
+pub const WORKER: Ipv4Addr = Ipv4Addr::new(10, 0, 1, 4);
 pub const PRIMARY: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 4);
 pub const SECONDARY_A: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 20);
 pub const SECONDARY_B: Ipv4Addr = Ipv4Addr::new(10, 0, 2, 21);
 pub const PORT_A: u16 = 6000;
 pub const PORT_B: u16 = 6001;
-const FRONTEND: Ipv4Addr = Ipv4Addr::new(10, 0, 3, 9);
+pub const FRONTEND: Ipv4Addr = Ipv4Addr::new(10, 0, 3, 9);
 
 /// Generous, because QEMU is slow. Only a failing test waits this long.
-const PATIENCE: Duration = Duration::from_secs(40);
+pub const PATIENCE: Duration = Duration::from_secs(60);
 const TEST_DEADLINE: Duration = Duration::from_secs(300);
 /// How long a connection that must not succeed is given to.
 const SILENCE: Duration = Duration::from_millis(1500);
@@ -58,30 +64,14 @@ pub fn run(test: impl AsyncFnOnce(&Rig) + Send + 'static) {
     isolated.join().unwrap();
 }
 
-pub async fn sh(netns: &Netns, script: &str) -> String {
-    let script = script.to_owned();
-    let work = netns.run(move || {
-        let output = Command::new("sh").args(["-ec", &script]).output()?;
-        anyhow::ensure!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
-        Ok(String::from_utf8(output.stdout)?)
-    });
-    work.await.unwrap()
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let poll = async {
+        while !holds().await {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    };
+    tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("timed out waiting until {what}"));
 }
-
-/// One process for all the commands, which matters under QEMU.
-async fn ip(netns: &Netns, commands: &str) {
-    sh(netns, &format!("ip -batch - <<END\nlink set lo up\n{commands}\nEND")).await;
-}
-
-/// A node as strict as a distribution makes it, and with no waiting for IPv6 addresses.
-async fn namespace(name: &str) -> Netns {
-    let netns = Netns::create(&Path::new("/run/netns").join(name)).await.unwrap();
-    sh(&netns, SYSCTLS).await;
-    netns
-}
-
-const SYSCTLS: &str = "cd /proc/sys/net; echo 1 >ipv4/ip_forward; echo 1 >ipv4/conf/all/rp_filter
-    echo 1 >ipv6/conf/all/forwarding; echo 0 >ipv6/conf/default/accept_dad";
 
 async fn wireguard(host: &Netns, name: &str) -> WireGuard {
     let engine_socket = Path::new("/run/wireguard").join(name);
@@ -104,54 +94,12 @@ async fn wireguard(host: &Netns, name: &str) -> WireGuard {
     WireGuard { choice: BackendChoice::Userspace, engine_socket }
 }
 
-/// Port 80 tells the caller its address, and port 7 echoes.
-pub async fn serve(netns: &Netns) {
-    let (tell, echo) =
-        netns.run(|| Ok((TcpListener::bind("[::]:80")?, TcpListener::bind("[::]:7")?))).await.unwrap();
-    std::thread::spawn(move || {
-        while let Ok((mut stream, caller)) = tell.accept() {
-            let _ = write!(stream, "{}", caller.ip().to_canonical());
-        }
-    });
-    std::thread::spawn(move || {
-        while let Ok((stream, _)) = echo.accept() {
-            std::thread::spawn(move || io::copy(&mut &stream, &mut &stream));
-        }
-    });
-}
-
-async fn connect(
-    from: &Netns,
-    to: IpAddr,
-    port: u16,
-    patience: Duration,
-) -> io::Result<tokio::net::TcpStream> {
-    let stream =
-        from.run(move || Ok(TcpStream::connect_timeout(&(to, port).into(), patience))).await.unwrap()?;
-    stream.set_nonblocking(true)?;
-    tokio::net::TcpStream::from_std(stream)
-}
-
-pub async fn seen_from(from: &Netns, to: IpAddr) -> io::Result<IpAddr> {
-    let mut reply = String::new();
-    connect(from, to, 80, PATIENCE).await?.read_to_string(&mut reply).await?;
-    Ok(reply.parse().unwrap())
-}
-
-pub async fn echo(stream: &mut tokio::net::TcpStream, length: usize) {
-    let sent: Vec<u8> = (0..length).map(|index| (index % 251) as u8).collect();
-    let mut received = vec![0; length];
-    let (mut reader, mut writer) = stream.split();
-    tokio::try_join!(writer.write_all(&sent), reader.read_exact(&mut received)).unwrap();
-    assert!(sent == received);
-}
-
 pub struct Rig {
     pub network: Netns,
     pub worker: Netns,
     pub gateway: Node,
     pub intent: RefCell<Intent>,
-    worker_wireguard: WireGuard,
+    pub worker_wireguard: WireGuard,
     pods_made: Cell<u8>,
 }
 
@@ -159,13 +107,14 @@ pub struct Pod {
     pub netns: Netns,
     pub sandbox: Sandbox,
     pub steering: Steering,
-    port: u16,
+    pub id: String,
+    pub port: u16,
 }
 
 impl Rig {
     async fn new() -> Self {
         let network = Netns::current().unwrap();
-        sh(&network, SYSCTLS).await;
+        make_strict(&network).await;
         let (worker, gateway) = (namespace("worker").await, namespace("gateway").await);
         let links = format!(
             "link add to-worker up type veth peer uplink netns worker
@@ -177,7 +126,7 @@ impl Rig {
             address add {OTHER_OUTSIDE} dev lo
             address add {OUTSIDE_V6} dev lo
             address add {LINK_LOCAL} dev lo
-            route add 10.244.0.0/16 via 10.0.1.4 src {OUTSIDE}
+            route add 10.244.0.0/16 via 10.0.1.4 src {OTHER_OUTSIDE}
             route add fd00:244::/32 via fd00:1::4
             route add {FRONTEND} via {PRIMARY}
             route add 10.0.2.16/28 via {PRIMARY}"
@@ -198,11 +147,12 @@ impl Rig {
         .await;
         let counters = format!(
             "table ip judge {{
-                counter leaked {{}}; counter handshakes {{}}; counter from-a {{}}
+                counter leaked {{}}; counter handshakes {{}}; counter keepalives {{}}; counter from-a {{}}
                 chain watch {{
                     type filter hook prerouting priority raw
-                    ip daddr {OUTSIDE} ip saddr != 10.0.2.16/28 counter name leaked
-                    ip saddr {SECONDARY_A} udp dport 9 counter name from-a
+                    ip daddr {{ {OUTSIDE}, {FAR_OUTSIDE} }} ip saddr != 10.0.2.16/28 counter name leaked
+                    ip saddr {SECONDARY_A} counter name from-a
+                    udp length 40 counter name keepalives
                     ip daddr {FRONTEND} udp length 156 counter name handshakes
                 }}
             }}"
@@ -225,7 +175,7 @@ impl Rig {
                 host: gateway,
                 namespace_path: "/run/netns/inner".into(),
             },
-            intent: RefCell::new(Intent { tunnels, incomplete: false }),
+            intent: RefCell::new(Intent { tunnels, ..Intent::default() }),
             network,
             worker,
             pods_made: Cell::new(0),
@@ -256,23 +206,43 @@ impl Rig {
             route add ::/0 via fd00:244:{number}::1"
         );
         ip(&netns, &in_pod).await;
-        let public_key = self.intent.borrow().tunnels[&port].key.public_key();
+        self.pod_in(netns, &name, Ipv4Addr::new(10, 244, number, 2), port).await
+    }
+
+    /// In a namespace whose network the caller has made.
+    pub async fn pod_in(&self, netns: Netns, id: &str, address: Ipv4Addr, port: u16) -> Pod {
         let ranges = |list: &[&str]| list.iter().map(|range| range.parse().unwrap()).collect();
         let steering = Steering {
-            address: Ipv4Addr::new(10, 244, number, 2),
+            address,
             key: PrivateKey::generate(),
             mtu: 1340,
             tunnelled: ranges(&["0.0.0.0/0", "::/0"]),
             direct: ranges(&["10.244.0.0/16", "fe80::/10", "ff00::/8"]),
-            gateway: Some(Gateway { public_key, endpoint: SocketAddrV4::new(FRONTEND, port) }),
+            gateway: Some(self.gateway_at(port)),
         };
-        let sandbox = Sandbox::open(&self.worker, &netns, &name, &self.worker_wireguard).await.unwrap();
-        Pod { netns, sandbox, steering, port }
+        let sandbox = Sandbox::open(&self.worker, &netns, id, &self.worker_wireguard).await.unwrap();
+        Pod { netns, sandbox, steering, id: id.to_owned(), port }
+    }
+
+    pub fn gateway_at(&self, port: u16) -> Gateway {
+        let public_key = self.intent.borrow().tunnels[&port].key.public_key();
+        Gateway { public_key, endpoint: SocketAddrV4::new(FRONTEND, port) }
+    }
+
+    pub fn inner(&self) -> Netns {
+        Netns::open(&self.gateway.namespace_path).unwrap().unwrap()
+    }
+
+    /// Adds the pod to the intent, in place of any other with its address.
+    pub fn enrol(&self, pod: &Pod) {
+        let (key, address) = (pod.steering.key.public_key(), pod.steering.address);
+        let tunnels = &mut self.intent.borrow_mut().tunnels;
+        tunnels.values_mut().for_each(|tunnel| tunnel.pods.retain(|_, held| *held != address));
+        tunnels.get_mut(&pod.port).unwrap().pods.insert(key, address);
     }
 
     pub async fn admit(&self, pod: &Pod) {
-        let (key, address) = (pod.steering.key.public_key(), pod.steering.address);
-        self.intent.borrow_mut().tunnels.get_mut(&pod.port).unwrap().pods.insert(key, address);
+        self.enrol(pod);
         let outcome = self.converge_gateway().await;
         assert!(!outcome.failed.contains_key(&pod.port), "{outcome:?}");
     }
@@ -289,7 +259,7 @@ impl Rig {
         listing.split_whitespace().skip_while(|word| *word != "packets").nth(1).unwrap().parse().unwrap()
     }
 
-    /// Packets that reached `OUTSIDE` from anything but a secondary address.
+    /// Packets that reached `OUTSIDE` or `FAR_OUTSIDE` from anything but a secondary address.
     pub async fn leaked_packets(&self) -> u64 {
         self.counter("leaked").await
     }
@@ -301,6 +271,17 @@ impl Pod {
         if let Some(gateway) = &self.steering.gateway {
             self.sandbox.shake_hands(gateway).await.unwrap();
         }
+    }
+
+    /// Spares a test the 15 s that WireGuard takes to notice that the gateway lost its session.
+    pub async fn reconnect(&self) {
+        self.sandbox.converge(&Steering { gateway: None, ..self.steering.clone() }).await.unwrap();
+        self.converge().await;
+    }
+
+    /// One datagram, which may well be refused or lost.
+    pub async fn send_to(&self, host: Ipv4Addr) {
+        let _ = udp(&self.netns, Ipv4Addr::UNSPECIFIED).await.send_to(b"probe", (host, 9)).await;
     }
 
     pub async fn seen_from(&self, host: Ipv4Addr) -> io::Result<IpAddr> {

@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::firewall::{ForwardChain, Place};
 use crate::{PrivateKey, PublicKey, model};
 
 const PRIMARY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 4);
@@ -9,14 +10,22 @@ const PRIMARY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 4);
 struct World {
     host: Observed,
     inner: Observed,
+    connections: BTreeSet<Connection>,
 }
+
+/// A pod's key and address, and the address that it was translated to.
+type Connection = (PublicKey, Ipv4Addr, Ipv4Addr);
 
 impl World {
     fn new() -> Self {
         let mut host = Observed::default();
         model::add_link(&mut host, "enP1s0f0np0", None);
         host.addresses.insert(Address::single("enP1s0f0np0", PRIMARY));
-        Self { host, inner: Observed::default() }
+        let chain =
+            |place, drops_by_default| ForwardChain { place, drops_by_default, passes: BTreeSet::new() };
+        let open = Place::Nftables { family: "ip".into(), table: "mangle".into(), chain: "FORWARD".into() };
+        host.forward_chains = vec![chain(Place::Legacy, true), chain(open, false)];
+        Self { host, inner: Observed::default(), connections: BTreeSet::new() }
     }
 
     fn plan(&self, intent: &Intent) -> Vec<Planned> {
@@ -29,6 +38,21 @@ impl World {
         }
         let side = if planned.side == Side::Host { &mut self.host } else { &mut self.inner };
         model::apply(side, &planned.step);
+        if let Step::Forget(addresses) = &planned.step {
+            self.connections.retain(|(_, pod, exit)| !addresses.contains(pod) && !addresses.contains(exit));
+        }
+        // Every pod that can connects, after every step.
+        self.connections.extend(self.possible_connections());
+    }
+
+    fn possible_connections(&self) -> BTreeSet<Connection> {
+        let tunnels = mappings(&self.inner)
+            .filter_map(|(port, exit)| Some((self.inner.devices.get(&link_name(port))?, exit)));
+        tunnels
+            .flat_map(|(device, exit)| {
+                device.peers.iter().map(move |(key, peer)| (*key, peer.allowed[0].addr(), exit))
+            })
+            .collect()
     }
 
     fn converge(&mut self, intent: &Intent) {
@@ -37,11 +61,7 @@ impl World {
 
     /// The address that each pod's packets would leave from right now.
     fn exits(&self) -> Vec<(PublicKey, Ipv4Addr)> {
-        let mappings = self.inner.table.iter().flat_map(|table| &table.mappings);
-        mappings
-            .filter_map(|(link, address)| Some((self.inner.devices.get(link)?, address.parse().ok()?)))
-            .flat_map(|(device, address)| device.peers.keys().map(move |key| (*key, address)))
-            .collect()
+        self.possible_connections().into_iter().map(|(key, _, exit)| (key, exit)).collect()
     }
 }
 
@@ -65,7 +85,11 @@ fn intent() -> impl Strategy<Value = Intent> {
                     .collect(),
             };
             let tunnels = (0..count).map(|index| (6000 + u16::from(ports[index]), tunnel(index)));
-            Intent { tunnels: tunnels.collect(), incomplete: false }
+            Intent {
+                tunnels: tunnels.collect(),
+                incomplete: false,
+                forbidden: vec![Ipv4Net::new(PRIMARY, 8 + frontend).unwrap()],
+            }
         },
     )
 }
@@ -101,7 +125,67 @@ proptest! {
         let mut world = World::new();
         world.converge(&all);
         let first = all.tunnels.into_iter().take(1).collect();
-        prop_assert_eq!(world.plan(&Intent { tunnels: first, incomplete: true }), vec![]);
+        prop_assert_eq!(world.plan(&Intent { tunnels: first, incomplete: true, forbidden: all.forbidden }), vec![]);
+        prop_assert_eq!(world.plan(&Intent { incomplete: true, ..Intent::default() }), vec![]);
+    }
+
+    /// P5 and A11, with a crash at any step of the change before.
+    #[test]
+    fn no_connection_outlives_its_pod_or_its_address(
+        old in intent(), between in intent(), new in intent(), done in 0usize..30,
+    ) {
+        let mut world = World::new();
+        world.converge(&old);
+        world.plan(&between).iter().take(done).for_each(|planned| world.apply(planned));
+        for planned in world.plan(&new) {
+            world.apply(&planned);
+            for (holder, address, _) in world.possible_connections() {
+                let inherited = world.connections.iter().any(|(key, pod, _)| *pod == address && *key != holder);
+                prop_assert!(!inherited, "after {planned:?}");
+            }
+        }
+        prop_assert_eq!(world.possible_connections(), world.connections);
+    }
+
+    #[test]
+    fn an_address_is_taken_back_even_from_a_gateway_that_cannot_be_read(mut intent in intent()) {
+        prop_assume!(intent.tunnels.len() > 1);
+        let mut world = World::new();
+        world.converge(&intent);
+        let (old_key, address) = intent.tunnels.pop_last().unwrap().1.pods.pop_first().unwrap();
+        intent.tunnels.first_entry().unwrap().get_mut().pods.insert(PublicKey([99; 32]), address);
+        intent.incomplete = true;
+        world.converge(&intent);
+        prop_assert!(world.connections.iter().all(|(key, ..)| *key != old_key));
+        prop_assert_eq!(world.plan(&intent), vec![]);
+    }
+
+    /// G2
+    #[test]
+    fn any_damage_is_repaired_in_one_pass_and_ends_no_connection(
+        intent in intent(), on_host: [bool; 6], on_veth: [bool; 6], on_tunnel: [bool; 6],
+    ) {
+        let mut whole = World::new();
+        whole.converge(&intent);
+        let mut world = whole.clone();
+        model::damage(&mut world.host, HOST_VETH, on_host);
+        model::damage(&mut world.inner, INNER_VETH, on_veth);
+        model::damage(&mut world.inner, &link_name(*intent.tunnels.keys().next().unwrap()), on_tunnel);
+        prop_assert!(!world.plan(&intent).iter().any(|planned| matches!(planned.step, Step::Forget(_))));
+        world.converge(&intent);
+        prop_assert_eq!(world, whole);
+    }
+
+    /// G1 and G2
+    #[test]
+    fn the_host_is_ready_before_the_namespace_relies_on_it(intent in intent()) {
+        let mut world = World::new();
+        for planned in world.plan(&intent) {
+            world.apply(&planned);
+            prop_assert!(world.inner.table.is_none() || world.host.table.is_some());
+        }
+        let passes: Vec<_> = world.host.forward_chains.iter().map(|chain| chain.passes.len()).collect();
+        prop_assert_eq!(passes, [2, 0]);
     }
 
     #[test]

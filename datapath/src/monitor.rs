@@ -1,0 +1,82 @@
+//! Notices changes in a namespace as they happen, so that damage is repaired without polling.
+
+use std::io::{self, ErrorKind};
+
+use anyhow::Context;
+use nix::libc::{
+    NFNLGRP_NFTABLES, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_NETCONF, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE,
+    RTNLGRP_LINK,
+};
+use rtnetlink::sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
+use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket};
+
+use crate::{Netns, nft};
+
+const ROUTING_GROUPS: [u32; 5] =
+    [RTNLGRP_LINK, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE, RTNLGRP_IPV4_NETCONF];
+/// More than a socket's queue holds. It only keeps an endless writer from holding the thread.
+const MOST_READS: usize = 4096;
+
+/// Keeps its namespace alive, so drop it when that should go. Our own changes wake it too.
+pub struct Monitor {
+    routing: TokioSocket,
+    nftables: TokioSocket,
+}
+
+impl Monitor {
+    pub async fn open(netns: &Netns) -> anyhow::Result<Self> {
+        let open = netns.run(|| {
+            Ok(Self {
+                routing: subscribe(NETLINK_ROUTE, &ROUTING_GROUPS)?,
+                nftables: subscribe(NETLINK_NETFILTER, &[NFNLGRP_NFTABLES.unsigned_abs()])?,
+            })
+        });
+        open.await.context("cannot watch a network namespace")
+    }
+
+    /// Resolves once anything has happened since it last did. Safe to cancel.
+    pub async fn changed(&mut self) {
+        let mut mattered = false;
+        loop {
+            mattered |= drain(&self.routing, |_| true) | drain(&self.nftables, concerns_us);
+            if mattered {
+                return;
+            }
+            mattered = tokio::select! {
+                _ = self.routing.recv_from_full() => true,
+                read = self.nftables.recv_from_full() => may_matter(read, concerns_us),
+            };
+        }
+    }
+}
+
+fn subscribe(protocol: isize, groups: &[u32]) -> io::Result<TokioSocket> {
+    let mut socket = TokioSocket::new(protocol)?;
+    socket.socket_mut().bind_auto()?;
+    groups.iter().try_for_each(|group| socket.socket_ref().add_membership(*group))?;
+    Ok(socket)
+}
+
+/// Empties the queue, and says whether any of it mattered.
+fn drain(socket: &TokioSocket, matters: fn(&[u8]) -> bool) -> bool {
+    let mut mattered = false;
+    for _ in 0..MOST_READS {
+        match socket.socket_ref().recv_from_full() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return mattered,
+            read => mattered = mattered || may_matter(read, matters),
+        }
+    }
+    true
+}
+
+/// An error means that the queue overflowed, and anything may have been lost.
+fn may_matter(read: io::Result<(Vec<u8>, SocketAddr)>, matters: fn(&[u8]) -> bool) -> bool {
+    read.map_or(true, |(datagram, _)| matters(&datagram))
+}
+
+/// kube-proxy rewrites its own rules all day. Only our table and forward chains matter.
+fn concerns_us(datagram: &[u8]) -> bool {
+    let mentions =
+        |word: &str| datagram.windows(word.len()).any(|window| window.eq_ignore_ascii_case(word.as_bytes()));
+    mentions(nft::NAME) || mentions("forward")
+}

@@ -1,0 +1,41 @@
+//! P4: a pod that is ready before its gateway is.
+
+use crate::rig::*;
+
+#[test]
+fn the_handshake_is_retried_until_the_gateway_has_the_key() {
+    run(async |rig| {
+        let pod = rig.pod(PORT_A).await;
+        rig.converge_gateway().await;
+        pod.sandbox.converge(&pod.steering).await.unwrap();
+        let admit_late = async {
+            while rig.counter("handshakes").await < 2 {}
+            assert!(!pod.sandbox.has_shaken_hands().await.unwrap());
+            rig.admit(&pod).await;
+        };
+        let gateway = pod.steering.gateway.unwrap();
+        tokio::join!(pod.sandbox.shake_hands(&gateway), admit_late).0.unwrap();
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+#[test]
+fn a_pod_whose_flow_leads_nowhere_tries_another_port() {
+    run(async |rig| {
+        let mut pod = rig.pod(PORT_A).await;
+        rig.admit(&pod).await;
+        let gateway = pod.steering.gateway.take();
+        pod.converge().await;
+        let sockets = sh(&rig.worker, "ss -4Hlun").await;
+        let port = sockets.split_whitespace().find_map(|word| word.strip_prefix("0.0.0.0:")).unwrap();
+        sh(&rig.network, &format!("nft add rule ip judge watch ip saddr {WORKER} udp sport {port} drop"))
+            .await;
+
+        pod.steering.gateway = gateway;
+        tokio::time::timeout(PATIENCE, pod.converge()).await.expect("the pod kept its port");
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}

@@ -1,0 +1,166 @@
+//! G2: damage is noticed by event, leaks nothing meanwhile, and is repaired.
+
+use egress_datapath::{Monitor, Netns};
+use futures::FutureExt;
+
+use crate::rig::*;
+
+const MASQUERADE: &str =
+    "nft 'add table ip other; add chain ip other out { type nat hook postrouting priority 50; }
+    add rule ip other out oifname uplink masquerade'";
+
+fn has_fired(monitor: &mut Monitor) -> bool {
+    monitor.changed().now_or_never().is_some()
+}
+
+/// Runs the script while a monitor is waiting, which it must wake.
+async fn damage(netns: &Netns, script: &str) {
+    let mut monitor = Monitor::open(netns).await.unwrap();
+    let woken = tokio::spawn(async move { monitor.changed().await });
+    sh(netns, script).await;
+    tokio::time::timeout(PATIENCE, woken).await.expect(script).unwrap();
+}
+
+async fn repair_gateway(rig: &Rig) {
+    let outcome = rig.converge_gateway().await;
+    assert!(outcome.steps > 0 && outcome.failed.is_empty(), "{outcome:?}");
+}
+
+/// The server speaks first, which it can only if the gateway kept the connection.
+async fn assert_lives(flow: &Flow, after: &str) {
+    flow.server_says(after.as_bytes()).await;
+    assert_eq!(flow.client_says(after.as_bytes()).await, flow.seen_as, "{after}");
+}
+
+#[test]
+fn a_gateway_node_that_loses_either_table_leaks_nothing() {
+    run(async |rig| {
+        let host = &rig.gateway.host;
+        sh(host, MASQUERADE).await;
+        let pod = rig.steered_pod(PORT_A).await;
+        let flow = Flow::open(rig, &pod).await;
+
+        for script in ["nft delete table inet static-egress", "nft flush chain inet static-egress bypass-nat"]
+        {
+            damage(host, script).await;
+            let before = expired_packets(host).await;
+            // A connection that begins now must wait for the repair, and not fail.
+            let waiting = pod.seen_from(OUTSIDE);
+            let repair = async {
+                eventually("the host refuses a packet", async || expired_packets(host).await > before).await;
+                repair_gateway(rig).await;
+            };
+            assert_eq!(tokio::join!(async { waiting.await.unwrap() }, repair).0, SECONDARY_A);
+            assert_lives(&flow, script).await;
+        }
+
+        damage(&rig.inner(), "nft flush ruleset").await;
+        pod.send_to(OUTSIDE).await;
+        eventually("the host drops it", async || rig.gateway.drops().await.unwrap().untranslated > 0).await;
+        repair_gateway(rig).await;
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+#[test]
+fn a_gateway_nodes_links_routes_and_addresses_are_repaired_and_connections_live_on() {
+    run(async |rig| {
+        let host = &rig.gateway.host;
+        sh(host, MASQUERADE).await;
+        let pod = rig.steered_pod(PORT_A).await;
+        let flow = Flow::open(rig, &pod).await;
+        let inner = rig.inner();
+        let cases = [
+            (host, format!("ip route del {SECONDARY_A}")),
+            (host, format!("ip address del {FRONTEND}/32 dev uplink")),
+            (host, "iptables-nft -P FORWARD DROP".to_owned()),
+            (host, "ip link set host-gateway down".to_owned()),
+            (host, "ip link del host-gateway".to_owned()),
+            (&inner, "echo 0 >/proc/sys/net/ipv4/ip_forward".to_owned()),
+            (&inner, "ip -4 address flush dev host0".to_owned()),
+            (&inner, format!("ip link set wg-{PORT_A} down")),
+            (&inner, format!("ip link del wg-{PORT_A}")),
+        ];
+        for (netns, script) in &cases {
+            damage(netns, script).await;
+            pod.send_to(OUTSIDE).await;
+            repair_gateway(rig).await;
+            if script.contains("wg-") {
+                pod.reconnect().await;
+            } else if script.contains(&FRONTEND.to_string()) {
+                // Kernel WireGuard forgets a source address that it could not use.
+                flow.client_says(b"here").await;
+            }
+            assert_lives(&flow, script).await;
+        }
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+#[test]
+fn a_deleted_gateway_namespace_is_made_again() {
+    run(async |rig| {
+        sh(&rig.gateway.host, MASQUERADE).await;
+        let pod = rig.steered_pod(PORT_A).await;
+        damage(&rig.gateway.host, "umount /run/netns/inner").await;
+        pod.send_to(OUTSIDE).await;
+        // The old namespace's ports come free a moment after it goes.
+        eventually("all tunnels are back", async || rig.converge_gateway().await.failed.is_empty()).await;
+        pod.reconnect().await;
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+#[test]
+fn a_pod_that_loses_any_one_thing_leaks_nothing_and_is_repaired() {
+    run(async |rig| {
+        let pod = rig.steered_pod(PORT_A).await;
+        let cases = [
+            "nft flush ruleset",
+            "ip rule del priority 32765",
+            "ip route flush table 8739",
+            "echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter",
+            "ip -4 address flush dev wg0",
+            "ip link set wg0 down",
+            "ip link del wg0",
+        ];
+        for script in cases {
+            damage(&pod.netns, script).await;
+            pod.send_to(OUTSIDE).await;
+            assert!(pod.sandbox.converge(&pod.steering).await.unwrap() > 0, "{script}");
+            assert_eq!(pod.seen_from(OUTSIDE).await.expect(script), SECONDARY_A);
+        }
+        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+#[test]
+fn a_monitor_sleeps_through_our_looking_and_other_tables_but_not_an_overflow() {
+    run(async |rig| {
+        let host = &rig.gateway.host;
+        sh(host, "iptables-nft -P FORWARD DROP; iptables-legacy -P FORWARD DROP").await;
+        let pod = rig.steered_pod(PORT_A).await;
+        let mut monitors = Vec::new();
+        for netns in [host, &rig.inner(), &pod.netns] {
+            monitors.push(Monitor::open(netns).await.unwrap());
+        }
+        // The kernel reports a new link's carrier up to a second late, so the first try may not do.
+        eventually("a pass wakes nobody", async || {
+            assert_eq!(rig.converge_gateway().await.steps, 0);
+            assert_eq!(pod.sandbox.converge(&pod.steering).await.unwrap(), 0);
+            rig.gateway.drops().await.unwrap();
+            sh(host, "nft 'add table ip other; add chain ip other idle; add rule ip other idle accept'")
+                .await;
+            monitors.iter_mut().map(has_fired).filter(|fired| *fired).count() == 0
+        })
+        .await;
+
+        let flood = "for n in $(seq 4000); do echo add chain ip other c$n; done | nft -f -";
+        sh(host, flood).await;
+        assert!(has_fired(&mut monitors[0]));
+        assert!(!has_fired(&mut monitors[0]));
+    });
+}

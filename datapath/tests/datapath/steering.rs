@@ -1,0 +1,95 @@
+//! Which traffic takes which gateway.
+
+use std::net::{Ipv4Addr, UdpSocket};
+
+use ipnet::Ipv4Net;
+
+use crate::rig::*;
+
+#[test]
+fn each_pod_leaves_from_its_own_gateways_address() {
+    run(async |rig| {
+        let (a, b) = (rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_B).await);
+        assert_eq!(a.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(b.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
+        assert_eq!(a.sandbox.backend().await.unwrap(), backend());
+
+        let again = rig.converge_gateway().await;
+        assert_eq!((again.steps, again.backend), (0, Some(backend())));
+        // Which also shows that the gateway answered from its frontend, or the pod would have roamed.
+        assert_eq!(a.sandbox.converge(&a.steering).await.unwrap(), 0);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+/// P7 and P8
+#[test]
+fn only_tunnelled_destinations_use_the_gateway() {
+    run(async |rig| {
+        let mut pod = rig.steered_pod(PORT_A).await;
+        let own = pod.steering.address;
+        let other = format!("{OTHER_OUTSIDE}/32").parse().unwrap();
+        pod.steering.direct.push(other);
+        pod.converge().await;
+        assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), own);
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(rig.leaked_packets().await, 0);
+
+        pod.steering.direct.pop();
+        pod.steering.tunnelled = vec![other];
+        pod.converge().await;
+        assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), own);
+    });
+}
+
+/// P13
+#[test]
+fn without_a_gateway_traffic_is_dropped_until_it_returns() {
+    run(async |rig| {
+        let mut pod = rig.steered_pod(PORT_A).await;
+        let gateway = pod.steering.gateway.take();
+        pod.converge().await;
+        assert!(!pod.reaches(OUTSIDE).await);
+        pod.steering.gateway = gateway;
+        pod.converge().await;
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+#[test]
+fn a_port_in_use_fails_only_its_own_gateway() {
+    run(async |rig| {
+        let squatter = rig.gateway.host.run(|| Ok(UdpSocket::bind(("0.0.0.0", PORT_A))?)).await.unwrap();
+        let pod = rig.steered_pod(PORT_B).await;
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
+        assert_eq!(Vec::from_iter(rig.converge_gateway().await.failed.into_keys()), [PORT_A]);
+
+        drop(squatter);
+        let pod = rig.steered_pod(PORT_A).await;
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+#[test]
+fn lists_of_8192_ranges_fit() {
+    run(async |rig| {
+        // None next to another, so that they cannot be merged.
+        let apart = |first: u32| (0..8192).map(move |index| Ipv4Net::from(Ipv4Addr::from(first + index * 2)));
+        let mut pod = rig.pod(PORT_A).await;
+        let ending_at = |last: Ipv4Addr| apart(last.to_bits() - 8191 * 2);
+        pod.steering.tunnelled = ending_at(OUTSIDE).chain([OTHER_OUTSIDE.into()]).map(Into::into).collect();
+        pod.steering.direct = ending_at(OTHER_OUTSIDE).map(Into::into).collect();
+        rig.intent.borrow_mut().forbidden = ending_at(OTHER_OUTSIDE).collect();
+        rig.admit(&pod).await;
+        pod.converge().await;
+
+        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert_eq!(rig.converge_gateway().await.steps, 0);
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), pod.steering.address);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
