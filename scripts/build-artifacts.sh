@@ -6,7 +6,7 @@ case $image in
   controller) packages=(-p egress-controller) binaries=(egress-controller) ;;
   agent)
     packages=(-p egress-gateway-agent -p egress-pod-agent -p egress-datapath)
-    binaries=(egress-{gateway-agent,pod-agent,cni,wireguard})
+    binaries=(egress-{gateway-agent,gateway-probe,pod-agent,cni,uninstall,wireguard})
     ;;
   *)
     echo "unknown image $image" >&2

@@ -39,6 +39,7 @@ fn parse(entry: &str) -> Result<IpNet, InvalidCidr> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -58,6 +59,16 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn any_text_is_read_as_a_masked_range_or_named_in_the_refusal(text in "[0-9a-f.:/ +-]{0,20}|\\PC{0,8}") {
+            match parse_list([&text]) {
+                Ok(ranges) => prop_assert!(ranges.iter().all(|range| range.trunc() == *range)),
+                Err(InvalidCidr(named)) => prop_assert_eq!(named, text.trim()),
+            }
+        }
+
         #[test]
         fn a_range_contains_the_address_it_was_written_with(address: IpAddr, length in 0u8..=32) {
             let range = parse(&format!("{address}/{length}")).unwrap();

@@ -4,6 +4,7 @@
 pub mod api;
 pub mod cache;
 pub mod cidr;
+pub mod cluster_ranges;
 pub mod conditions;
 pub mod names;
 pub mod process;

@@ -16,10 +16,15 @@ pub const OWNER_NAMESPACE_LABEL: &str = "egressgateway.kubernetes.azure.com/owni
 /// On a key Secret: its gateway's name.
 pub const OWNER_NAME_LABEL: &str = "egressgateway.kubernetes.azure.com/owning-gateway-config-name";
 
-/// The ConfigMap in which the controller tells pod agents about the cluster.
+/// The ConfigMap in which the controller tells the agents about the cluster.
 pub const CLUSTER_CONFIG_MAP: &str = "static-egress-cluster";
 /// In that ConfigMap: the cluster's own address ranges, one on each line.
 pub const CLUSTER_RANGES_ENTRY: &str = "ranges";
+
+/// On a node, with the value `true`: the CNI plugin is in effect there.
+pub const CNI_READY_LABEL: &str = "egressgateway.kubernetes.azure.com/cni-ready";
+/// A pool may give its new nodes this taint. We never add it, and remove it once the plugin is in effect.
+pub const CNI_NOT_READY_TAINT: &str = "egressgateway.kubernetes.azure.com/cni-not-ready";
 
 /// The Secret that holds a gateway's WireGuard keys.
 pub fn key_secret(gateway_uid: &str) -> String {

@@ -1,16 +1,15 @@
 //! From the cluster's objects to what this node should serve.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use egress_common::api::{GatewayVMConfiguration, PodEndpoint, StaticGatewayConfiguration, VmProfile};
+use egress_common::api::{GatewayVMConfiguration, StaticGatewayConfiguration, VmProfile};
 use egress_common::cache::{Cache, Key, Objects};
-use egress_common::names;
+use egress_common::{cluster_ranges, names};
+use egress_datapath::PrivateKey;
 use egress_datapath::gateway::{Intent, Tunnel};
-use egress_datapath::{PrivateKey, PublicKey};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Secret};
-use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 
@@ -38,34 +37,43 @@ struct Addresses {
     secondary: Ipv4Addr,
 }
 
-#[derive(Debug, PartialEq)]
-struct Pod {
-    gateway: Key,
-    address: Ipv4Addr,
-    key: PublicKey,
-    created: Option<Timestamp>,
-}
-
 pub struct Inputs {
     gateways: Cache<Gateway>,
     addresses: Cache<Addresses>,
     keys: Cache<PrivateKey>,
-    pods: Cache<Pod>,
+    cluster: Cache<Vec<IpNet>>,
+    /// The cluster's own ranges when they were last known.
+    cluster_ranges: Vec<IpNet>,
+    exceptions: Vec<IpNet>,
     secret_namespace: String,
 }
 
 impl Inputs {
-    /// Returns once everything has been listed, so that the first pass knows all peers.
-    pub async fn watch(client: &Client, node: &Node, secret_namespace: &str) -> Self {
+    /// Returns once everything has been listed.
+    pub async fn watch(
+        client: &Client,
+        node: &Node,
+        namespace: &str,
+        secret_namespace: &str,
+        exceptions: Vec<IpNet>,
+    ) -> Self {
         let node = node.clone();
         let key_secrets = Config::default().labels(names::OWNER_NAMESPACE_LABEL);
-        let (gateways, addresses, keys, pods) = tokio::join!(
+        let (gateways, addresses, keys, cluster) = tokio::join!(
             Cache::start(Api::all(client.clone()), Config::default(), read_gateway),
             Cache::start(Api::all(client.clone()), Config::default(), move |vms| read_addresses(vms, &node)),
             Cache::start(Api::namespaced(client.clone(), secret_namespace), key_secrets, read_key),
-            Cache::start(Api::all(client.clone()), Config::default(), read_pod),
+            cluster_ranges::watch(client, namespace),
         );
-        Self { gateways, addresses, keys, pods, secret_namespace: secret_namespace.to_owned() }
+        Self {
+            gateways,
+            addresses,
+            keys,
+            cluster,
+            cluster_ranges: Vec::new(),
+            exceptions,
+            secret_namespace: secret_namespace.to_owned(),
+        }
     }
 
     pub async fn changed(&mut self) {
@@ -73,16 +81,22 @@ impl Inputs {
             () = self.gateways.changed() => {}
             () = self.addresses.changed() => {}
             () = self.keys.changed() => {}
-            () = self.pods.changed() => {}
+            () = self.cluster.changed() => {}
         }
     }
 
-    pub fn assignment(&self) -> Assignment {
+    /// With no pods yet.
+    pub fn assignment(&mut self) -> Assignment {
+        if let Some(ranges) = self.cluster.read().valid.values().next() {
+            self.cluster_ranges.clone_from(ranges);
+        }
         let keys = self.keys.read();
         let key_of =
             |uid: &str| keys.valid.get(&Key::new(&self.secret_namespace, &names::key_secret(uid))).cloned();
         let mut assignment = assign(&self.gateways.read(), &self.addresses.read(), key_of);
-        admit_pods(&mut assignment, self.pods.read().valid.values());
+        let v4 = |range: &IpNet| if let IpNet::V4(range) = range { Some(*range) } else { None };
+        assignment.intent.forbidden =
+            self.cluster_ranges.iter().chain(&self.exceptions).filter_map(v4).collect();
         assignment
     }
 }
@@ -107,29 +121,6 @@ fn read_addresses(vms: GatewayVMConfiguration, node: &Node) -> Option<Addresses>
 
 fn read_key(secret: Secret) -> Option<PrivateKey> {
     str::from_utf8(&secret.data?.get(names::PRIVATE_KEY_ENTRY)?.0).ok()?.parse().ok()
-}
-
-/// Anything wider than one address would take other pods' traffic.
-fn read_pod(endpoint: PodEndpoint) -> Option<Pod> {
-    let name = Key::of(&endpoint.metadata);
-    let range = endpoint.spec.pod_ip_address.parse::<Ipv4Net>().ok();
-    let address = range.filter(|range| range.prefix_len() == 32).map(|range| range.addr());
-    let usable = |address: &Ipv4Addr| {
-        !(address.is_unspecified()
-            || address.is_loopback()
-            || address.is_multicast()
-            || address.is_broadcast())
-    };
-    let (Some(address), Ok(key)) = (address.filter(usable), endpoint.spec.pod_public_key.parse()) else {
-        tracing::warn!(%name, "ignoring a PodEndpoint without one IPv4 address as a /32 and a valid key");
-        return None;
-    };
-    Some(Pod {
-        gateway: Key::new(&name.namespace, &endpoint.spec.static_gateway_configuration),
-        address,
-        key,
-        created: endpoint.metadata.creation_timestamp.map(|time| time.0),
-    })
 }
 
 fn assign(
@@ -176,27 +167,6 @@ fn assign(
     }
     assignment.intent.incomplete = !assignment.unknown.is_empty();
     assignment
-}
-
-/// A key stays with its first holder. An address goes to its latest, because addresses are reused
-/// and the earlier pod's endpoint may not have been deleted yet.
-fn admit_pods<'a>(assignment: &mut Assignment, pods: impl Iterator<Item = &'a Pod>) {
-    let mut pods: Vec<_> = pods.collect();
-    pods.sort_by_key(|pod| pod.created);
-    let mut keys = BTreeSet::new();
-    pods.retain(|pod| keys.insert((&pod.gateway, pod.key)));
-
-    let tunnels = &mut assignment.intent.tunnels;
-    let mut taken: BTreeSet<_> =
-        tunnels.values().flat_map(|tunnel| [tunnel.primary, tunnel.frontend, tunnel.secondary]).collect();
-    for pod in pods.into_iter().rev() {
-        let port = assignment.gateways.get(&pod.gateway).map(|(_, port)| port);
-        if let Some(tunnel) = port.and_then(|port| tunnels.get_mut(port))
-            && taken.insert(pod.address)
-        {
-            tunnel.pods.insert(pod.key, pod.address);
-        }
-    }
 }
 
 #[cfg(test)]

@@ -1,29 +1,38 @@
 //! The agent on each gateway node.
 
 mod intent;
-mod probe;
+mod peers;
 mod report;
 mod service;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
 use egress_common::cache::Key;
+use egress_common::cidr;
 use egress_common::process::{self, Health};
 use egress_datapath::gateway;
-use egress_datapath::{Netns, WireGuard};
+use egress_datapath::{Monitor, Netns, WireGuard};
+use egress_gateway_agent::probe::Board;
+use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 use intent::Inputs;
+use peers::Peers;
 use service::Service;
 
-/// Finds what others changed on the node, and retries what failed.
+/// Finds what raises no event: a changed WireGuard peer, or a rule in iptables-legacy.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const REPAIR_PAUSE: Duration = Duration::from_millis(50);
+const EXHAUSTION_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Sets up WireGuard, routes and SNAT on a static-egress gateway node.
 #[derive(Parser)]
@@ -45,9 +54,9 @@ struct Options {
     #[arg(long, default_value_t = 8081)]
     health_probe_bind_port: u16,
 
-    /// The port that the load balancer probes.
-    #[arg(long, default_value_t = 8082)]
-    gateway_lb_probe_port: u16,
+    /// Ranges that no tunnel may reach, besides the cluster's own.
+    #[arg(long, value_delimiter = ',')]
+    exception_cidrs: Vec<String>,
 
     #[command(flatten)]
     wireguard: WireGuard,
@@ -67,43 +76,90 @@ async fn main() -> ExitCode {
 }
 
 async fn run(options: Options) -> anyhow::Result<()> {
+    let exceptions = cidr::parse_list(&options.exception_cidrs).context("invalid --exception-cidrs")?;
     let health = Health::serve(options.health_probe_bind_port).await?;
     let client = Client::try_default().await?;
-    let node = own_node(&client, &options.node_name).await?;
+    let node = own_node(&client, &options.node_name).await;
     let secret_namespace = options.secret_namespace.as_ref().unwrap_or(&options.namespace);
-    let mut inputs = Inputs::watch(&client, &node, secret_namespace).await;
-    let datapath = gateway::Node {
+    let (mut inputs, mut peers) = tokio::join!(
+        Inputs::watch(&client, &node, &options.namespace, secret_namespace, exceptions),
+        Peers::watch(&client),
+    );
+    let datapath = Arc::new(gateway::Node {
         host: Netns::current()?,
         namespace_path: PathBuf::from(gateway::DEFAULT_NAMESPACE_PATH),
         wireguard: options.wireguard,
-    };
+    });
+    tokio::spawn(warn_of_exhaustion(Arc::clone(&datapath)));
 
-    let mut service = Service::default();
-    service.converge(&datapath, inputs.assignment()).await;
+    let (board, mut service) = (Board::default(), Service::default());
     let (publish, published) = watch::channel(service.clone());
-    let (probes, probed) = watch::channel(Default::default());
-    process::serve(options.gateway_lb_probe_port, probe::routes(published.clone(), probes)).await?;
-    tokio::spawn(report::run(client, Key::new(&options.namespace, &options.node_name), published, probed));
-    health.set_ready(true);
+    let key = Key::new(&options.namespace, &options.node_name);
+    let mut reporter = Some(report::run(client, key, published, board.clone()));
+    let mut host_events = Monitor::open(&datapath.host).await?;
+    let mut in_doubt = peers.check().await;
     loop {
-        let _ = tokio::time::timeout(RESYNC_INTERVAL, inputs.changed()).await;
-        service.converge(&datapath, inputs.assignment()).await;
+        // Anew for each pass, because it would keep a deleted namespace, and its ports, alive.
+        let mut inner_events = watch_namespace(&datapath).await;
+        let mut assignment = inputs.assignment();
+        peers.admit(&mut assignment);
+        let succeeded = service.converge(&datapath, &board, assignment).await;
         publish.send_if_modified(|old| std::mem::replace(old, service.clone()) != service);
+        if let Some(reporter) = reporter.take() {
+            tokio::spawn(reporter);
+            health.set_ready(true);
+        }
+
+        // Our own changes are events too, so a step that keeps failing would never rest.
+        let kernel_changed = async {
+            sleep(if succeeded { REPAIR_PAUSE } else { RETRY_INTERVAL }).await;
+            tokio::select! {
+                () = host_events.changed() => {}
+                Some(()) = OptionFuture::from(inner_events.as_mut().map(Monitor::changed)) => {}
+            }
+        };
+        tokio::select! {
+            () = kernel_changed => continue,
+            () = inputs.changed() => {}
+            () = peers.changed() => {}
+            () = sleep(if succeeded && !in_doubt { RESYNC_INTERVAL } else { RETRY_INTERVAL }) => {}
+        }
+        in_doubt = peers.check().await;
+    }
+}
+
+async fn watch_namespace(datapath: &gateway::Node) -> Option<Monitor> {
+    let namespace = Netns::open(&datapath.namespace_path).ok()??;
+    let opened = Monitor::open(&namespace).await;
+    opened.inspect_err(|error| tracing::warn!("cannot watch the gateway namespace: {error:#}")).ok()
+}
+
+async fn warn_of_exhaustion(datapath: Arc<gateway::Node>) {
+    let mut before = None;
+    loop {
+        let now = datapath.drops().await.ok().map(|drops| drops.no_source_port);
+        if let Some(packets) = now.zip(before).and_then(|(now, before)| now.checked_sub(before))
+            && packets > 0
+        {
+            tracing::warn!(packets, "no source port was free for new connections: add nodes to the pool");
+        }
+        before = now;
+        sleep(EXHAUSTION_INTERVAL).await;
     }
 }
 
 /// In a pool of VMs only its address identifies the node, and a cloud provider sets that late.
-async fn own_node(client: &Client, name: &str) -> anyhow::Result<Node> {
-    loop {
-        let node = Api::<Node>::all(client.clone())
-            .get(name)
-            .await
-            .with_context(|| format!("cannot read the node {name}"))?;
+async fn own_node(client: &Client, name: &str) -> Node {
+    let has_address = |node: &Node| {
         let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
-        if addresses.any(|address| address.type_ == "InternalIP") {
-            return Ok(node);
+        addresses.any(|address| address.type_ == "InternalIP")
+    };
+    loop {
+        match Api::<Node>::all(client.clone()).get(name).await {
+            Ok(node) if has_address(&node) => return node,
+            Ok(_) => tracing::info!("waiting for the node to get its address"),
+            Err(error) => tracing::warn!(%error, "cannot read the node {name}"),
         }
-        tracing::info!("waiting for the node to get its address");
-        tokio::time::sleep(RESYNC_INTERVAL).await;
+        sleep(RETRY_INTERVAL).await;
     }
 }

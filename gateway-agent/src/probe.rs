@@ -1,36 +1,101 @@
 //! The load balancer's health probe.
+//!
+//! A process of its own answers it, from files that the agent keeps. Tunnels outlive the agent, and
+//! so must the answer, or the load balancer would move their traffic whenever the agent stopped.
 
 use std::collections::BTreeSet;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::fchown;
+use std::path::PathBuf;
 
 use axum::Router;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::get;
-use tokio::sync::watch;
 
-use crate::service::Service;
+/// Emptied when the node restarts, as the kernel's state is.
+const FOLDER: &str = "/var/run/static-egress/gateways";
+/// The chart runs `egress-gateway-probe` as this user.
+const PROBE_USER: u32 = 65532;
 
-/// The UIDs of the gateways that the load balancer has been told are healthy.
-pub type Probed = BTreeSet<String>;
+/// Has a file, named by its UID, for each gateway that the node serves. The file stays empty until
+/// the load balancer has been told.
+#[derive(Clone)]
+pub struct Board(PathBuf);
 
-type Shared = (watch::Receiver<Service>, watch::Sender<Probed>);
-
-pub fn routes(service: watch::Receiver<Service>, probed: watch::Sender<Probed>) -> Router {
-    Router::new()
-        .route(&egress_common::names::probe_path("{*uid}"), get(answer))
-        .with_state((service, probed))
+impl Default for Board {
+    fn default() -> Self {
+        Self(FOLDER.into())
+    }
 }
 
-async fn answer(State((service, probed)): State<Shared>, Path(uid): Path<String>) -> StatusCode {
-    if uid.contains('/') {
-        return StatusCode::BAD_REQUEST;
+impl Board {
+    /// A gateway that is not in `serving` is taken off unless `keep` says otherwise.
+    pub fn publish(&self, serving: &BTreeSet<&str>, keep: impl Fn(&str) -> bool) -> io::Result<()> {
+        for entry in fs::read_dir(&self.0)? {
+            let entry = entry?;
+            if !entry.file_name().to_str().is_some_and(|uid| serving.contains(uid) || keep(uid)) {
+                fs::remove_file(entry.path())?;
+            }
+        }
+        for path in serving.iter().filter_map(|uid| self.path(uid)) {
+            fchown(File::options().append(true).create(true).open(path)?, Some(PROBE_USER), None)?;
+        }
+        Ok(())
     }
-    let service = service.borrow();
-    let is_served = |uid: &String| service.ready.values().any(|(ready, _)| ready == uid);
-    let healthy = is_served(&uid);
-    probed.send_if_modified(|probed| {
-        probed.retain(is_served);
-        healthy && probed.insert(uid)
-    });
-    if healthy { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+
+    pub fn was_probed(&self, uid: &str) -> bool {
+        self.path(uid).and_then(|path| path.metadata().ok()).is_some_and(|file| file.len() > 0)
+    }
+
+    pub fn routes(self) -> Router {
+        let answer = async |State(board): State<Self>, Path(uid): Path<String>| board.answer(&uid);
+        Router::new()
+            .route(&egress_common::names::probe_path("{*uid}"), get(answer))
+            .route("/healthz", get(async || "ok"))
+            .with_state(self)
+    }
+
+    fn answer(&self, uid: &str) -> StatusCode {
+        let Some(path) = self.path(uid) else {
+            return StatusCode::BAD_REQUEST;
+        };
+        let Ok(file) = path.metadata() else {
+            return StatusCode::SERVICE_UNAVAILABLE;
+        };
+        let mark = || OpenOptions::new().write(true).open(&path)?.write_all(b"probed\n");
+        if file.len() == 0
+            && let Err(error) = mark()
+        {
+            tracing::warn!(%error, "cannot tell the agent about a probe");
+        }
+        StatusCode::OK
+    }
+
+    /// Anyone on the network may ask, so nothing else becomes a path.
+    fn path(&self, uid: &str) -> Option<PathBuf> {
+        let is_plain =
+            !uid.is_empty() && uid.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        is_plain.then(|| self.0.join(uid))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn answers_for_exactly_the_gateways_on_the_board() {
+        let folder = tempfile::tempdir().unwrap();
+        let board = Board(folder.path().to_owned());
+        board.publish(&["a", "b", "c"].into(), |_| false).unwrap();
+        assert!(!board.was_probed("a"));
+        assert_eq!(board.answer("a"), StatusCode::OK);
+
+        board.publish(&["a"].into(), |uid| uid == "b").unwrap();
+        assert!(board.was_probed("a"));
+        let answers = ["a", "b", "c", "a/b", "..", ""].map(|uid| board.answer(uid).as_u16());
+        assert_eq!(answers, [200, 200, 503, 400, 400, 400]);
+    }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use egress_common::api::{GatewayStatus, GatewayStatusSpec};
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{READY, Verdict};
+use egress_gateway_agent::probe::Board;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams, PostParams};
@@ -14,24 +15,19 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::probe::Probed;
 use crate::service::Service;
 
 /// Changes that come faster than this share a write.
 const BATCH_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-pub async fn run(
-    client: Client,
-    key: Key,
-    mut service: watch::Receiver<Service>,
-    mut probed: watch::Receiver<Probed>,
-) {
+pub async fn run(client: Client, key: Key, mut service: watch::Receiver<Service>, board: Board) {
     let only_ours = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
     let mut stored =
         Cache::<GatewayStatus>::start(Api::namespaced(client.clone(), &key.namespace), only_ours, Some).await;
     loop {
-        let spec = service.borrow_and_update().to_spec(&probed.borrow_and_update());
+        let awaits_probe = service.borrow_and_update().awaits_probe(&board);
+        let spec = service.borrow().to_spec(&board);
         let current = stored.read().valid.get(&key).cloned();
         if let Err(error) = write(&client, &key, current, spec).await {
             tracing::warn!(%error, "cannot write the GatewayStatus");
@@ -41,7 +37,7 @@ pub async fn run(
         sleep(BATCH_INTERVAL).await;
         tokio::select! {
             changed = service.changed() => if changed.is_err() { return },
-            changed = probed.changed() => if changed.is_err() { return },
+            () = std::future::ready(()), if awaits_probe => {}
             () = stored.changed() => {}
         }
     }

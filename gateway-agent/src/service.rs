@@ -5,25 +5,40 @@ use std::collections::BTreeMap;
 use egress_common::api::{FailedGateway, GatewayStatusSpec, ReadyGateway};
 use egress_common::cache::Key;
 use egress_datapath::gateway::{self, Outcome};
+use egress_gateway_agent::probe::Board;
 
 use crate::intent::Assignment;
-use crate::probe::Probed;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Service {
     /// With each gateway's UID.
-    pub ready: BTreeMap<Key, (String, ReadyGateway)>,
+    ready: BTreeMap<Key, (String, ReadyGateway)>,
     failed: BTreeMap<Key, String>,
     backend: String,
 }
 
 impl Service {
-    pub async fn converge(&mut self, datapath: &gateway::Node, assignment: Assignment) {
+    /// Says whether all went well.
+    pub async fn converge(
+        &mut self,
+        datapath: &gateway::Node,
+        board: &Board,
+        assignment: Assignment,
+    ) -> bool {
         let outcome = datapath.converge(&assignment.intent).await;
         if let Err(error) = &outcome {
             tracing::error!("cannot set the node up: {error:#}");
         }
-        let next = self.after(assignment, &outcome);
+        let next = self.after(&assignment, &outcome);
+        let serving = next.ready.values().map(|(uid, _)| uid.as_str()).collect();
+        // A tunnel that was left alone may have been set up before this process started.
+        let may_be_unknown = |uid: &str| {
+            assignment.intent.incomplete && assignment.gateways.values().all(|(known, _)| known != uid)
+        };
+        let published = board.publish(&serving, may_be_unknown);
+        if let Err(error) = &published {
+            tracing::error!(%error, "cannot tell egress-gateway-probe what the node serves");
+        }
         for gateway in next.ready.keys().filter(|key| !self.ready.contains_key(key)) {
             tracing::info!(%gateway, "serving");
         }
@@ -32,11 +47,12 @@ impl Service {
             tracing::warn!(%gateway, error, "cannot serve");
         }
         *self = next;
+        published.is_ok() && outcome.is_ok_and(|outcome| outcome.failed.is_empty())
     }
 
-    fn after(&self, assignment: Assignment, outcome: &anyhow::Result<Outcome>) -> Self {
-        let mut next = Self { failed: assignment.refused, ..Self::default() };
-        for (key, (uid, port)) in assignment.gateways {
+    fn after(&self, assignment: &Assignment, outcome: &anyhow::Result<Outcome>) -> Self {
+        let mut next = Self { failed: assignment.refused.clone(), ..Self::default() };
+        for (key, (uid, port)) in assignment.gateways.clone() {
             let error = match outcome {
                 Ok(outcome) => outcome.failed.get(&port),
                 Err(error) => Some(error),
@@ -54,7 +70,7 @@ impl Service {
             }
         }
         // Their tunnels were left as they were, so they are as healthy as they were.
-        for (key, why) in assignment.unknown {
+        for (key, why) in assignment.unknown.clone() {
             match self.ready.get(&key) {
                 Some(ready) => drop(next.ready.insert(key, ready.clone())),
                 None => drop(next.failed.insert(key, why)),
@@ -65,8 +81,12 @@ impl Service {
         next
     }
 
+    pub fn awaits_probe(&self, board: &Board) -> bool {
+        self.ready.values().any(|(uid, _)| !board.was_probed(uid))
+    }
+
     /// A gateway counts as ready only once the load balancer knows it too: until then no pod reaches it.
-    pub fn to_spec(&self, probed: &Probed) -> GatewayStatusSpec {
+    pub fn to_spec(&self, board: &Board) -> GatewayStatusSpec {
         let failed = self.failed.iter().map(|(key, message)| FailedGateway {
             static_gateway_configuration: key.to_string(),
             message: message.clone(),
@@ -75,7 +95,7 @@ impl Service {
             ready_gateway_configurations: self
                 .ready
                 .values()
-                .filter(|(uid, _)| probed.contains(uid))
+                .filter(|(uid, _)| board.was_probed(uid))
                 .map(|(_, ready)| ready.clone())
                 .collect(),
             failed_gateway_configurations: failed.collect(),

@@ -5,6 +5,8 @@ mod endpoints;
 mod files;
 mod install;
 mod pods;
+mod presence;
+mod residents;
 mod routing;
 mod server;
 
@@ -17,16 +19,23 @@ use egress_common::cidr;
 use egress_common::process::Health;
 use egress_datapath::{Netns, WireGuard};
 use kube::Client;
-use tokio::time::{Instant, timeout_at};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use attachment::Store;
 use endpoints::Endpoints;
 use install::Installer;
 use pods::{Depth, Pods};
+use presence::Keeper;
 use routing::Routing;
 
-const INSTALL_INTERVAL: Duration = Duration::from_secs(1);
-/// Finds what others changed in pods, and sandboxes that went without a DEL.
+use crate::node::Presence;
+use crate::uninstall;
+
+const MANAGER: &str = "egress-pod-agent";
+/// An unreachable API server must not hold up work on the node for long.
+const API_DEADLINE: Duration = Duration::from_secs(4);
+/// Finds what raises no event: a changed WireGuard peer, or a sandbox that went without a DEL.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(15);
 
 /// Steers a node's pods into their static-egress gateway.
@@ -54,7 +63,7 @@ pub struct Options {
     #[arg(long, default_value_t = 1340, value_parser = clap::value_parser!(u32).range(1280..=1420))]
     tunnel_mtu: u32,
 
-    /// The name of the network configuration to write. It must sort first in its folder.
+    /// The name of the network configuration to write. It gets a + in front if another sorts first.
     #[arg(long, default_value = "01-egressgateway.conflist")]
     cni_conf_file: String,
 
@@ -78,15 +87,23 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let exceptions = cidr::parse_list(&options.exception_cidrs).context("invalid --exception-cidrs")?;
     let health = Health::serve(options.health_probe_bind_port).await?;
     // First of all: until the plugin is in place, a gateway's pod would start without a tunnel.
-    let installer = Installer::new(&options)?;
-    let (installed, is_installed) = tokio::sync::watch::channel(false);
-    tokio::spawn(installer.keep_installed(INSTALL_INTERVAL, installed));
+    let (want, wanted) = watch::channel(true);
+    let presence = Keeper::start(Installer::new(&options)?, wanted);
 
     let client = Client::try_default().await?;
-    let mut routing = Routing::watch(&client, &options.namespace, exceptions).await;
+    tokio::spawn(uninstall::follow(client.clone(), options.namespace.clone(), want));
+    tokio::spawn(presence::mark_node(client.clone(), options.node_name.clone(), presence.clone()));
+    let store = Store::open(options.socket.with_file_name("pods"))?;
+    let (mut routing, endpoints, residents) = tokio::join!(
+        Routing::watch(&client, &options.namespace, exceptions),
+        Endpoints::watch(&client, &options.node_name),
+        residents::watch(&client, &options.node_name),
+    );
+    tokio::spawn(endpoints.clone().keep_in_step(store.clone(), residents.clone()));
+    tokio::spawn(residents::report_gaps(client.clone(), residents, store.clone()));
     let pods = Arc::new(Pods::new(pods::Setup {
-        store: Store::open(options.socket.with_file_name("pods"))?,
-        endpoints: Endpoints::watch(&client, &options.node_name).await,
+        store,
+        endpoints,
         routing: routing.clone(),
         host: Netns::current()?,
         wireguard: options.wireguard,
@@ -94,7 +111,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         client,
     }));
     server::start(&options.socket, Arc::clone(&pods))?;
-    tokio::spawn(report_health(health, is_installed));
+    tokio::spawn(report_health(health, presence));
 
     let mut next_audit = Instant::now();
     loop {
@@ -107,11 +124,15 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
 }
 
-async fn report_health(health: Health, mut installed: tokio::sync::watch::Receiver<bool>) {
+async fn report_health(health: Health, mut presence: watch::Receiver<Presence>) {
     loop {
-        health.set_ready(*installed.borrow_and_update());
-        if installed.changed().await.is_err() {
+        health.set_ready(*presence.borrow_and_update() == Presence::InEffect);
+        if presence.changed().await.is_err() {
             return;
         }
     }
+}
+
+async fn with_api_deadline<T>(call: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    timeout(API_DEADLINE, call).await.context("the API server does not answer")?
 }

@@ -4,5 +4,9 @@
 //! hands over to the node's [`agent`], which does the work and looks after the pod from then on.
 
 pub mod agent;
+mod node;
 pub mod plugin;
 mod protocol;
+#[cfg(test)]
+mod testing;
+pub mod uninstall;

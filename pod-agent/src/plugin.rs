@@ -18,8 +18,11 @@ use crate::protocol::{self, ADD_DEADLINE, MAX_MESSAGE_BYTES, Reply, Request, San
 pub(crate) const NAME: &str = "egress-cni";
 pub(crate) const ANNOTATIONS_CAPABILITY: &str = "io.kubernetes.cri.pod-annotations";
 
-const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+pub(crate) const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 const LATEST_VERSION: &str = "1.1.0";
+/// The specification first named it by the second, and runtimes of that time send only that.
+const VALID_ATTACHMENTS: [&str; 2] = ["cni.dev/valid-attachments", "cni.dev/attachments"];
+/// Kubernetes allows a pod 256 KiB of annotations, which JSON may make six times as long.
 const MAX_INPUT_BYTES: usize = 4 << 20;
 /// For everything but ADD, which also needs this long to undo itself.
 const SHORT_DEADLINE: Duration = Duration::from_secs(5);
@@ -41,11 +44,21 @@ struct Failure(Code, String);
 #[serde(rename_all = "camelCase")]
 struct Configuration {
     cni_version: String,
+    #[serde(default)]
+    name: String,
     socket_path: Option<PathBuf>,
     /// Passed on as it came, with any fields that we do not know.
     prev_result: Option<Value>,
     #[serde(default)]
     runtime_config: Value,
+    #[serde(flatten)]
+    others: BTreeMap<String, Value>,
+}
+
+#[derive(Deserialize)]
+struct ValidAttachment {
+    #[serde(rename = "containerID")]
+    container_id: String,
 }
 
 /// Runs one invocation. Either way the result is what to print, if anything.
@@ -60,8 +73,9 @@ pub fn run(environment: &BTreeMap<String, String>, input: impl Read) -> Result<O
             delete(environment, configuration.ok());
             Ok(None)
         }
-        // The agent collects its own leftovers, and plain pods can start whatever its state.
-        "GC" | "STATUS" => Ok(None),
+        "GC" => collect(&configuration?).map(|()| None),
+        // A failure would take the node out of service, and plain pods start whatever the agent's state.
+        "STATUS" => require_version(&configuration?, "STATUS", "1.1.0").map(|()| None),
         other => Err(Failure(Code::InvalidEnvironment, format!("unknown CNI_COMMAND {other:?}"))),
     });
     result
@@ -69,6 +83,7 @@ pub fn run(environment: &BTreeMap<String, String>, input: impl Read) -> Result<O
 }
 
 fn add(environment: &BTreeMap<String, String>, configuration: Configuration) -> Result<Value, Failure> {
+    require_version(&configuration, "ADD", "0.3.0")?;
     let mut result = previous_result(&configuration)?.clone();
     let Some(sandbox) = sandbox(environment, &configuration)? else {
         return Ok(result);
@@ -83,6 +98,7 @@ fn add(environment: &BTreeMap<String, String>, configuration: Configuration) -> 
 }
 
 fn check(environment: &BTreeMap<String, String>, configuration: &Configuration) -> Result<(), Failure> {
+    require_version(configuration, "CHECK", "0.4.0")?;
     previous_result(configuration)?;
     match sandbox(environment, configuration)? {
         Some(sandbox) => ask(configuration, &Request::Check(sandbox), SHORT_DEADLINE).map(drop),
@@ -96,6 +112,23 @@ fn delete(environment: &BTreeMap<String, String>, configuration: Option<Configur
         && let Ok(id) = variable(environment, "CNI_CONTAINERID")
     {
         let _ = ask(&configuration, &Request::Delete { sandbox_id: id.to_owned() }, SHORT_DEADLINE);
+    }
+}
+
+fn collect(configuration: &Configuration) -> Result<(), Failure> {
+    require_version(configuration, "GC", "1.1.0")?;
+    // With no list, nothing is known to have gone.
+    let Some(listed) = VALID_ATTACHMENTS.iter().find_map(|key| configuration.others.get(*key)) else {
+        return Ok(());
+    };
+    let valid = Option::<Vec<ValidAttachment>>::deserialize(listed)
+        .map_err(|error| Failure(Code::Undecodable, format!("invalid {}: {error}", VALID_ATTACHMENTS[0])))?;
+    let keep = valid.into_iter().flatten().map(|attachment| attachment.container_id).collect();
+    match ask(configuration, &Request::Collect { network: configuration.name.clone(), keep }, SHORT_DEADLINE)
+    {
+        // The agent finds by itself what it missed.
+        Ok(_) | Err(Failure(Code::TryAgainLater, _)) => Ok(()),
+        Err(failure) => Err(failure),
     }
 }
 
@@ -113,11 +146,17 @@ fn read_configuration(input: impl Read) -> Result<Configuration, Failure> {
         .map_err(|error| Failure(Code::Undecodable, format!("invalid network configuration: {error}")))
 }
 
-fn previous_result(configuration: &Configuration) -> Result<&Value, Failure> {
-    if !VERSIONS.contains(&configuration.cni_version.as_str()) {
-        let message = format!("cniVersion {:?} is not one of {VERSIONS:?}", configuration.cni_version);
-        return Err(Failure(Code::IncompatibleVersion, message));
+fn require_version(configuration: &Configuration, command: &str, since: &str) -> Result<(), Failure> {
+    let allowed: Vec<_> = VERSIONS.into_iter().skip_while(|version| *version != since).collect();
+    if allowed.contains(&configuration.cni_version.as_str()) {
+        return Ok(());
     }
+    let message =
+        format!("{command} needs a cniVersion among {allowed:?}, not {:?}", configuration.cni_version);
+    Err(Failure(Code::IncompatibleVersion, message))
+}
+
+fn previous_result(configuration: &Configuration) -> Result<&Value, Failure> {
     configuration.prev_result.as_ref().filter(|result| result.is_object()).ok_or_else(|| {
         let message = format!("no prevResult: {NAME} must come after the cluster's own plugin in a list");
         Failure(Code::InvalidConfiguration, message)
@@ -160,15 +199,22 @@ fn sandbox(
         pod: Key::new(namespace, name),
         pod_uid: arguments.get("K8S_POD_UID").map(ToString::to_string),
         address: configuration.prev_result.as_ref().and_then(pod_address),
+        network: configuration.name.clone(),
     }))
 }
 
 fn pod_address(result: &Value) -> Option<Ipv4Addr> {
-    result["ips"].as_array()?.iter().find_map(|ip| {
-        match ip["address"].as_str()?.parse::<IpNet>().ok()?.addr() {
-            IpAddr::V4(address) => Some(address),
-            IpAddr::V6(_) => None,
-        }
+    let is_on_host = |ip: &Value| {
+        let link =
+            ip["interface"].as_u64().and_then(|index| result["interfaces"].get(usize::try_from(index).ok()?));
+        link.is_some_and(|link| link["sandbox"].as_str().is_none_or(str::is_empty))
+    };
+    // A preference only, because a plugin may name no sandbox for the pod's own link.
+    let mut ips: Vec<_> = result["ips"].as_array()?.iter().collect();
+    ips.sort_by_key(|ip| is_on_host(ip));
+    ips.into_iter().find_map(|ip| match ip["address"].as_str()?.parse::<IpNet>().ok()?.addr() {
+        IpAddr::V4(address) => Some(address),
+        IpAddr::V6(_) => None,
     })
 }
 
@@ -179,7 +225,12 @@ fn variable<'a>(environment: &'a BTreeMap<String, String>, name: &str) -> Result
 
 fn ask(configuration: &Configuration, request: &Request, deadline: Duration) -> Result<Reply, Failure> {
     let socket = configuration.socket_path.as_deref().unwrap_or(Path::new(protocol::DEFAULT_SOCKET));
-    match exchange(socket, request, deadline) {
+    let line = format!("{}\n", json!(request));
+    if line.len() as u64 > MAX_MESSAGE_BYTES {
+        let message = format!("the request to the pod agent would be larger than {MAX_MESSAGE_BYTES} bytes");
+        return Err(Failure(Code::InvalidConfiguration, message));
+    }
+    match exchange(socket, &line, deadline) {
         Ok(Reply::Failed { message }) => Err(Failure(Code::TryAgainLater, message)),
         Ok(reply) => Ok(reply),
         Err(error) => Err(Failure(
@@ -192,14 +243,64 @@ fn ask(configuration: &Configuration, request: &Request, deadline: Duration) -> 
     }
 }
 
-fn exchange(socket: &Path, request: &Request, deadline: Duration) -> io::Result<Reply> {
+fn exchange(socket: &Path, request: &str, deadline: Duration) -> io::Result<Reply> {
     let mut stream = UnixStream::connect(socket)?;
     stream.set_read_timeout(Some(deadline))?;
     stream.set_write_timeout(Some(deadline))?;
-    stream.write_all(format!("{}\n", json!(request)).as_bytes())?;
+    stream.write_all(request.as_bytes())?;
     let mut line = String::new();
     if BufReader::new(stream.take(MAX_MESSAGE_BYTES)).read_line(&mut line)? == 0 {
         return Err(io::ErrorKind::UnexpectedEof.into());
     }
     Ok(serde_json::from_str(&line)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing;
+
+    fn invoke(command: &str, arguments: &str, input: &Value) -> Result<Option<Value>, Value> {
+        let variables = [
+            ("CNI_COMMAND", command),
+            ("CNI_CONTAINERID", "a"),
+            ("CNI_NETNS", "/n"),
+            ("CNI_ARGS", arguments),
+        ];
+        run(
+            &variables.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
+            input.to_string().as_bytes(),
+        )
+    }
+
+    proptest! {
+        #![proptest_config(testing::seeded())]
+
+        #[test]
+        fn only_the_annotation_makes_a_pod_depend_on_the_agent(
+            field in testing::json(), arguments in "[a=;]{0,8}", annotated: bool, version in prop::sample::select(&VERSIONS[..]),
+        ) {
+            let folder = tempfile::tempdir().unwrap();
+            let result = json!({"ips": field, "interfaces": field, "other": field});
+            let key = if annotated { GATEWAY_ANNOTATION } else { "other" };
+            let input = json!({
+                "cniVersion": version, "socketPath": folder.path().join("none"), "prevResult": result, "other": field,
+                "runtimeConfig": {ANNOTATIONS_CAPABILITY: {key: field}},
+            });
+            for arguments in [format!("{arguments};K8S_POD_NAMESPACE=a;K8S_POD_NAME=b"), arguments] {
+                prop_assert_eq!(invoke("ADD", &arguments, &input).ok(), (!annotated).then(|| Some(result.clone())));
+                prop_assert_eq!(invoke("DEL", &arguments, &input), Ok(None));
+            }
+        }
+
+        #[test]
+        fn nonsense_gets_an_error_code_and_stops_no_deletion(input in testing::json()) {
+            for command in ["ADD", "CHECK", "GC", "STATUS"] {
+                prop_assert!(invoke(command, "", &input).unwrap_err()["code"].is_number());
+            }
+            prop_assert_eq!(invoke("DEL", "", &input), Ok(None));
+        }
+    }
 }

@@ -1,15 +1,18 @@
 //! What the plugin and the agent say to each other: one line of JSON each way.
 //! A plugin and an agent of different releases meet during an upgrade, so only add to it.
 
+use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Context, ensure};
 use egress_common::cache::Key;
 use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_SOCKET: &str = "/var/run/static-egress/agent.sock";
-pub const MAX_MESSAGE_BYTES: u64 = 64 * 1024;
+/// Enough for a GC that names 15,000 sandboxes.
+pub const MAX_MESSAGE_BYTES: u64 = 1 << 20;
 
 /// The agent gives up on an ADD after this long, and undoes it.
 pub const ADD_DEADLINE: Duration = Duration::from_secs(25);
@@ -19,7 +22,29 @@ pub const ADD_DEADLINE: Duration = Duration::from_secs(25);
 pub enum Request {
     Add(Sandbox),
     Check(Sandbox),
-    Delete { sandbox_id: String },
+    Delete {
+        sandbox_id: String,
+    },
+    /// Every other sandbox of this network has gone.
+    Collect {
+        network: String,
+        keep: BTreeSet<String>,
+    },
+}
+
+impl Request {
+    /// `line` is what was read up to a line's end or the limit, whichever came first.
+    pub fn parse(line: &[u8]) -> anyhow::Result<Self> {
+        ensure!(line.ends_with(b"\n"), "a request must be one line of at most {MAX_MESSAGE_BYTES} bytes");
+        let request: Self = serde_json::from_slice(line).context("invalid request")?;
+        if let Self::Add(Sandbox { sandbox_id, .. })
+        | Self::Check(Sandbox { sandbox_id, .. })
+        | Self::Delete { sandbox_id } = &request
+        {
+            ensure!(is_sandbox_id(sandbox_id), "invalid sandbox id");
+        }
+        Ok(request)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,6 +55,9 @@ pub struct Sandbox {
     pub pod: Key,
     pub pod_uid: Option<String>,
     pub address: Option<Ipv4Addr>,
+    /// The name of the CNI network.
+    #[serde(default)]
+    pub network: String,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -48,4 +76,30 @@ pub fn is_sandbox_id(id: &str) -> bool {
     id.len() <= 200
         && id.starts_with(|first: char| first.is_ascii_alphanumeric())
         && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded())]
+
+        #[test]
+        fn a_request_is_whole_and_its_id_is_a_plain_file_name(id in "[a./_-]{0,4}|\\PC{0,4}", cut in 0usize..3) {
+            let line = format!("{}\n", json!({"command": "delete", "sandboxId": id})).into_bytes();
+            let read = Request::parse(&line[..line.len() - cut]).ok();
+            prop_assert_eq!(read.is_some(), cut == 0 && is_sandbox_id(&id));
+            prop_assert!(read.is_none() || !(id.contains('/') || id.starts_with('.')));
+        }
+
+        #[test]
+        fn other_input_is_refused(value in crate::testing::json()) {
+            let line = format!("{value}\n");
+            prop_assert!(Request::parse(line.as_bytes()).is_err());
+        }
+    }
 }

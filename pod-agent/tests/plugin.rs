@@ -92,9 +92,63 @@ fn add_hands_the_pod_to_the_agent_and_reports_the_new_link() {
     assert_eq!(result["interfaces"][1], json!({"name": "wg0", "sandbox": "/var/run/netns/cni-1"}));
     let expected = json!({
         "command": "add", "sandboxId": "abc123", "netns": "/var/run/netns/cni-1",
-        "pod": {"namespace": "team", "name": "web"}, "podUid": "u1", "address": "10.244.0.5",
+        "pod": {"namespace": "team", "name": "web"}, "podUid": "u1", "address": "10.244.0.5", "network": "net",
     });
     assert_eq!(agent.join().unwrap(), expected);
+}
+
+#[test]
+fn every_versions_result_passes_through_and_yields_the_pods_address() {
+    for version in ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"] {
+        let node = TempDir::new().unwrap();
+        let agent = agent(&node, json!({"outcome": "steered"}));
+        let mut input = configuration(&node, json!({ANNOTATION: "partner"}));
+        input["cniVersion"] = json!(version);
+        input["prevResult"] = json!({
+            "cniVersion": version, "routes": [{"dst": "0.0.0.0/0", "gw": "10.244.0.1"}], "dns": {},
+            "interfaces": [{"name": "cbr0"}, {"name": "veth1"}, {"name": "net1", "sandbox": "/var/run/netns/cni-1"}],
+            "ips": [{"version": "4", "address": "10.244.0.1/24", "interface": 0}, {"version": "4", "address": "10.244.0.7/24", "interface": 2}],
+        });
+        let (ok, mut result) = invoke("ADD", &input);
+        assert_eq!(result["interfaces"].as_array_mut().unwrap().pop().unwrap()["name"], "wg0");
+        assert_eq!((ok, result), (true, input["prevResult"].clone()));
+        assert_eq!(agent.join().unwrap()["address"], "10.244.0.7");
+    }
+}
+
+fn collection(node: &TempDir, sandboxes: usize) -> Value {
+    let valid = (0..sandboxes).map(|index| json!({"containerID": format!("{index:064}"), "ifname": "eth0"}));
+    json!({
+        "cniVersion": "1.1.0", "name": "net", "socketPath": node.path().join("agent.sock"),
+        "cni.dev/valid-attachments": Vec::from_iter(valid),
+    })
+}
+
+#[test]
+fn gc_names_the_sandboxes_to_keep_up_to_the_limit_of_a_message() {
+    let node = TempDir::new().unwrap();
+    let agent = agent(&node, json!({"outcome": "notSteered"}));
+    let (ok, error) = invoke("GC", collection(&node, 16_000));
+    assert!(!ok && error["msg"].as_str().unwrap().contains("larger than 1048576 bytes"), "{error}");
+    assert_eq!(invoke("GC", collection(&node, 15_000)), (true, Value::Null));
+    let request = agent.join().unwrap();
+    assert_eq!((&request["network"], request["keep"].as_array().unwrap().len()), (&json!("net"), 15_000));
+}
+
+#[test]
+fn gc_and_status_succeed_without_the_agent() {
+    let input = collection(&TempDir::new().unwrap(), 1);
+    assert_eq!([invoke("GC", &input), invoke("STATUS", &input)], [(true, Value::Null), (true, Value::Null)]);
+}
+
+#[test]
+fn input_is_read_up_to_its_limit_and_no_further() {
+    let input =
+        configuration(&TempDir::new().unwrap(), json!({"other": "\u{1}".repeat(256 << 10)})).to_string();
+    let padded = |length: usize| input.clone() + &" ".repeat(length - input.len());
+    assert!(invoke("ADD", padded(4 << 20)).0);
+    let (ok, error) = invoke("ADD", padded((4 << 20) + 1));
+    assert!(!ok && error["msg"].as_str().unwrap().contains("larger than 4194304 bytes"), "{error}");
 }
 
 #[test]
@@ -115,10 +169,12 @@ fn bad_input_gets_the_specifications_codes() {
     };
     for (command, input, code) in [
         ("ADD", with("cniVersion", json!("0.2.0")), 1),
+        ("CHECK", with("cniVersion", json!("0.3.1")), 1),
+        ("GC", good.to_string(), 1),
+        ("STATUS", good.to_string(), 1),
         ("FROB", good.to_string(), 4),
         ("ADD", "{".to_owned(), 6),
         ("ADD", with("prevResult", Value::Null), 7),
-        ("ADD", with("padding", json!("x".repeat(5 << 20))), 7),
     ] {
         let (ok, error) = invoke(command, input);
         assert_eq!((ok, &error["code"]), (false, &json!(code)), "{error}");

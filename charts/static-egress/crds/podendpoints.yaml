@@ -33,6 +33,9 @@ spec:
         properties:
           spec:
             properties:
+              nodeName:
+                description: The pod's node. Gateways ignore the endpoint unless a pod of its name is there.
+                type: string
               podIpAddress:
                 description: The pod's IPv4 address, as a /32.
                 type: string

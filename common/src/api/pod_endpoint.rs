@@ -33,6 +33,10 @@ pub struct PodEndpointSpec {
     /// The pod's WireGuard public key.
     #[serde(skip_serializing_if = "is_default")]
     pub pod_public_key: String,
+
+    /// The pod's node. Gateways ignore the endpoint unless a pod of its name is there.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_name: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -22,15 +22,20 @@ pub struct Attachment {
     pub pod_uid: String,
     pub gateway: Key,
     pub steering: Steering,
+    /// The name of the CNI network.
+    #[serde(default)]
+    pub network: String,
 }
 
 /// A root-only folder under `/var/run`: the files hold private keys, and go when the node restarts.
+#[derive(Clone)]
 pub struct Store(PathBuf);
 
 impl Store {
     pub fn open(folder: PathBuf) -> anyhow::Result<Self> {
         let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder);
         created.with_context(|| format!("cannot create {}", folder.display()))?;
+        files::remove_unfinished(&folder)?;
         Ok(Self(folder))
     }
 
@@ -54,12 +59,17 @@ impl Store {
             .map_err(|error| anyhow::anyhow!("{} is damaged at column {}", path.display(), error.column()))
     }
 
+    /// Leaves out any that cannot be read.
+    pub fn load_all(&self) -> anyhow::Result<Vec<Attachment>> {
+        Ok(self.sandbox_ids()?.iter().filter_map(|id| self.load(id).ok()?).collect())
+    }
+
     pub fn save(&self, attachment: &Attachment) -> anyhow::Result<()> {
         files::replace(&self.path(&attachment.sandbox_id), &serde_json::to_vec(attachment)?, 0o600)
     }
 
     pub fn remove(&self, sandbox_id: &str) -> anyhow::Result<()> {
-        Ok(fs::remove_file(self.path(sandbox_id))?)
+        files::remove(&self.path(sandbox_id))
     }
 }
 

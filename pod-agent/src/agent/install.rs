@@ -1,26 +1,32 @@
-//! Puts the plugin on the node, and chains it after the cluster's own.
+//! The plugin's two files on the node.
+
+mod chain;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use serde_json::{Value, json};
-use tokio::sync::watch;
+use anyhow::{Context, ensure};
+use serde_json::Value;
 
 use super::{Options, files};
-use crate::plugin::{ANNOTATIONS_CAPABILITY, NAME};
+use crate::plugin::NAME;
+
+/// Sorts before digits and letters. Our file gets it when another would come first.
+const FIRST: char = '+';
 
 pub struct Installer {
     binary_source: PathBuf,
-    binary: PathBuf,
-    /// The inode, size and change time of the binary when it was last found right.
-    binary_stamp: Option<(u64, u64, i64)>,
+    binary_folder: PathBuf,
+    /// The binary as it was when we wrote it.
+    binary_stamp: Option<Stamp>,
     folder: PathBuf,
     file_name: String,
     socket: PathBuf,
 }
+
+/// Inode, size and time of change.
+type Stamp = (u64, u64, i64, i64);
 
 impl Installer {
     pub fn new(options: &Options) -> anyhow::Result<Self> {
@@ -29,162 +35,119 @@ impl Installer {
             file_name.ends_with(".conflist") && !file_name.contains('/'),
             "--cni-conf-file must be a file name that ends in .conflist, not {file_name:?}"
         );
-        Ok(Self {
+        let installer = Self {
             binary_source: std::env::current_exe()?.with_file_name(NAME),
-            binary: options.cni_bin_dir.join(NAME),
+            binary_folder: options.cni_bin_dir.clone(),
             binary_stamp: None,
             folder: options.cni_conf_dir.clone(),
             file_name,
             socket: options.socket.clone(),
-        })
+        };
+        installer.folders().into_iter().try_for_each(files::remove_unfinished)?;
+        Ok(installer)
     }
 
-    /// The cluster's CNI may come up after us, or rewrite its configuration at any time.
-    pub async fn keep_installed(mut self, interval: Duration, installed: watch::Sender<bool>) {
-        let mut last_error = None;
-        loop {
-            let error = self.install().err().map(|error| format!("{error:#}"));
-            if let Some(error) = error.as_ref().filter(|_| error != last_error) {
-                tracing::error!("the CNI plugin is not in effect: {error}");
-            }
-            installed.send_replace(error.is_none());
-            last_error = error;
-            tokio::time::sleep(interval).await;
-        }
+    pub fn folders(&self) -> [&Path; 2] {
+        [&self.folder, &self.binary_folder]
     }
 
-    /// The binary first: a configuration that names a missing plugin stops every pod.
-    fn install(&mut self) -> anyhow::Result<()> {
+    /// Says whether our configuration had to be put back. After a failure the last good one stays.
+    pub fn install(&mut self) -> anyhow::Result<bool> {
+        // First, because a configuration that names a missing plugin stops every pod.
         self.install_binary()?;
-        let source = self.cluster_configuration()?;
-        let original = fs::read(self.folder.join(&source))?;
-        let chained = chain(&original, &self.socket).with_context(|| format!("cannot extend {source}"))?;
-        let path = self.folder.join(&self.file_name);
-        if fs::read(&path).ok().as_ref() != Some(&chained) {
-            files::replace(&path, &chained, 0o644)?;
-            tracing::info!(source, "chained the CNI plugin");
+        let names = self.configurations()?;
+        let is_source = |name: &&String| {
+            !self.own_names().contains(name) && !self.read(name).is_ok_and(|found| chain::is_multus(&found))
+        };
+        let source = names.iter().find(is_source).with_context(|| {
+            format!("the cluster's own CNI has written nothing to {} yet", self.folder.display())
+        })?;
+        let [usual, first] = self.own_names();
+        let (name, spare) = if usual < *source { (usual, first) } else { (first, usual) };
+
+        let current = self.read(&name).ok();
+        let earlier = current.clone().or_else(|| self.read(&spare).ok()).unwrap_or_default();
+        let wanted = chain::extend(&self.read(source)?, &earlier, &self.socket)
+            .with_context(|| format!("cannot extend {source}"))?;
+        if current.as_ref() != Some(&wanted) {
+            files::replace(&self.folder.join(&name), &serde_json::to_vec_pretty(&wanted)?, 0o644)?;
+            tracing::info!(source, name, "chained the CNI plugin");
         }
-        ensure!(
-            self.file_name < source,
-            "the runtime uses {source}, which sorts before {}: set gatewayCNIManager.cniConfigFileName to a name that sorts first",
-            self.file_name
-        );
+        files::remove(&self.folder.join(spare))?;
+        Ok(!chain::has_our_plugin(&earlier))
+    }
+
+    /// Fails unless the runtime would call the plugin for a pod that starts now.
+    pub fn check(&self) -> anyhow::Result<()> {
+        ensure!(self.binary_folder.join(NAME).exists(), "{NAME} is not in {}", self.binary_folder.display());
+        let names = self.configurations()?;
+        let name = names.first().context("there is no network configuration")?;
+        let used = self.read(name)?;
+        if chain::is_multus(&used) {
+            let text = used.to_string();
+            let delegates = text.contains(NAME) || text.contains(&self.file_name);
+            ensure!(delegates, "Multus does not hand pods to {}: restart it on this node", self.file_name);
+        } else {
+            ensure!(chain::has_our_plugin(&used), "the runtime uses {name}, which lacks {NAME}");
+        }
         Ok(())
     }
 
+    /// Says whether there was one.
+    pub fn remove_configuration(&self) -> anyhow::Result<bool> {
+        let paths = self.own_names().map(|name| self.folder.join(name));
+        let existed = paths.iter().any(|path| path.exists());
+        paths.iter().try_for_each(|path| files::remove(path))?;
+        Ok(existed)
+    }
+
+    pub fn remove_binary(&self) -> anyhow::Result<()> {
+        // Multus may have copied our entry into a file of its own, and then every pod needs the binary.
+        let names_it = |name: &String| self.read(name).is_ok_and(|found| found.to_string().contains(NAME));
+        if let Some(name) = self.configurations()?.into_iter().find(names_it) {
+            anyhow::bail!("{name} still names {NAME}");
+        }
+        files::remove(&self.binary_folder.join(NAME))
+    }
+
     fn install_binary(&mut self) -> anyhow::Result<()> {
-        let stamp = |path: &Path| fs::metadata(path).ok().map(|file| (file.ino(), file.size(), file.ctime()));
-        if self.binary_stamp.is_some() && self.binary_stamp == stamp(&self.binary) {
+        let path = self.binary_folder.join(NAME);
+        let stamp = || {
+            fs::metadata(&path).ok().map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec()))
+        };
+        if self.binary_stamp.is_some() && self.binary_stamp == stamp() {
             return Ok(());
         }
         let content = fs::read(&self.binary_source)
             .with_context(|| format!("cannot read {}", self.binary_source.display()))?;
-        files::replace(&self.binary, &content, 0o755)?;
-        self.binary_stamp = stamp(&self.binary);
+        files::replace(&path, &content, 0o755)?;
+        self.binary_stamp = stamp();
         Ok(())
     }
 
-    /// The file that the runtime would use if ours were not there.
-    fn cluster_configuration(&self) -> anyhow::Result<String> {
+    fn own_names(&self) -> [String; 2] {
+        [self.file_name.clone(), format!("{FIRST}{}", self.file_name)]
+    }
+
+    /// In the order in which the runtime prefers them.
+    fn configurations(&self) -> anyhow::Result<Vec<String>> {
         let entries =
             fs::read_dir(&self.folder).with_context(|| format!("cannot list {}", self.folder.display()))?;
-        entries
-            .filter_map(|entry| entry.ok()?.file_name().into_string().ok())
-            .filter(|name| [".conflist", ".conf", ".json"].iter().any(|suffix| name.ends_with(suffix)))
-            .filter(|name| *name != self.file_name)
-            .min()
-            .with_context(|| {
-                format!("the cluster's own CNI has written nothing to {} yet", self.folder.display())
+        let mut names: Vec<_> = entries
+            .filter_map(|entry| {
+                entry.ok().filter(|entry| !entry.path().is_dir())?.file_name().into_string().ok()
             })
+            .filter(|name| [".conflist", ".conf", ".json"].iter().any(|suffix| name.ends_with(suffix)))
+            .collect();
+        names.sort();
+        Ok(names)
     }
-}
 
-/// A copy of the cluster's configuration, with our plugin last.
-fn chain(original: &[u8], socket: &Path) -> anyhow::Result<Vec<u8>> {
-    let mut list: Value = serde_json::from_slice(original)?;
-    if list.get("type").is_some() && list.get("plugins").is_none() {
-        list = json!({"cniVersion": list["cniVersion"], "name": list["name"], "plugins": [list]});
+    fn read(&self, name: &str) -> anyhow::Result<Value> {
+        let read = || anyhow::Ok(serde_json::from_slice(&fs::read(self.folder.join(name))?)?);
+        read().with_context(|| format!("cannot read {name}"))
     }
-    let version = list["cniVersion"].as_str().unwrap_or_default();
-    // Older results have no `prevResult`, so chaining would stop every pod on the node.
-    ensure!(version >= "0.3.0", "its cniVersion {version:?} is too old for chained plugins");
-    let Some(Value::Array(plugins)) = list.get_mut("plugins") else {
-        bail!("it has no list of plugins");
-    };
-    plugins.retain(|plugin| plugin["type"] != NAME);
-    ensure!(!plugins.is_empty(), "its list of plugins is empty");
-    plugins.push(json!({"type": NAME, "socketPath": socket, "capabilities": {ANNOTATIONS_CAPABILITY: true}}));
-    Ok(serde_json::to_vec_pretty(&list)?)
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const OURS: &str = "01-egressgateway.conflist";
-    const CLUSTER: &str = r#"{"cniVersion": "0.3.1", "name": "azure", "extra": 1,
-        "plugins": [{"type": "azure-vnet", "mode": "transparent"}, {"type": "portmap"}]}"#;
-
-    fn node(files: &[(&str, &str)]) -> (tempfile::TempDir, Installer) {
-        let folder = tempfile::tempdir().unwrap();
-        for (name, content) in files.iter().chain(&[("packaged", "binary")]) {
-            fs::write(folder.path().join(name), content).unwrap();
-        }
-        let installer = Installer {
-            binary_source: folder.path().join("packaged"),
-            binary: folder.path().join(NAME),
-            binary_stamp: None,
-            folder: folder.path().to_owned(),
-            file_name: OURS.to_owned(),
-            socket: "/run/agent.sock".into(),
-        };
-        (folder, installer)
-    }
-
-    fn installed(installer: &Installer) -> (Value, Vec<String>) {
-        let list: Value = serde_json::from_slice(&fs::read(installer.folder.join(OURS)).unwrap()).unwrap();
-        let types = list["plugins"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|plugin| plugin["type"].as_str().unwrap().to_owned());
-        (list.clone(), types.collect())
-    }
-
-    #[test]
-    fn chains_after_the_first_configuration_and_keeps_its_fields() {
-        let (_folder, mut installer) =
-            node(&[("10-azure.conflist", CLUSTER), ("99-other.conf", "{}"), ("00.bak", "")]);
-        installer.install().unwrap();
-        let (list, types) = installed(&installer);
-        assert_eq!(types, ["azure-vnet", "portmap", NAME]);
-        assert_eq!((&list["extra"], &list["plugins"][0]["mode"]), (&json!(1), &json!("transparent")));
-    }
-
-    #[test]
-    fn follows_the_cluster_and_restores_the_binary() {
-        let (folder, mut installer) = node(&[("10-azure.conflist", CLUSTER)]);
-        installer.install().unwrap();
-        fs::remove_file(&installer.binary).unwrap();
-        let single = r#"{"cniVersion": "1.0.0", "name": "cilium", "type": "cilium-cni"}"#;
-        fs::write(folder.path().join("05-cilium.conf"), single).unwrap();
-        installer.install().unwrap();
-        assert_eq!(installed(&installer).1, ["cilium-cni", NAME]);
-        assert_eq!(fs::read(&installer.binary).unwrap(), b"binary");
-    }
-
-    #[test]
-    fn a_half_written_configuration_leaves_ours_as_it_was() {
-        let (folder, mut installer) = node(&[("10-azure.conflist", CLUSTER)]);
-        installer.install().unwrap();
-        fs::write(folder.path().join("10-azure.conflist"), &CLUSTER[..30]).unwrap();
-        assert!(format!("{:#}", installer.install().unwrap_err()).contains("10-azure.conflist"));
-        assert_eq!(installed(&installer).1, ["azure-vnet", "portmap", NAME]);
-    }
-
-    #[test]
-    fn says_when_the_runtime_would_ignore_ours() {
-        let (_folder, mut installer) = node(&[("00-multus.conflist", CLUSTER)]);
-        assert!(installer.install().unwrap_err().to_string().contains("cniConfigFileName"));
-    }
-}
+mod tests;

@@ -1,7 +1,7 @@
 //! The life of each steered pod: attaching it, keeping it right, and letting it go.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -9,21 +9,23 @@ use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 use egress_common::names::GATEWAY_ANNOTATION;
 use egress_datapath::pod::{self, Steering};
-use egress_datapath::{Netns, PrivateKey, WireGuard};
+use egress_datapath::{Monitor, Netns, PrivateKey, WireGuard};
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::attachment::{Attachment, Store};
 use super::endpoints::Endpoints;
 use super::routing::{Routing, Unroutable};
+use super::with_api_deadline;
 use crate::protocol::{ADD_DEADLINE, Reply, Sandbox};
 
 /// Short, because only a failed ADD shows the user an event that says what the pod is waiting for.
 const GATEWAY_WAIT: Duration = Duration::from_secs(5);
-/// An unreachable API server must not hold up work on the node for long.
-const API_DEADLINE: Duration = Duration::from_secs(4);
+const REPAIR_PAUSE: Duration = Duration::from_millis(50);
+const REPAIR_RETRY: Duration = Duration::from_secs(1);
 const PARALLEL_PODS: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,17 +49,24 @@ pub struct Setup {
 pub struct Pods {
     setup: Setup,
     locks: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    /// Dropping one ends the task that watches that sandbox's namespace.
+    guards: Mutex<BTreeMap<String, oneshot::Sender<()>>>,
 }
 
 impl Pods {
     pub fn new(setup: Setup) -> Self {
-        Self { setup, locks: Mutex::default() }
+        Self { setup, locks: Mutex::default(), guards: Mutex::default() }
     }
 
     /// Returns once the gateway has answered, so that the pod's first connection works.
     pub async fn add(self: &Arc<Self>, sandbox: &Sandbox) -> anyhow::Result<Reply> {
         let deadline = Instant::now() + ADD_DEADLINE;
-        let _turn = self.lock(&sandbox.sandbox_id).lock_owned().await;
+        let turn = timeout_at(deadline, self.lock(&sandbox.sandbox_id).lock_owned()).await;
+        let _turn = turn.context("earlier work on the sandbox has not ended")?;
+        if let Some(attachment) = self.setup.store.load(&sandbox.sandbox_id)? {
+            // A repeated ADD is never undone: the pod may be running.
+            return self.attach(&attachment, deadline).await.map(|()| Reply::Steered);
+        }
         let Some((gateway, pod_uid)) = self.chosen_gateway(sandbox).await? else {
             return Ok(Reply::NotSteered);
         };
@@ -66,11 +75,12 @@ impl Pods {
             sandbox_id: sandbox.sandbox_id.clone(),
             netns: sandbox.netns.clone(),
             pod: sandbox.pod.clone(),
+            network: sandbox.network.clone(),
             pod_uid,
             gateway,
         };
         if let Err(error) = self.attach(&attachment, deadline).await {
-            if let Err(error) = self.detach(&attachment).await {
+            if let Err(error) = self.undo(&attachment).await {
                 tracing::warn!(pod = %attachment.pod, "cannot undo a failed ADD: {error:#}");
             }
             return Err(error);
@@ -101,15 +111,31 @@ impl Pods {
         Ok(Reply::Steered)
     }
 
+    /// The block stays: closed sockets go on sending until the cluster's CNI has removed the pod's link.
     pub async fn delete(&self, sandbox_id: &str) -> anyhow::Result<()> {
         let _turn = self.lock(sandbox_id).lock_owned().await;
-        match self.setup.store.load(sandbox_id)? {
-            Some(attachment) => self.detach(&attachment).await,
-            None => Ok(()),
+        let close = async {
+            let Some(attachment) = self.setup.store.load(sandbox_id)? else { return Ok(()) };
+            let Some(network) = self.open(&attachment).await? else { return Ok(()) };
+            network.close().await
+        };
+        if let Err(error) = close.await {
+            tracing::warn!(sandbox_id, "leaving a tunnel to go with its namespace: {error:#}");
         }
+        self.forget(sandbox_id).await
     }
 
-    pub async fn refresh(&self, depth: Depth) {
+    pub async fn collect(&self, network: &str, keep: &BTreeSet<String>) -> anyhow::Result<()> {
+        let mut outcome = Ok(());
+        for attachment in self.setup.store.load_all()? {
+            if attachment.network == network && !keep.contains(&attachment.sandbox_id) {
+                outcome = outcome.and(self.delete(&attachment.sandbox_id).await);
+            }
+        }
+        outcome
+    }
+
+    pub async fn refresh(self: &Arc<Self>, depth: Depth) {
         match self.setup.store.sandbox_ids() {
             Ok(ids) => {
                 let each = futures::stream::iter(&ids);
@@ -119,19 +145,33 @@ impl Pods {
         }
     }
 
-    async fn refresh_one(&self, sandbox_id: &str, depth: Depth) {
+    async fn refresh_one(self: &Arc<Self>, sandbox_id: &str, depth: Depth) {
         // An ADD can take many seconds, and refreshes its pod when it ends.
-        let Ok(_turn) = timeout(Duration::from_secs(1), self.lock(sandbox_id).lock_owned()).await else {
+        let Ok(turn) = timeout(Duration::from_secs(1), self.lock(sandbox_id).lock_owned()).await else {
             return;
         };
-        if let Err(error) = self.keep_right(sandbox_id, depth).await {
+        let refresh = async {
+            let Some((attachment, network)) = self.keep_right(sandbox_id, depth).await? else {
+                return Ok(());
+            };
+            let (ready, backend) = (readiness(&attachment, &network).await?, network.backend().await?);
+            // A repair must not wait for the API server.
+            drop((turn, network));
+            with_api_deadline(self.setup.endpoints.report(&attachment, &ready, backend)).await
+        };
+        if let Err(error) = refresh.await {
             tracing::warn!(sandbox_id, "cannot bring a pod up to date: {error:#}");
         }
     }
 
-    async fn keep_right(&self, sandbox_id: &str, depth: Depth) -> anyhow::Result<()> {
+    /// `None` if the pod has gone, or needed no look.
+    async fn keep_right(
+        self: &Arc<Self>,
+        sandbox_id: &str,
+        depth: Depth,
+    ) -> anyhow::Result<Option<(Attachment, pod::Sandbox)>> {
         let Some(mut attachment) = self.setup.store.load(sandbox_id)? else {
-            return Ok(());
+            return Ok(None);
         };
         let old = attachment.steering.clone();
         attachment.steering =
@@ -144,29 +184,41 @@ impl Pods {
         if attachment.steering != old {
             self.setup.store.save(&attachment)?;
         } else if depth == Depth::Changes {
-            return Ok(());
+            return Ok(None);
         }
-        let Some(network) = self.open(&attachment).await? else {
-            return self.detach(&attachment).await;
+        let Some(netns) = Netns::open(&attachment.netns)? else {
+            return self.forget(sandbox_id).await.map(|()| None);
         };
+        // Before looking, so that no change falls between the two.
+        if !self.guards().contains_key(sandbox_id) {
+            self.guard(sandbox_id, Monitor::open(&netns).await?);
+        }
+        let network = pod::Sandbox::open(&self.setup.host, &netns, sandbox_id, &self.setup.wireguard).await?;
         network.converge(&attachment.steering).await?;
+        Ok(Some((attachment, network)))
+    }
 
-        let ready = if attachment.steering.gateway.is_none() {
-            Verdict::no(
-                "GatewayUnavailable",
-                "The gateway is gone or has no frontend. Traffic for it is dropped.",
-            )
-        } else if network.has_shaken_hands().await? {
-            Verdict::yes("Connected", "")
-        } else {
-            Verdict::no("NoHandshake", "The gateway has not answered yet. Check its Ready condition.")
-        };
-        let backend = network.backend().await?;
-        with_api_deadline(async {
-            self.setup.endpoints.restore(&attachment).await?;
-            self.setup.endpoints.report(&attachment, &ready, backend).await
-        })
-        .await
+    /// Repairs the pod whenever its namespace changes, until the pod is forgotten.
+    fn guard(self: &Arc<Self>, sandbox_id: &str, mut monitor: Monitor) {
+        let (held, mut released) = oneshot::channel();
+        self.guards().insert(sandbox_id.to_owned(), held);
+        let (pods, sandbox_id) = (Arc::clone(self), sandbox_id.to_owned());
+        tokio::spawn(async move {
+            loop {
+                tokio::select! {
+                    () = monitor.changed() => {}
+                    _ = &mut released => return,
+                }
+                let turn = pods.lock(&sandbox_id).lock_owned().await;
+                let repaired = pods.keep_right(&sandbox_id, Depth::Audit).await.map(drop);
+                drop(turn);
+                if let Err(error) = &repaired {
+                    tracing::warn!(sandbox_id, "cannot repair a pod: {error:#}");
+                }
+                // Our own changes are events too, so a step that keeps failing would never rest.
+                sleep(if repaired.is_ok() { REPAIR_PAUSE } else { REPAIR_RETRY }).await;
+            }
+        });
     }
 
     /// The gateway that the pod names, and the pod's UID.
@@ -210,23 +262,39 @@ impl Pods {
     /// Saved first, so that a crash at any later point leaves something to clean up by.
     async fn attach(&self, attachment: &Attachment, deadline: Instant) -> anyhow::Result<()> {
         self.setup.store.save(attachment)?;
-        with_api_deadline(self.setup.endpoints.publish(attachment)).await?;
-        let network = self.open(attachment).await?;
-        let network = network
-            .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?;
-        network.converge(&attachment.steering).await?;
+        let set_up = async {
+            with_api_deadline(self.setup.endpoints.publish(attachment)).await?;
+            let network = self.open(attachment).await?;
+            let network = network.with_context(|| {
+                format!("there is no network namespace at {}", attachment.netns.display())
+            })?;
+            network.converge(&attachment.steering).await.map(|_| network)
+        };
+        let network = timeout_at(deadline, set_up).await.context("setting the tunnel up took too long")??;
         let gateway = attachment.steering.gateway.context("the gateway has no frontend")?;
         timeout_at(deadline, network.shake_hands(&gateway))
             .await
             .map_err(|_| anyhow!(self.setup.routing.why_not_ready(&attachment.gateway)))?
     }
 
-    async fn detach(&self, attachment: &Attachment) -> anyhow::Result<()> {
+    async fn undo(&self, attachment: &Attachment) -> anyhow::Result<()> {
         if let Some(network) = self.open(attachment).await? {
             network.remove().await?;
         }
-        with_api_deadline(self.setup.endpoints.withdraw(attachment)).await?;
-        self.setup.store.remove(&attachment.sandbox_id)
+        self.forget(&attachment.sandbox_id).await
+    }
+
+    /// Removes all that a sandbox has outside its own namespace.
+    async fn forget(&self, sandbox_id: &str) -> anyhow::Result<()> {
+        self.guards().remove(sandbox_id);
+        pod::discard(&self.setup.host, sandbox_id, &self.setup.wireguard).await?;
+        self.setup.store.remove(sandbox_id)?;
+        self.setup.endpoints.note_departure();
+        Ok(())
+    }
+
+    fn guards(&self) -> MutexGuard<'_, BTreeMap<String, oneshot::Sender<()>>> {
+        self.guards.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn open(&self, attachment: &Attachment) -> anyhow::Result<Option<pod::Sandbox>> {
@@ -248,6 +316,15 @@ impl Pods {
     }
 }
 
-async fn with_api_deadline<T>(call: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    timeout(API_DEADLINE, call).await.context("the API server does not answer")?
+async fn readiness(attachment: &Attachment, network: &pod::Sandbox) -> anyhow::Result<Verdict> {
+    Ok(if attachment.steering.gateway.is_none() {
+        Verdict::no(
+            "GatewayUnavailable",
+            "The gateway is gone or has no frontend. Traffic for it is dropped.",
+        )
+    } else if network.has_shaken_hands().await? {
+        Verdict::yes("Connected", "")
+    } else {
+        Verdict::no("NoHandshake", "The gateway has not answered yet. Check its Ready condition.")
+    })
 }

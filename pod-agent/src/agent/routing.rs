@@ -5,11 +5,10 @@ use std::net::Ipv4Addr;
 use egress_common::api::{DefaultRoute, StaticGatewayConfiguration};
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{READY, Verdict};
-use egress_common::{cidr, names};
+use egress_common::{cidr, cluster_ranges};
 use egress_datapath::PrivateKey;
 use egress_datapath::pod::{Gateway, Steering};
 use ipnet::IpNet;
-use k8s_openapi::api::core::v1::ConfigMap;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 
@@ -52,12 +51,9 @@ pub struct Routing {
 impl Routing {
     pub async fn watch(client: &Client, namespace: &str, mut exceptions: Vec<IpNet>) -> Self {
         exceptions.extend(ALWAYS_DIRECT.iter().filter_map(|range| range.parse::<IpNet>().ok()));
-        let published = Config::default().fields(&format!("metadata.name={}", names::CLUSTER_CONFIG_MAP));
-        let read_ranges =
-            |map: ConfigMap| cidr::parse_list(map.data?.get(names::CLUSTER_RANGES_ENTRY)?.lines()).ok();
         let (gateways, cluster) = tokio::join!(
             Cache::start(Api::all(client.clone()), Config::default(), |gateway| Some(read_gateway(gateway))),
-            Cache::start(Api::namespaced(client.clone(), namespace), published, read_ranges),
+            cluster_ranges::watch(client, namespace),
         );
         Self { gateways, cluster, exceptions }
     }

@@ -13,7 +13,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
 use super::pods::Pods;
-use crate::protocol::{MAX_MESSAGE_BYTES, Reply, Request, is_sandbox_id};
+use crate::protocol::{MAX_MESSAGE_BYTES, Reply, Request};
 
 const READ_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -48,20 +48,15 @@ async fn serve(mut stream: UnixStream, pods: Arc<Pods>) {
 
 async fn handle(stream: &mut UnixStream, pods: &Arc<Pods>) -> anyhow::Result<Reply> {
     ensure!(stream.peer_cred()?.uid() == 0, "only root may call the pod agent");
-    let mut line = String::new();
-    timeout(READ_DEADLINE, BufReader::new(stream.take(MAX_MESSAGE_BYTES)).read_line(&mut line)).await??;
-    ensure!(line.ends_with('\n'), "a request must be one line of at most {MAX_MESSAGE_BYTES} bytes");
-    let request: Request = serde_json::from_str(&line).context("invalid request")?;
-    let id = match &request {
-        Request::Add(sandbox) | Request::Check(sandbox) => &sandbox.sandbox_id,
-        Request::Delete { sandbox_id } => sandbox_id,
-    };
-    ensure!(is_sandbox_id(id), "invalid sandbox id {id:?}");
-    match &request {
+    let mut line = Vec::new();
+    let mut reader = BufReader::new(stream.take(MAX_MESSAGE_BYTES));
+    timeout(READ_DEADLINE, reader.read_until(b'\n', &mut line)).await.context("no request came")??;
+    match &Request::parse(&line)? {
         Request::Add(sandbox) => {
             pods.add(sandbox).await.with_context(|| format!("no static egress for {}", sandbox.pod))
         }
         Request::Check(sandbox) => pods.check(sandbox).await,
         Request::Delete { sandbox_id } => pods.delete(sandbox_id).await.map(|()| Reply::NotSteered),
+        Request::Collect { network, keep } => pods.collect(network, keep).await.map(|()| Reply::NotSteered),
     }
 }

@@ -1,0 +1,3 @@
+//! What the gateway agent and `egress-gateway-probe` share.
+
+pub mod probe;

@@ -1,0 +1,132 @@
+use egress_datapath::PrivateKey;
+use egress_datapath::gateway::Tunnel;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::{Value, json};
+
+use super::*;
+
+const VICTIM: Ipv4Addr = Ipv4Addr::new(10, 244, 0, 7);
+
+fn key(number: u8) -> PublicKey {
+    format!("{}{}=", char::from(b'A' + number), "A".repeat(42)).parse().unwrap()
+}
+
+fn claim(tenant: &str, address: &str, key: PublicKey, node: &str, second: i64) -> Option<Claim> {
+    let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": "uid"});
+    let created = Timestamp::from_second(second).unwrap().to_string();
+    let endpoint = json!({
+        "metadata": {"namespace": tenant, "name": "p", "creationTimestamp": created, "ownerReferences": [owner]},
+        "spec": {"staticGatewayConfiguration": "gw", "podIpAddress": address, "podPublicKey": key, "nodeName": node},
+    });
+    read_claim(serde_json::from_value(endpoint).unwrap())
+}
+
+fn pod(node: &str, status: Value) -> Pod {
+    let spec = json!({"nodeName": node, "containers": []});
+    serde_json::from_value(json!({"metadata": {"uid": "uid"}, "spec": spec, "status": status})).unwrap()
+}
+
+fn running(address: Ipv4Addr) -> Pod {
+    pod("node", json!({"phase": "Running", "podIPs": [{"ip": address}]}))
+}
+
+#[derive(Default)]
+struct World {
+    claims: BTreeMap<Key, Claim>,
+    pods: BTreeMap<Key, Pod>,
+    ledger: Ledger,
+}
+
+impl World {
+    fn add(&mut self, name: &str, claim: Claim, pod: Option<Pod>) {
+        let name = Key::new(&claim.gateway.namespace, name);
+        self.pods.extend(pod.map(|pod| (name.clone(), pod)));
+        self.claims.insert(name, claim);
+    }
+
+    /// The peers of the tenants `a` and `b`, after a pass in which only some pods could be read.
+    fn pass(&mut self, mut answers: impl FnMut() -> bool) -> [BTreeMap<PublicKey, Ipv4Addr>; 2] {
+        for (name, claim) in self.ledger.follow(&self.claims).into_iter().filter(|_| answers()) {
+            let standing = judge(&claim, self.pods.get(&name));
+            self.ledger.record(name, claim, standing);
+        }
+        let mut assignment = Assignment::default();
+        for (port, tenant) in [(0, "a"), (1, "b")] {
+            let own = Ipv4Addr::new(10, 0, 0, 4);
+            let tunnel = Tunnel {
+                key: PrivateKey::generate(),
+                primary: own,
+                frontend: own,
+                secondary: own,
+                pods: BTreeMap::new(),
+            };
+            assignment.intent.tunnels.insert(port, tunnel);
+            assignment.gateways.insert(Key::new(tenant, "gw"), (tenant.to_owned(), port));
+        }
+        self.ledger.admit(&mut assignment);
+        [0, 1].map(|port| assignment.intent.tunnels[&port].pods.clone())
+    }
+}
+
+#[test]
+fn an_endpoint_must_be_one_ordinary_address_that_is_not_the_nodes() {
+    for address in ["0.0.0.0/0", "10.244.0.0/24", "0.0.0.0/32", "127.0.0.1/32", "fd00::1/128", ""] {
+        assert_eq!(claim("a", address, key(1), "", 1), None, "{address}");
+    }
+    let mut world = World::default();
+    world.add("p", claim("a", "10.0.0.4/32", key(1), "", 1).unwrap(), None);
+    assert_eq!(world.pass(|| true)[0], BTreeMap::new());
+}
+
+#[test]
+fn a_nodes_endpoint_counts_only_while_its_pod_is_on_that_node() {
+    let (mut replaced, mut on_host) = (running(VICTIM), running(VICTIM));
+    replaced.metadata.uid = Some("another".to_owned());
+    on_host.spec.as_mut().unwrap().host_network = Some(true);
+    for (pod, served) in [
+        (Some(pod("node", json!({"phase": "Pending"}))), 1),
+        (Some(pod("elsewhere", json!({}))), 0),
+        (Some(pod("node", json!({"phase": "Succeeded"}))), 0),
+        (Some(replaced), 0),
+        (Some(on_host), 0),
+        (None, 0),
+    ] {
+        let mut world = World::default();
+        world.add("p", claim("a", "10.244.0.7/32", key(1), "node", 1).unwrap(), pod);
+        assert_eq!([world.pass(|| false)[0].len(), world.pass(|| true)[0].len()], [0, served]);
+    }
+}
+
+#[test]
+fn a_recycled_address_goes_to_its_new_pod_once_the_old_one_has_gone() {
+    let mut world = World::default();
+    world.add("old", claim("a", "10.244.0.7/32", key(1), "node", 1).unwrap(), Some(running(VICTIM)));
+    world.pass(|| true);
+    world.pods.clear();
+    world.add("new", claim("b", "10.244.0.7/32", key(2), "node", 2).unwrap(), Some(pod("node", json!({}))));
+    assert_eq!(world.pass(|| true), [BTreeMap::new(), [(key(2), VICTIM)].into()]);
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    /// G5, whichever claim is older, and whichever pods can be read.
+    #[test]
+    fn no_other_tenants_claim_takes_anything_from_a_running_pod(
+        rivals in prop::collection::vec((7u8..9, 1u8..3, "(node)?", 0i64..4, any::<bool>()), 1..5),
+        answers in prop::collection::vec(any::<bool>(), 32),
+    ) {
+        let mut world = World::default();
+        world.add("victim", claim("a", "10.244.0.7/32", key(1), "node", 2).unwrap(), Some(pod("node", json!({}))));
+        world.pass(|| true);
+        world.pods.insert(Key::new("a", "victim"), running(VICTIM));
+        let mut answers = answers.into_iter();
+        for (index, (host, number, node, second, has_pod)) in rivals.into_iter().enumerate() {
+            let rival = claim("b", &format!("10.244.0.{host}/32"), key(number), &node, second).unwrap();
+            world.add(&index.to_string(), rival, has_pod.then(|| running(Ipv4Addr::new(10, 244, 0, 8))));
+            let [victims, _] = world.pass(|| answers.next().unwrap());
+            prop_assert_eq!(victims, BTreeMap::from([(key(1), VICTIM)]));
+        }
+    }
+}

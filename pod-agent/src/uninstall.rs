@@ -1,0 +1,89 @@
+//! `egress-uninstall`, the chart's pre-delete hook.
+//!
+//! An agent that is told to stop cannot tell an upgrade from a removal, so it is told beforehand.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use egress_common::cache::Cache;
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use kube::api::{ListParams, Patch, PatchParams};
+use kube::runtime::watcher::Config;
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use crate::node::{Marks, Presence};
+
+const CONFIG_MAP: &str = "static-egress-plugin";
+const STATE: &str = "state";
+const REMOVED: &str = "removed";
+const AGENT_DEADLINE: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const PAGE_SIZE: u32 = 200;
+
+/// Has every pod agent remove the CNI plugin, and takes our label and taint off every node.
+#[derive(clap::Parser)]
+#[command(name = "egress-uninstall", version)]
+pub struct Options {
+    /// The namespace that static-egress is installed in.
+    #[arg(long, env = "MY_POD_NAMESPACE")]
+    namespace: String,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let client = Client::try_default().await?;
+    let maps = Api::<ConfigMap>::namespaced(client.clone(), &options.namespace);
+    match maps
+        .patch(CONFIG_MAP, &PatchParams::default(), &Patch::Merge(json!({"data": {STATE: REMOVED}})))
+        .await
+    {
+        // An installation that failed half-way must still be removable.
+        Err(kube::Error::Api(status)) if status.is_not_found() => {}
+        patched => drop(patched.context("cannot tell the pod agents")?),
+    }
+
+    let api = Api::<Node>::all(client);
+    let deadline = Instant::now() + AGENT_DEADLINE;
+    let nodes = loop {
+        sleep(POLL_INTERVAL).await;
+        let nodes = list_marks(&api).await?;
+        if Instant::now() > deadline || nodes.iter().all(|(_, marks)| !marks.labelled) {
+            break nodes;
+        }
+    };
+    for (name, marks) in nodes {
+        if marks.labelled {
+            tracing::warn!(node = name, "no pod agent answered, so the plugin stays on this node");
+        }
+        marks.update(&api, &name, Presence::Uninstalled).await.with_context(|| format!("at {name}"))?;
+    }
+    Ok(())
+}
+
+async fn list_marks(api: &Api<Node>) -> anyhow::Result<Vec<(String, Marks)>> {
+    let (mut all, mut params) = (Vec::new(), ListParams::default().limit(PAGE_SIZE));
+    loop {
+        let page = api.list(&params).await.context("cannot list the nodes")?;
+        all.extend(page.iter().map(|node| (node.name_any(), Marks::of(node))));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(all);
+        }
+    }
+}
+
+/// The agent's side: follows whether the plugin is wanted. Helm deletes the ConfigMap while agents
+/// still run, so its absence changes nothing.
+pub(crate) async fn follow(client: Client, namespace: String, wanted: watch::Sender<bool>) {
+    let only_ours = Config::default().fields(&format!("metadata.name={CONFIG_MAP}"));
+    let read = |map: ConfigMap| Some(map.data?.get(STATE)? != REMOVED);
+    let mut maps = Cache::start(Api::namespaced(client, &namespace), only_ours, read).await;
+    loop {
+        if let Some(is_wanted) = maps.read().valid.values().next() {
+            wanted.send_replace(*is_wanted);
+        }
+        maps.changed().await;
+    }
+}
