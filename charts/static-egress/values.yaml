@@ -27,6 +27,17 @@ tunnel:
   # The MTU of new pods' tunnels. 1340 keeps packets within the 1400 above which Azure may fragment.
   mtu: 1340
 
+nodeRestriction:
+  # Admission policies that let each agent write only what belongs to its own node. See docs/security.md.
+  enabled: true
+
+schedulingGuard:
+  # Keeps annotated pods off nodes where the CNI plugin is not in place, by giving them a nodeSelector.
+  # That needs an API server with MutatingAdmissionPolicy.
+  enabled: true
+  # What happens to an annotated pod that still lacks the nodeSelector: Warn or Deny.
+  unguardedPods: Warn
+
 # The controller.
 gatewayControllerManager:
   enabled: true
@@ -63,6 +74,10 @@ gatewayDaemonManager:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}
+  # For the process beside it that answers the load balancer's probe.
+  probeResources:
+    requests: {cpu: 5m, memory: 8Mi}
+    limits: {memory: 64Mi}
 
 # The pod agent and its CNI plugin, on all other Linux nodes.
 gatewayCNIManager:

@@ -18,7 +18,7 @@ namespace: {{ (index . 0).Release.Namespace }}
 {{ include "static-egress.clusterMetadata" . }}
 {{- end }}
 
-{{/* A service account, bound to the Role and ClusterRole of the same name. */}}
+{{/* A service account, bound to the Role and ClusterRole of the same name. A third item is more metadata. */}}
 {{- define "static-egress.bindings" -}}
 {{- $context := . }}
 {{- range $kind := list "ClusterRole" "Role" }}
@@ -27,10 +27,18 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
 metadata:
   {{- include (eq $kind "Role" | ternary "static-egress.metadata" "static-egress.clusterMetadata") $context | nindent 2 }}
+  {{- range slice $context 2 }}
+  {{- nindent 2 . }}
+  {{- end }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: static-egress-{{ index $context 1 }}}
 subjects:
   - {kind: ServiceAccount, namespace: {{ (index $context 0).Release.Namespace }}, name: static-egress-{{ index $context 1 }}}
 {{- end }}
+{{- end }}
+
+{{/* A service account's user name, as a CEL string. */}}
+{{- define "static-egress.user" -}}
+'system:serviceaccount:{{ (index . 0).Release.Namespace }}:static-egress-{{ index . 1 }}'
 {{- end }}
 
 {{- define "static-egress.pod" -}}
@@ -69,4 +77,40 @@ readinessProbe: {httpGet: {path: /readyz, port: {{ . }}}, timeoutSeconds: 5, per
 
 {{- define "static-egress.wireguardVolume" -}}
 {name: wireguard, hostPath: {path: /var/run/wireguard, type: DirectoryOrCreate}}
+{{- end }}
+
+{{- define "static-egress.gatewaysVolume" -}}
+{name: gateways, hostPath: {path: /var/run/static-egress/gateways, type: DirectoryOrCreate}}
+{{- end }}
+
+{{- define "static-egress.exceptionCidrs" -}}
+{{ printf "--exception-cidrs=%s" (join "," .Values.gatewayCNIManager.exceptionCidrs) | quote }}
+{{- end }}
+
+{{- define "static-egress.onGatewayNodes" -}}
+tolerations:
+  - operator: Exists
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions: [{key: kubeegressgateway.azure.com/mode, operator: In, values: ["true"]}]
+        - matchExpressions: [{key: kubernetes.azure.com/mode, operator: In, values: [gateway]}]
+{{- end }}
+
+{{- define "static-egress.nonRootPod" -}}
+{runAsNonRoot: true, runAsUser: 65532, runAsGroup: 65532, seccompProfile: {type: RuntimeDefault}}
+{{- end }}
+
+{{- define "static-egress.unprivilegedContainer" -}}
+{allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+{{- end }}
+
+{{/* The API version that has MutatingAdmissionPolicy, or nothing. */}}
+{{- define "static-egress.mutatingPolicyVersion" -}}
+{{- if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/MutatingAdmissionPolicy" -}}
+admissionregistration.k8s.io/v1
+{{- else if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy" -}}
+admissionregistration.k8s.io/v1beta1
+{{- end }}
 {{- end }}

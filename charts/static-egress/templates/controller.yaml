@@ -37,11 +37,7 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "static-egress.selector" $component | nindent 14 }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        seccompProfile: {type: RuntimeDefault}
+      securityContext: {{ include "static-egress.nonRootPod" . }}
       containers:
         - name: controller
           {{- include "static-egress.container" (list . $values) | nindent 10 }}
@@ -54,10 +50,7 @@ spec:
             {{- if .Values.config.caBundle }}
             - --azure-ca-file=/etc/kubernetes/kube-egress-gateway/ca.pem
             {{- end }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
+          securityContext: {{ include "static-egress.unprivilegedContainer" . }}
           volumeMounts:
             - {name: azure, mountPath: /etc/kubernetes/kube-egress-gateway, readOnly: true}
       volumes:

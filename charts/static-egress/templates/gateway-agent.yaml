@@ -6,8 +6,6 @@ kind: DaemonSet
 metadata:
   {{- include "static-egress.metadata" $component | nindent 2 }}
 spec:
-  # Two probes of the load balancer, so that one node is back in rotation before the next leaves.
-  minReadySeconds: 10
   selector:
     matchLabels:
       {{- include "static-egress.selector" $component | nindent 6 }}
@@ -19,31 +17,28 @@ spec:
       {{- include "static-egress.pod" (list . $values) | nindent 6 }}
       serviceAccountName: static-egress-gateway-agent
       hostNetwork: true
-      tolerations:
-        - operator: Exists
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions: [{key: kubeegressgateway.azure.com/mode, operator: In, values: ["true"]}]
-              - matchExpressions: [{key: kubernetes.azure.com/mode, operator: In, values: [gateway]}]
+      {{- include "static-egress.onGatewayNodes" . | nindent 6 }}
       containers:
         - name: gateway-agent
           {{- include "static-egress.container" (list . $values) | nindent 10 }}
           command: [egress-gateway-agent]
           args:
             - --health-probe-bind-port={{ $values.healthProbeBindPort }}
-            - --gateway-lb-probe-port={{ .Values.common.gatewayLbProbePort }}
+            - {{ include "static-egress.exceptionCidrs" . }}
             - {{ include "static-egress.wireguardBackend" . }}
           # Only a privileged container can leave a mount on the node, and the namespace must outlive it.
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
             - {name: netns, mountPath: /var/run/netns, mountPropagation: Bidirectional}
+            - {name: gateways, mountPath: /var/run/static-egress/gateways}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
             {{- if .Values.userspaceWireguard.enabled }}
             - {name: wireguard, mountPath: /var/run/wireguard}
             {{- end }}
       volumes:
         - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
+        - {{ include "static-egress.gatewaysVolume" . }}
+        - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         {{- if .Values.userspaceWireguard.enabled }}
         - {{ include "static-egress.wireguardVolume" . }}
         {{- end }}
@@ -62,7 +57,7 @@ rules:
     resources: [staticgatewayconfigurations, gatewayvmconfigurations, podendpoints]
     verbs: [list, watch]
   - apiGroups: [""]
-    resources: [nodes]
+    resources: [nodes, pods]
     verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -72,6 +67,10 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [secrets]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [static-egress-cluster]
     verbs: [list, watch]
   - apiGroups: [egressgateway.kubernetes.azure.com]
     resources: [gatewaystatuses]

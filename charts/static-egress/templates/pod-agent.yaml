@@ -33,7 +33,7 @@ spec:
           command: [egress-pod-agent]
           args:
             - --health-probe-bind-port={{ $values.healthProbeBindPort }}
-            - {{ printf "--exception-cidrs=%s" (join "," $values.exceptionCidrs) | quote }}
+            - {{ include "static-egress.exceptionCidrs" . }}
             - --cni-conf-file={{ $values.cniConfigFileName }}
             - --tunnel-mtu={{ .Values.tunnel.mtu }}
             - {{ include "static-egress.wireguardBackend" . }}
@@ -56,6 +56,14 @@ spec:
         - {{ include "static-egress.wireguardVolume" . }}
         {{- end }}
 ---
+# The uninstall hook sets this to `removed`, and each agent then takes the plugin off its node.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "static-egress.metadata" (list . "plugin") | nindent 2 }}
+data:
+  state: installed
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -77,7 +85,13 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -86,7 +100,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [static-egress-cluster]
+    resourceNames: [static-egress-cluster, static-egress-plugin]
     verbs: [list, watch]
 {{- include "static-egress.bindings" $component }}
 {{- end }}
