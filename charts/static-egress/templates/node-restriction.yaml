@@ -31,7 +31,7 @@ spec:
   matchConstraints:
     resourceRules:
       - apiGroups: [{{ $group }}]
-        apiVersions: ["*"]
+        apiVersions: [v1alpha1]
         resources: [podendpoints, podendpoints/status]
         operations: [CREATE, UPDATE, DELETE]
   matchConditions:
@@ -84,7 +84,7 @@ spec:
   paramKind: {apiVersion: v1, kind: Pod}
   matchConstraints:
     resourceRules:
-      - {apiGroups: [{{ $group }}], apiVersions: ["*"], resources: [podendpoints], operations: [CREATE, UPDATE]}
+      - {apiGroups: [{{ $group }}], apiVersions: [v1alpha1], resources: [podendpoints], operations: [CREATE, UPDATE]}
   matchConditions:
     - name: pod-agent-and-pod-of-that-name
       expression: params.metadata.name == object.metadata.name && {{ $caller }} == {{ $podAgent }}
@@ -162,7 +162,7 @@ spec:
   matchConstraints:
     resourceRules:
       - apiGroups: [{{ $group }}]
-        apiVersions: ["*"]
+        apiVersions: [v1alpha1]
         resources: [gatewaystatuses, gatewaystatuses/status]
         operations: [CREATE, UPDATE, DELETE]
   matchConditions:
