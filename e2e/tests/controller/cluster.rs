@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use egress_e2e::cloud::{SharedCloud, text};
 use egress_e2e::seed::{self, Pool, PoolKind};
 use egress_e2e::server;
+use http::Method;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -62,18 +63,24 @@ pub struct Cluster {
     pub pool: Pool,
     pub azure: String,
     servers: [Process; 2],
-    _runtime: tokio::runtime::Runtime,
+    address: Ipv4Addr,
+    runtime: tokio::runtime::Runtime,
     pub folder: TempDir,
 }
 
 impl Cluster {
     pub fn start(pool_size: usize) -> Self {
+        Self::start_with(pool_size, "")
+    }
+
+    /// With more flags for the API server.
+    pub fn start_with(pool_size: usize, flags: &str) -> Self {
         // An address of its own lets every test use the same ports.
         static STARTED: AtomicU8 = AtomicU8::new(1);
         let [.., high, low] = std::process::id().to_be_bytes();
         let address = Ipv4Addr::new(127, high | 1, low, STARTED.fetch_add(1, Ordering::Relaxed));
         let folder = TempDir::new().unwrap();
-        let servers = start_control_plane(address, &folder);
+        let servers = start_control_plane(address, &folder, flags);
 
         let (cloud, pool) = (SharedCloud::default(), Pool::for_lab(PoolKind::Uniform, pool_size));
         seed::subscription(&mut cloud.lock()).unwrap();
@@ -88,7 +95,8 @@ impl Cluster {
             pool,
             azure: format!("https://{}", fake.address),
             servers,
-            _runtime: runtime,
+            address,
+            runtime,
             folder,
         };
         cluster.configure(json!({}));
@@ -126,7 +134,17 @@ impl Cluster {
         )
     }
 
-    fn run(&self, program: &str, arguments: &[&str], input: &str) -> Result<String, String> {
+    /// Kubernetes' own controller manager, running this one controller.
+    pub fn controller_manager(&self, controller: &str) -> Process {
+        let flags =
+            ["--kubeconfig=admin", "--leader-elect=false", "--secure-port=0", "--controllers", controller];
+        Process::start(
+            Command::new("kube-controller-manager").current_dir(&self.folder).args(flags),
+            self.folder.path().join("kube-controller-manager.log"),
+        )
+    }
+
+    pub fn run(&self, program: &str, arguments: &[&str], input: &str) -> Result<String, String> {
         let mut command = Command::new(program);
         command
             .args(arguments)
@@ -148,6 +166,26 @@ impl Cluster {
                 .concat(),
             "",
         )
+    }
+
+    /// One call to the API server. kubectl would add calls of its own, with verbs that the caller may lack.
+    pub fn request(&self, token: &str, method: Method, path: &str, body: &Value) -> Result<Value, String> {
+        egress_common::process::install_crypto();
+        let client =
+            reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true).build().unwrap();
+        let format = match method {
+            Method::PATCH if path.contains("fieldManager=") => "application/apply-patch+yaml",
+            Method::PATCH => "application/merge-patch+json",
+            _ => "application/json",
+        };
+        let request = client.request(method, format!("https://{}:16443{path}", self.address));
+        let request = request.bearer_auth(token).header("content-type", format).body(body.to_string());
+        self.runtime.block_on(async {
+            let response = request.send().await.unwrap();
+            let succeeded = response.status().is_success();
+            let reply: Value = serde_json::from_slice(&response.bytes().await.unwrap()).unwrap();
+            if succeeded { Ok(reply) } else { Err(text(&reply["message"]).to_owned()) }
+        })
     }
 
     pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String, String> {
@@ -243,7 +281,7 @@ pub fn on_the_pool(name: &str) -> Value {
     gateway(name, json!({"gatewayNodepoolName": seed::POOL_NAME}))
 }
 
-fn start_control_plane(address: Ipv4Addr, folder: &TempDir) -> [Process; 2] {
+fn start_control_plane(address: Ipv4Addr, folder: &TempDir, more_flags: &str) -> [Process; 2] {
     let write = |name: &str, content: String| fs::write(folder.path().join(name), content).unwrap();
     let key = rcgen::KeyPair::generate().unwrap();
     write("accounts.key", key.serialize_pem() + &key.public_key_pem());
@@ -276,7 +314,8 @@ fn start_control_plane(address: Ipv4Addr, folder: &TempDir) -> [Process; 2] {
     let api_server = format!(
         "--etcd-servers={clients} --bind-address={address} --advertise-address={address} --secure-port=16443 --cert-dir=certificates
         --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/16 --authorization-mode=RBAC --token-auth-file=tokens.csv
-        --allow-privileged --service-account-issuer=test --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key"
+        --allow-privileged --service-account-issuer=test --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key
+        {more_flags}"
     );
     [start("etcd", etcd), start("kube-apiserver", api_server)]
 }

@@ -47,12 +47,18 @@ fn the_api_server_and_helm_refuse_invalid_input_and_name_the_field() {
         assert!(error.contains(complaint), "{spec}: {error}");
     }
 
-    let many: Vec<_> = (0..4096).map(|index| format!("100.64.{}.{}/32", index / 256, index % 256)).collect();
+    let many = |count: usize| {
+        let cidrs = (0..count).map(|index| format!("100.64.{}.{}/32", index / 256, index % 256));
+        on_pool("excludeCidrs", cidrs.collect())
+    };
+    let error = cluster.try_apply(&[gateway("bad", many(8193))]).unwrap_err();
+    assert!(error.contains("spec.excludeCidrs") && error.contains("at most 8192 items"), "{error}");
+
     let accepted = [
         on_pool("gatewayVmssProfile", json!({})),
         on_pool("publicIpPrefixId", json!(PREFIX.to_lowercase())),
         on_pool("excludeCidrs", json!([" 10.1.2.3/16 ", "", "192.0.2.7", "fd00::/8"])),
-        on_pool("excludeCidrs", json!(many)),
+        many(8192),
         json!({"gatewayVmssProfile": {"vmssResourceGroup": "g", "vmssName": "s"}, "provisionPublicIps": false}),
         json!({"gatewayVmssProfile": profile}),
     ];
@@ -74,10 +80,13 @@ fn the_api_server_and_helm_refuse_invalid_input_and_name_the_field() {
         ("gatewayCNIManager.exceptionCIDRs={10.0.0.0/8}", "exceptionCIDRs"),
         ("gatewayCNIManager.exceptionCidrs={nonsense}", "exceptionCidrs"),
         ("gatewayControllerManager.replicas=2,gatewayControllerManager.leaderElect=false", "leaderElect"),
+        ("schedulingGuard.unguardedPods=Audit", "unguardedPods"),
     ] {
         let error = cluster.helm(&["--set", setting]).unwrap_err();
         assert!(error.contains(complaint), "{error}");
     }
+    let notes = cluster.run("helm", &["get", "notes", "test", "-n", SYSTEM], "").unwrap();
+    assert!(notes.contains("WARNING: this API server has no MutatingAdmissionPolicy"), "{notes}");
 }
 
 #[test]
