@@ -1,6 +1,8 @@
 //! Azure Resource Manager. Documents stay JSON from the reply to the next write, because the SDK's
 //! types drop the fields that they do not know.
 
+#[cfg(test)]
+pub(crate) mod arbitrary;
 mod client;
 mod config;
 mod credential;
@@ -14,10 +16,9 @@ mod transport;
 pub use client::{Arm, Tokens};
 pub(crate) use client::{Collection, Write};
 pub use config::{Config, Environment};
-pub(crate) use credential::Credential;
+pub use credential::Credential;
 pub use error::Error;
 pub(crate) use id::Kind;
 pub use id::ResourceId;
 pub(crate) use id::is_name;
-pub(crate) use transport::Https;
-pub use transport::Transport;
+pub use transport::{Https, Transport};

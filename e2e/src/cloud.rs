@@ -88,7 +88,7 @@ impl Cloud {
     /// A request from the network. `None` means that the connection is lost instead.
     pub fn handle(&mut self, request: &http::Request<Vec<u8>>) -> Option<http::Response<Vec<u8>>> {
         let call = Call::of(request);
-        if let Some(reply) = self.directory.issue_token(&call, request.body()) {
+        if let Some(reply) = self.directory.issue_token(&call, request.body(), &self.switches) {
             return Some(reply.into());
         }
         let effect = self.take_fault(&call);

@@ -60,10 +60,15 @@ impl Directory {
     }
 
     /// `None` if the call is not for a token.
-    pub(super) fn issue_token(&mut self, call: &Call, body: &[u8]) -> Option<Reply> {
+    pub(super) fn issue_token(&mut self, call: &Call, body: &[u8], switches: &Switches) -> Option<Reply> {
         let (principal, failure_status) = match call.path.strip_suffix("/oauth2/v2.0/token") {
             Some(tenant) if call.method == Method::POST => {
-                (self.sign_in(tenant, &form(&String::from_utf8_lossy(body))), 401)
+                let fields = form(&String::from_utf8_lossy(body));
+                if switches.unverified.token_form_is_strict && !is_documented_form(call, &fields) {
+                    (Err("The request is not the documented form."), 400)
+                } else {
+                    (self.sign_in(tenant, &fields), 401)
+                }
             }
             _ if call.path == "/metadata/identity/oauth2/token" => (self.managed_identity(call), 400),
             _ => return None,
@@ -145,6 +150,16 @@ impl Directory {
                 && grant.actions.iter().any(|granted| same(granted, action))
         })
     }
+}
+
+fn is_documented_form(call: &Call, fields: &BTreeMap<String, String>) -> bool {
+    let forms: [&[&str]; 2] = [
+        &["client_id", "client_secret", "grant_type", "scope"],
+        &["client_assertion", "client_assertion_type", "client_id", "grant_type", "scope"],
+    ];
+    call.header("content-type").is_some_and(|kind| kind.starts_with("application/x-www-form-urlencoded"))
+        && forms.iter().any(|names| fields.keys().eq(names.iter()))
+        && fields.get("scope").is_some_and(|scope| scope.ends_with("/.default"))
 }
 
 impl Cloud {

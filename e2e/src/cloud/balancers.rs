@@ -108,7 +108,9 @@ impl Cloud {
         if let Some(missing) =
             linked.find(|link| is_within(link, id) && !known.contains(&link.to_lowercase()))
         {
-            return Err(Refusal::dangling(missing));
+            let refusal = Refusal::dangling(missing);
+            let is_frontend = is_within(missing, &format!("{id}/{FRONTENDS}"));
+            return Err(if is_frontend { self.switches.guessed(refusal) } else { refusal });
         }
         let refuse =
             |code: &str, message: &str| Err(Refusal::new(self.switches.conflict_status(), code, message));
@@ -172,11 +174,9 @@ impl Cloud {
                 _ => continue,
             };
             if let Some(pool) = references(&user.body).into_iter().find(|pool| is_removed(pool)) {
-                return Err(Refusal::new(
-                    self.switches.conflict_status(),
-                    code,
-                    format!("{pool} is in use by {}.", user.id()),
-                ));
+                let message = format!("{pool} is in use by {}.", user.id());
+                let refusal = Refusal::new(self.switches.conflict_status(), code, message);
+                return Err(if user.kind == Kind::Nic { self.switches.guessed(refusal) } else { refusal });
             }
         }
         Ok(())

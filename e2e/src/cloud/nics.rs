@@ -225,11 +225,8 @@ impl Cloud {
             };
             let free = kept.or_else(|| range.hosts().skip(RESERVED_HOSTS).find(is_free));
             free.ok_or_else(|| {
-                Refusal::new(
-                    self.switches.conflict_status(),
-                    "SubnetIsFull",
-                    format!("The subnet {range} has no free address."),
-                )
+                let message = format!("The subnet {range} has no free address.");
+                self.switches.guessed(Refusal::new(self.switches.conflict_status(), "SubnetIsFull", message))
             })?
         };
         taken.insert(address);

@@ -142,8 +142,8 @@ impl Cloud {
             }
             if !unverified.later_write_wins || other.work == Work::Delete {
                 return Err(match (kind.is_compute(), unverified.other_statuses) {
-                    (true, _) => Refusal::new(
-                        409,
+                    (true, other_status) => Refusal::new(
+                        if other_status { 400 } else { 409 },
                         "Conflict",
                         "The request failed due to conflict with a concurrent request.",
                     ),

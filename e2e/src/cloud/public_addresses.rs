@@ -49,11 +49,11 @@ impl Cloud {
                 > self.switches.public_address_quota
             {
                 let message = "The subscription cannot have more public addresses in this region.";
-                return Err(Refusal::new(
+                return Err(self.switches.guessed(Refusal::new(
                     self.switches.conflict_status(),
                     "PublicIPCountLimitReached",
                     message,
-                ));
+                )));
             }
         } else if old["properties"]["prefixLength"] != length {
             return Err(Refusal::new(
@@ -81,8 +81,9 @@ impl Cloud {
         let blocks = PREFIX_SPACE.subnets(28).into_iter().flatten().map(|block| block.network());
         let block =
             blocks.clone().skip(self.prefixes_made % 8192).chain(blocks).find(|block| !used.contains(block));
-        let block =
-            block.ok_or_else(|| Refusal::new(200, "PublicIPCountLimitReached", "No range is free."))?;
+        let block = block.ok_or_else(|| {
+            self.switches.guessed(Refusal::new(200, "PublicIPCountLimitReached", "No range is free."))
+        })?;
         self.prefixes_made += 1;
         prefix.body["properties"]["ipPrefix"] =
             json!(format!("{block}/{}", prefix.properties()["prefixLength"]));
@@ -117,11 +118,11 @@ impl Cloud {
             && self.switches.unverified.full_prefix_refuses_at_once
             && self.free_address(&source).is_none()
         {
-            return Err(Refusal::new(
-                400,
+            return Err(self.switches.guessed(Refusal::new(
+                self.switches.conflict_status(),
                 "PublicIpPrefixOutOfIpAddresses",
                 format!("{source} has no free address."),
-            ));
+            )));
         }
         Ok(())
     }
@@ -158,7 +159,11 @@ impl Cloud {
         };
         let address = self.free_address(id_of(&ip.properties()["publicIPPrefix"]));
         let address = address.ok_or_else(|| {
-            Refusal::new(200, "PublicIpPrefixOutOfIpAddresses", "The prefix has no free address.")
+            self.switches.guessed(Refusal::new(
+                200,
+                "PublicIpPrefixOutOfIpAddresses",
+                "The prefix has no free address.",
+            ))
         })?;
         if let Some(ip) = self.store.get_mut(id) {
             ip.body["properties"]["ipAddress"] = json!(address);

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::wire::Call;
+use super::wire::{Call, Refusal};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
@@ -44,6 +44,14 @@ pub struct Unverified {
     pub prefix_hides_instance_addresses: bool,
     /// `join/action` is needed only for references that a write adds.
     pub join_only_new_references: bool,
+    /// The refusals whose code is undocumented have only a general one.
+    pub other_codes: bool,
+    /// A token request must be declared as a form, and have the documented fields and no others.
+    pub token_form_is_strict: bool,
+    /// A rule's `enableConnectionTracking` keeps its live UDP flows on their backend.
+    pub connection_tracking_pins_flows: bool,
+    /// A probe's `noHealthyBackendsBehavior: AllProbedUp` uses every backend when none is healthy.
+    pub all_probed_up_delivers: bool,
 }
 
 impl Default for Switches {
@@ -62,6 +70,15 @@ impl Switches {
     /// For "this is in use" and "that is not allowed together".
     pub(super) fn conflict_status(&self) -> u16 {
         if self.unverified.other_statuses { 409 } else { 400 }
+    }
+
+    /// For a refusal whose code is a guess.
+    pub(super) fn guessed(&self, refusal: Refusal) -> Refusal {
+        if self.unverified.other_codes {
+            Refusal { code: "BadRequest".to_owned(), ..refusal }
+        } else {
+            refusal
+        }
     }
 }
 

@@ -98,9 +98,7 @@ pub fn render(
         }
     }
     for rule in &topology.rules {
-        balance(rule, healthy, topology.flows_stick)
-            .into_iter()
-            .for_each(|rule| add("steer-forwarded", rule));
+        balance(rule, healthy).into_iter().for_each(|rule| add("steer-forwarded", rule));
     }
 
     add("check-sender", "goto refuse".to_owned());
@@ -114,14 +112,16 @@ pub fn render(
 }
 
 /// Floating IP: the packet goes to a healthy backend with its destination unchanged.
-fn balance(rule: &Rule, healthy: &BTreeSet<Target>, flows_stick: bool) -> Vec<String> {
+fn balance(rule: &Rule, healthy: &BTreeSet<Target>) -> Vec<String> {
     let is_up =
         |index: &&usize| rule.probe.as_ref().is_none_or(|probe| healthy.contains(&(**index, probe.clone())));
-    let marks: Vec<_> = rule.backends.iter().filter(is_up).map(|index| mark(*index)).collect();
+    let uses_all = rule.fails_open && !rule.backends.iter().any(|index| is_up(&index));
+    let marks: Vec<_> =
+        rule.backends.iter().filter(|index| uses_all || is_up(index)).map(|index| mark(*index)).collect();
     let matches = format!("ip daddr {} {} dport {}", rule.frontend, rule.protocol, rule.port);
     let sticky = marks
         .iter()
-        .filter(|_| flows_stick)
+        .filter(|_| rule.flows_stick)
         .map(|mark| format!("{matches} ct mark {mark} meta mark set {mark} accept"));
     let slots: Vec<_> = marks.iter().enumerate().map(|(slot, mark)| format!("{slot} : {mark}")).collect();
     let hashed = (!slots.is_empty()).then(|| {
@@ -133,4 +133,41 @@ fn balance(rule: &Rule, healthy: &BTreeSet<Target>, flows_stick: bool) -> Vec<St
         )
     });
     sticky.chain(hashed).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::super::topology::Probe;
+    use super::*;
+
+    fn script(flows_stick: bool, fails_open: bool, healthy: &[usize]) -> String {
+        let probe = Probe { port: 8082, path: None, interval: Duration::from_secs(5), threshold: 1 };
+        let healthy = healthy.iter().map(|index| (*index, probe.clone())).collect();
+        let rule = Rule {
+            frontend: Ipv4Addr::new(10, 0, 0, 1),
+            protocol: "udp".to_owned(),
+            port: 6000,
+            probe: Some(probe),
+            backends: vec![0, 1],
+            flows_stick,
+            fails_open,
+        };
+        balance(&rule, &healthy).join("\n")
+    }
+
+    #[test]
+    fn flows_stick_only_if_the_rule_says_so_and_only_to_a_healthy_backend() {
+        assert!(!script(false, false, &[0]).contains("ct mark 1000"));
+        let sticky = script(true, false, &[0]);
+        assert!(sticky.contains("ct mark 1000") && !sticky.contains("1001"), "{sticky}");
+    }
+
+    #[test]
+    fn a_rule_fails_open_only_when_no_backend_is_healthy() {
+        assert_eq!(script(false, false, &[]), "");
+        assert_eq!(script(false, true, &[]), script(false, false, &[0, 1]));
+        assert_eq!(script(false, true, &[1]), script(false, false, &[1]));
+    }
 }

@@ -7,14 +7,15 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 use serde_json::Value;
 
-use crate::cloud::{Cloud, Kind, Machine, backend_pools, id_of, ip_configurations, items, same, text};
+use crate::cloud::{
+    Cloud, Kind, Machine, Unverified, backend_pools, id_of, ip_configurations, items, same, text,
+};
 
 #[derive(Debug, Default)]
 pub struct Topology {
     /// By the machine's place in the lab's list. A machine with no running VM is not here.
     pub hosts: BTreeMap<usize, Host>,
     pub rules: Vec<Rule>,
-    pub flows_stick: bool,
 }
 
 #[derive(Debug)]
@@ -40,6 +41,10 @@ pub struct Rule {
     pub port: u64,
     pub probe: Option<Probe>,
     pub backends: Vec<usize>,
+    /// Live flows stay on their backend for as long as it is in use.
+    pub flows_stick: bool,
+    /// When no backend is healthy, all are used.
+    pub fails_open: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,7 +70,7 @@ fn child<'a>(balancer: &'a Value, kind: &str, link: &Value) -> Option<&'a Value>
 
 impl Topology {
     pub fn of(cloud: &Cloud, machines: &[Machine]) -> Self {
-        let mut topology = Self { flows_stick: cloud.switches.unverified.udp_flows_stick, ..Self::default() };
+        let mut topology = Self::default();
         let mut primaries = Vec::new();
         for nic in cloud.store.nics() {
             let configurations = ip_configurations(&nic.applied);
@@ -107,23 +112,32 @@ impl Topology {
         primaries.sort_by_key(|(index, _)| *index);
         for balancer in cloud.store.all(Kind::Balancer).map(|balancer| &balancer.applied) {
             let rules = items(&balancer["properties"]["loadBalancingRules"]).iter();
-            topology
-                .rules
-                .extend(rules.filter_map(|rule| read_rule(balancer, &rule["properties"], &primaries)));
+            let read = |rule: &Value| {
+                read_rule(balancer, &rule["properties"], &primaries, &cloud.switches.unverified)
+            };
+            topology.rules.extend(rules.filter_map(read));
         }
         topology
     }
 }
 
 /// Only floating-IP rules are carried, and floating IP reaches only primary ipConfigurations.
-fn read_rule(balancer: &Value, rule: &Value, primaries: &[(usize, &Value)]) -> Option<Rule> {
+fn read_rule(
+    balancer: &Value,
+    rule: &Value,
+    primaries: &[(usize, &Value)],
+    unverified: &Unverified,
+) -> Option<Rule> {
     if rule["enableFloatingIP"] != true || rule["frontendPort"] != rule["backendPort"] {
         return None;
     }
     let is_member = |(_, primary): &&(usize, &Value)| {
         backend_pools(primary).any(|pool| same(pool, id_of(&rule["backendAddressPool"])))
     };
-    let probe = child(balancer, "probes", &rule["probe"]).and_then(|probe| {
+    let probe = child(balancer, "probes", &rule["probe"]);
+    let asks_to_fail_open =
+        probe.is_some_and(|probe| same(text(&probe["noHealthyBackendsBehavior"]), "AllProbedUp"));
+    let probe = probe.and_then(|probe| {
         Some(Probe {
             port: probe["port"].as_u64()?,
             path: probe["requestPath"].as_str().map(str::to_owned),
@@ -139,6 +153,9 @@ fn read_rule(balancer: &Value, rule: &Value, primaries: &[(usize, &Value)]) -> O
         port: rule["frontendPort"].as_u64()?,
         probe,
         backends: primaries.iter().filter(is_member).map(|(index, _)| *index).collect(),
+        flows_stick: unverified.udp_flows_stick
+            || (unverified.connection_tracking_pins_flows && rule["enableConnectionTracking"] == true),
+        fails_open: unverified.all_probed_up_delivers && asks_to_fail_open,
     })
 }
 
@@ -169,4 +186,42 @@ fn outbound(cloud: &Cloud, configuration: &Value) -> Outbound {
         .or_else(|| public(&properties["publicIPAddress"]).map(Outbound::OneToOne))
         .or_else(|| by_rule().map(Outbound::Shared))
         .unwrap_or(Outbound::None)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn read(tracking: Value, behaviour: Value, unverified: &Unverified) -> Rule {
+        let balancer = json!({"properties": {
+            "frontendIPConfigurations": [{"id": "front", "properties": {"privateIPAddress": "10.0.0.1"}}],
+            "probes": [{"id": "probe", "properties": {"noHealthyBackendsBehavior": behaviour}}],
+        }});
+        let rule = json!({
+            "protocol": "Udp", "enableFloatingIP": true, "frontendPort": 6000, "backendPort": 6000,
+            "frontendIPConfiguration": {"id": "front"}, "probe": {"id": "probe"}, "enableConnectionTracking": tracking,
+        });
+        read_rule(&balancer, &rule, &[], unverified).unwrap()
+    }
+
+    #[test]
+    fn connection_tracking_needs_both_the_rule_and_the_switch() {
+        let on = Unverified { connection_tracking_pins_flows: true, ..Unverified::default() };
+        assert!(read(json!(true), Value::Null, &on).flows_stick);
+        assert!(!read(Value::Null, Value::Null, &on).flows_stick);
+        assert!(!read(json!(true), Value::Null, &Unverified::default()).flows_stick);
+        let always = Unverified { udp_flows_stick: true, ..Unverified::default() };
+        assert!(read(Value::Null, Value::Null, &always).flows_stick);
+    }
+
+    #[test]
+    fn failing_open_needs_both_the_probe_and_the_switch() {
+        let on = Unverified { all_probed_up_delivers: true, ..Unverified::default() };
+        assert!(read(Value::Null, json!("AllProbedUp"), &on).fails_open);
+        assert!(!read(Value::Null, json!("AllProbedDown"), &on).fails_open);
+        assert!(!read(Value::Null, Value::Null, &on).fails_open);
+        assert!(!read(Value::Null, json!("AllProbedUp"), &Unverified::default()).fails_open);
+    }
 }

@@ -118,3 +118,21 @@ fn nics_that_outlive_their_flexible_set_in_another_group_are_cleared() {
         assert!(rig.exists(&pool.nic_id(0)) && !json!(rig.snapshot()).to_string().contains("egressgateway"));
     });
 }
+
+#[test]
+fn a_used_up_quota_is_reported_under_whichever_code_azure_gives() {
+    both_ways(async |rig| {
+        rig.add_pool(Pool::for_lab(PoolKind::Uniform, 1));
+        rig.apply("first", json!({}));
+        let first = rig.serving("first", 1).await;
+        rig.cloud.lock().switches.public_address_quota = 5;
+        rig.apply("extra", json!({}));
+        let other_codes = rig.cloud.lock().switches.unverified.other_codes;
+        let code = if other_codes { "BadRequest" } else { "PublicIPCountLimitReached" };
+        let message = rig.reason("extra", Stage::Addresses, code).await;
+        assert!(message.contains("cannot have more public addresses"), "{message}");
+        assert_eq!(rig.record("first"), first);
+        rig.cloud.lock().switches.public_address_quota = 9;
+        rig.serving("extra", 1).await;
+    });
+}

@@ -9,4 +9,5 @@ mod modes;
 mod pools;
 mod rig;
 mod scenarios;
+mod sign_in;
 mod simulation;
