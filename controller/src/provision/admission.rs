@@ -242,10 +242,17 @@ impl Room {
         let left: Option<Vec<_>> =
             self.addresses.iter().zip(needed).map(|(free, needed)| free.checked_sub(needed)).collect();
         let rule = usize::from(!has_rule(world, gateway));
+        // A gateway that comes from another pool has its place on the load balancer already.
+        let new_rule = usize::from(json::named(rules(world), &gateway.names.load_balancer_rule).is_none());
+        if self.balancer_rules < new_rule {
+            let message = format!(
+                "The load balancer, which all pools share, has reached its limit of {MAX_RULES_PER_BALANCER} rules. Delete a gateway."
+            );
+            return Err(Verdict::no("LimitReached", message));
+        }
         let limits = [
             (left.is_none(), format!("{MAX_ADDRESSES_PER_NIC} addresses on a NIC")),
             (self.pool_rules < rule, format!("{MAX_RULES_PER_NIC} load balancer rules for a NIC")),
-            (self.balancer_rules < rule, format!("{MAX_RULES_PER_BALANCER} rules on a load balancer")),
             (self.ports < rule, format!("the ports {} to {}", PORTS.start(), PORTS.end())),
         ];
         if let Some((_, limit)) = limits.iter().find(|(reached, _)| *reached) {
@@ -257,7 +264,7 @@ impl Room {
         self.addresses = left.unwrap_or_default();
         self.pool_rules -= rule;
         self.ports -= rule;
-        self.balancer_rules -= rule;
+        self.balancer_rules -= new_rule;
         Ok(())
     }
 }

@@ -69,13 +69,13 @@ fn an_idle_cycle_and_a_restart_each_take_seven_reads_and_no_write() {
 
 #[test]
 fn past_each_of_azures_limits_only_the_extra_gateway_is_refused() {
-    let foreign_rules = |rig: &Rig, count: u16, in_our_pool: bool| {
+    let foreign_rules = |rig: &Rig, count: u16, above_port: u16, in_our_pool: bool| {
         rig.edit(&balancer(), |balancer| {
             let rules = balancer["properties"]["loadBalancingRules"].as_array_mut().unwrap();
             for index in 1..=count {
                 let mut rule =
                     json!({"name": format!("foreign{index}"), "properties": rules[0]["properties"]});
-                rule["properties"]["frontendPort"] = json!(6000 + index);
+                rule["properties"]["frontendPort"] = json!(above_port + index);
                 if !in_our_pool {
                     rule["properties"]["backendAddressPool"] = json!(null);
                 }
@@ -83,7 +83,7 @@ fn past_each_of_azures_limits_only_the_extra_gateway_is_refused() {
             }
         });
     };
-    for limit in ["256 addresses", "300 load balancer rules", "6000 to 6999"] {
+    for limit in ["256 addresses", "300 load balancer rules", "1500 rules", "6000 to 6999"] {
         simulate(async {
             let rig = Rig::new(Switches::default());
             let pool = rig.add_pool(Pool::for_lab(PoolKind::Uniform, 1));
@@ -97,8 +97,9 @@ fn past_each_of_azures_limits_only_the_extra_gateway_is_refused() {
                         |index| json!({"name": format!("pod{index}"), "properties": {"subnet": subnet}}),
                     ));
                 }),
-                "300 load balancer rules" => foreign_rules(&rig, 298, true),
-                _ => foreign_rules(&rig, 998, false),
+                "300 load balancer rules" => foreign_rules(&rig, 298, 6000, true),
+                "1500 rules" => foreign_rules(&rig, 1498, 7000, false),
+                _ => foreign_rules(&rig, 998, 6000, false),
             }
             ["last", "extra"].iter().for_each(|name| rig.apply(name, json!({})));
             let message = rig.reason("extra", Stage::Accepted, "LimitReached").await;
@@ -106,6 +107,15 @@ fn past_each_of_azures_limits_only_the_extra_gateway_is_refused() {
             rig.serving("last", 1).await;
             assert_eq!(rig.record("first"), first);
             assert!(!json!(rig.snapshot()).to_string().contains("-extra"));
+            rig.assert_idle().await;
+            if limit == "1500 rules" {
+                // All pools share this limit, and a gateway that moves takes its rule along.
+                assert!(!message.contains("another pool"), "{message}");
+                rig.delete("extra").await;
+                rig.add_pool(Pool::new(PoolKind::Uniform, "other", 2));
+                rig.apply("last", json!({"gatewayNodepoolName": "other"}));
+                rig.serving("last", 2).await;
+            }
         });
     }
 }
