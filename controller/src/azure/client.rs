@@ -199,3 +199,31 @@ fn is_absent(error: &Error) -> bool {
     let codes = ["ResourceNotFound", "ResourceGroupNotFound", "NotFound", "ParentResourceNotFound"];
     error.status == Some(404) && codes.contains(&error.code.as_str())
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::azure::arbitrary::seeded;
+
+    fn retry_after(value: &[u8]) -> Option<Duration> {
+        let headers = HeaderMap::from_iter([(header::RETRY_AFTER, HeaderValue::from_bytes(value).unwrap())]);
+        Reply { status: 429, headers, body: Value::Null }.retry_after()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn retry_after_is_whole_seconds_up_to_the_limit(seconds in prop_oneof![0..2000u64, any::<u64>()], padding in "[ \t]{0,2}") {
+            let read = retry_after(format!("{padding}{seconds}{padding}").as_bytes());
+            prop_assert_eq!(read, Some(Duration::from_secs(seconds.min(1200))));
+        }
+
+        #[test]
+        fn no_retry_after_waits_beyond_the_limit(value in prop_oneof!["[-+.e0-9]{0,24}", "[ -~\u{80}-\u{ff}]{0,30}"]) {
+            prop_assert!(retry_after(value.as_bytes()) <= Some(MAX_RETRY_AFTER));
+        }
+    }
+}

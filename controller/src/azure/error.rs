@@ -65,3 +65,37 @@ impl Error {
         self.status == Some(412) || races.contains(&self.code.as_str())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::azure::arbitrary::{misshapen, seeded, text};
+
+    fn body(code: &str, message: &str) -> Value {
+        json!({"code": code, "message": message, "details": [{"code": "Inner", "message": "why"}]})
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_wrapper_makes_no_difference(code in text(), message in text()) {
+            let bare = body(&code, &message);
+            let error = Error::from_body(&json!({"error": bare}), "Fallback");
+            prop_assert_eq!(&error, &Error::from_body(&bare, "Fallback"));
+            prop_assert_eq!((error.code, error.message), (code, format!("{message} [Inner: why]")));
+        }
+
+        #[test]
+        fn any_body_fits_in_a_condition(body in misshapen(json!({"error": body(&"A.b".repeat(99), &"é".repeat(999))}))) {
+            let error = Error::from_body(&body, "Http500");
+            let reason = error.reason();
+            prop_assert!(reason.starts_with(|first: char| first.is_ascii_alphabetic()));
+            prop_assert!(reason.len() <= 100 && reason.chars().all(|c| c.is_ascii_alphanumeric()));
+            prop_assert!(error.message.chars().count() <= MAX_MESSAGE_CHARACTERS);
+        }
+    }
+}

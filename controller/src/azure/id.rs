@@ -154,7 +154,10 @@ impl fmt::Debug for ResourceId {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::azure::arbitrary::{damaged, seeded, spelling, text};
 
     const PREFIX: &str =
         "/subscriptions/ab/resourceGroups/Net/providers/Microsoft.Network/publicIPPrefixes/Mine";
@@ -173,6 +176,25 @@ mod tests {
     fn refuses_what_would_reach_another_path() {
         for tail in ["/../x", "?x=1", "%2f..", "/extra", "//x"] {
             assert!(format!("{PREFIX}{tail}").parse::<ResourceId>().is_err(), "{tail}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_spelling_is_the_same_id(text in prop_oneof![spelling(PREFIX), spelling(&format!("{PREFIX}/"))]) {
+            let id: ResourceId = text.parse().unwrap();
+            prop_assert_eq!((id.kind(), id), (Some(Kind::Prefix), PREFIX.parse().unwrap()));
+        }
+
+        #[test]
+        fn any_text_is_refused_or_stays_on_its_path(text in prop_oneof![text(), damaged(PREFIX)]) {
+            let Ok(id) = text.parse::<ResourceId>() else { return Ok(()) };
+            prop_assert!(id.root().is_within(&id.group()));
+            let url = reqwest::Url::parse(&format!("https://arm.invalid{id}")).unwrap();
+            prop_assert_eq!((url.query(), url.fragment()), (None, None));
+            prop_assert_eq!(url.path().split('/').count(), id.as_str().split('/').count());
         }
     }
 

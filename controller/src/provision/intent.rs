@@ -111,3 +111,53 @@ impl Gateway {
         self.spec.public_ip_prefix_reclaim_policy == ReclaimPolicy::Retain
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+    use crate::azure::arbitrary::{damaged, seeded, spelling};
+
+    const PREFIX: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/publicIPPrefixes/p";
+
+    fn request(group: &str, set: &str, prefix: &str, size: i32) -> Result<Request, String> {
+        let file = "{location: l, subscriptionId: s, resourceGroup: g, vnetName: v, subnetName: n, useManagedIdentityExtension: true}";
+        let profile = json!({"vmssResourceGroup": group, "vmssName": set, "publicIpPrefixSize": size});
+        let gateway = Gateway {
+            key: Key::new("team", "gw"),
+            uid: "uid".to_owned(),
+            generation: None,
+            names: AzureNames::default(),
+            spec: serde_json::from_value(json!({"gatewayVmssProfile": profile, "publicIpPrefixId": prefix}))
+                .unwrap(),
+            stored_in: Vec::new(),
+            malformed: None,
+            deleting: false,
+        };
+        gateway.request(&Config::parse(file.as_bytes(), &Default::default()).unwrap())
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_spelling_asks_for_the_same(group in spelling("group"), set in spelling("set"), prefix in spelling(PREFIX)) {
+            prop_assert_eq!(request(&group, &set, &prefix, 30).unwrap(), request("group", "set", PREFIX, 30).unwrap());
+        }
+
+        #[test]
+        fn any_spec_is_refused_or_names_the_right_kinds(
+            group in prop_oneof![spelling("group"), damaged("group")],
+            set in prop_oneof![spelling("set"), damaged("set")],
+            prefix in prop_oneof![spelling(PREFIX), damaged(PREFIX)],
+            size in prop_oneof![3 => -1..34, 1 => any::<i32>()],
+        ) {
+            let Ok(request) = request(&group, &set, &prefix, size) else { return Ok(()) };
+            prop_assert!(matches!(request.pool, Selector::ScaleSet(id) if id.kind() == Some(Kind::ScaleSet)));
+            prop_assert_eq!(request.prefix.unwrap().id.kind(), Some(Kind::Prefix));
+            prop_assert_eq!(request.prefix_length.map_or(0, i32::from), size);
+        }
+    }
+}

@@ -57,3 +57,54 @@ impl ClaimPolicy {
         ))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::{Value, json};
+
+    use super::super::intent::Prefix;
+    use super::*;
+    use crate::azure::arbitrary::{damaged, misshapen, seeded, spelling};
+
+    const PREFIX: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Network/publicIPPrefixes/p";
+
+    fn policy(namespace: &str, pool: &str, prefix: &str) -> Value {
+        json!([{"namespaces": [namespace], "pools": [pool], "prefixes": [prefix]}])
+    }
+
+    fn allows(policy: &ClaimPolicy, namespace: &str, pool: &str, prefix: &str) -> bool {
+        let prefix = Some(Prefix { id: prefix.parse().unwrap(), managed: false });
+        let request = Request { pool: Selector::Name(pool.to_owned()), prefix, prefix_length: None };
+        policy.check(namespace, &request).is_ok()
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_spelling_allows_the_same_and_no_more(
+            namespace in spelling("team"),
+            pool in spelling("pool"),
+            prefix in prop_oneof![spelling(PREFIX), spelling(&format!("{PREFIX}/"))],
+            more in "[a-z0-9-]{1,3}",
+        ) {
+            let policy = policy(&namespace, &pool, &prefix).to_string().parse().unwrap();
+            prop_assert!(allows(&policy, "team", "pool", PREFIX));
+            let longer = |name: &str| name.to_owned() + &more;
+            prop_assert!(!allows(&policy, &longer("team"), "pool", PREFIX));
+            prop_assert!(!allows(&policy, "team", &longer("pool"), PREFIX));
+            prop_assert!(!allows(&policy, "team", "pool", &longer(PREFIX)));
+        }
+
+        #[test]
+        fn no_policy_causes_a_panic(
+            text in damaged(&policy("team", "pool", PREFIX).to_string()),
+            document in misshapen(policy("team", "pool", PREFIX)),
+        ) {
+            for policy in [text, document.to_string()].iter().filter_map(|text| text.parse().ok()) {
+                allows(&policy, "team", "pool", PREFIX);
+            }
+        }
+    }
+}

@@ -1,6 +1,8 @@
+use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
+use crate::azure::arbitrary::{damaged, misshapen, seeded, spelling};
 
 fn clean() -> Value {
     json!({
@@ -105,4 +107,49 @@ fn refusals_name_the_cause_and_never_the_secret() {
         assert!(message.contains(cause) && !message.contains("hunter2"), "{message}");
     }
     assert!(!format!("{:?}", with(json!({})).unwrap()).contains("hunter2"));
+}
+
+fn as_yaml(file: &Value) -> String {
+    file.as_object().unwrap().iter().map(|(key, value)| format!("{}: {value}\n", json!(key))).collect()
+}
+
+/// The clean file with its keys spelt anyhow, its values padded, and keys that are not ours.
+fn respelt() -> impl Strategy<Value = Value> {
+    let entry = |(key, value): (&String, &Value)| {
+        let value = value.as_str().unwrap().to_owned();
+        (spelling(key), " {0,2}".prop_map(move |padding| format!("{padding}{value}{padding}")))
+    };
+    let entries: Vec<_> = clean().as_object().unwrap().iter().map(entry).collect();
+    (entries, prop::collection::vec(("x[a-z]{1,8}", "[ -~]{0,8}"), 0..4))
+        .prop_map(|(ours, others)| ours.into_iter().chain(others).collect())
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn any_mix_of_variants_reads_as_the_clean_file(file in respelt(), yaml: bool, crlf: bool, encoding in 0..4) {
+        let text = if yaml { as_yaml(&file) } else { format!("{file:#}") };
+        let text = if crlf { text.replace('\n', "\r\n") } else { text };
+        let marked = format!("\u{feff}{text}");
+        let bytes = match encoding {
+            0 => text.into_bytes(),
+            1 => marked.into_bytes(),
+            2 => marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            _ => marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        };
+        prop_assert_eq!(parse(bytes).unwrap(), with(json!({})).unwrap());
+    }
+
+    #[test]
+    fn no_file_causes_a_panic(
+        bytes: Vec<u8>,
+        json in damaged(&clean().to_string()),
+        yaml in damaged(&as_yaml(&clean()).replace('"', "")),
+        document in misshapen(clean()),
+    ) {
+        for file in [bytes, json.into_bytes(), yaml.into_bytes(), document.to_string().into_bytes()] {
+            let _ = parse(file);
+        }
+    }
 }

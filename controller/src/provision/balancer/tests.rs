@@ -1,7 +1,7 @@
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::azure::arbitrary::{misshapen, seeded};
 
 fn config() -> Config {
     let file = "{location: l, subscriptionId: s, resourceGroup: g, vnetName: v, subnetName: n, useManagedIdentityExtension: true}";
@@ -87,7 +87,14 @@ fn rules() -> impl Strategy<Value = Vec<(u8, Option<u16>)>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn no_reply_causes_a_panic(balancer in misshapen(apply(None, &share("a", &[(0, None)])).unwrap()), rules in rules()) {
+        let wanted = share("a", &rules);
+        apply(Some(&balancer), &wanted);
+        apply(Some(&balancer), &leaving(&wanted));
+    }
 
     #[test]
     fn one_write_converges_with_distinct_ports(old in rules(), new in rules()) {

@@ -1,8 +1,10 @@
-//! The controller's reading of replies recorded from real Azure.
+//! The controller's reading of replies recorded from real Azure, and of replies of any shape.
 
+use proptest::prelude::*;
 use serde_json::json;
 
 use super::*;
+use crate::azure::arbitrary::{damaged, misshapen, seeded, spelling};
 
 /// `None`, with a notice, where the recordings are not beside the checkout.
 fn sample(name: &str) -> Option<Value> {
@@ -73,4 +75,56 @@ fn a_recorded_nic_goes_back_with_every_field() {
         ("nic0d31894433", Some(Ipv4Addr::new(10, 0, 0, 4)))
     );
     assert_eq!(member.carrier.rewrite(member.carrier.ip_configurations().to_vec()).body, Some(nic));
+}
+
+const VM: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/virtualMachines/vm";
+
+/// Has the fields of a scale set, an instance, a VM and a NIC at once.
+fn any_resource() -> Value {
+    let list = json!([{"name": "first", "properties": {"primary": true, "privateIPAddress": "10.0.0.4"}}]);
+    let profile = json!({"networkInterfaceConfigurations": [{"name": "nic", "properties": {"ipConfigurations": list}}]});
+    json!({"id": VM, "zones": ["1"], "tags": {POOL_NAME_TAG: "pool", PREFIX_SIZE_TAG: "30"}, "properties": {
+        "ipConfigurations": list, "networkProfileConfiguration": profile, "virtualMachineProfile": {"networkProfile": profile},
+        "networkProfile": {"networkInterfaces": [{"id": VM}]},
+        "instanceView": {"platformFaultDomain": 0, "statuses": [{"code": "PowerState/running"}]},
+    }})
+}
+
+fn node(provider_id: &str) -> Node {
+    Node { name: "node".to_owned(), provider_id: provider_id.to_owned(), address: None, excluded: false }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn tags_and_provider_ids_read_the_same_in_any_spelling(
+        keys in (spelling(POOL_NAME_TAG), spelling(PREFIX_SIZE_TAG)),
+        name in spelling("pool"),
+        size in spelling("30"),
+        id in spelling(VM),
+    ) {
+        let mut resource = any_resource();
+        resource["tags"] = json!({keys.0.trim(): name, keys.1.trim(): size});
+        let all = [resource];
+        let pool = Pool::of_vms("pool", &all, &all, &all);
+        prop_assert_eq!(pool.prefix_length, Some(30));
+        let nodes = [node(&format!("azure://{}", id.trim_start()))];
+        prop_assert!(pool.members[0].node(&nodes).is_some());
+    }
+
+    #[test]
+    fn no_reply_or_provider_id_causes_a_panic(resource in misshapen(any_resource()), provider_id in damaged(&format!("azure://{VM}"))) {
+        let all = [resource];
+        for pool in [Pool::uniform(&all[0], &all, &all), Pool::flexible(&all[0], &all, &all), Pool::of_vms("pool", &all, &all, &all)] {
+            prop_assert!(pool.prefix_length.is_none_or(|length| (1..=31).contains(&length)));
+            for carrier in pool.carriers() {
+                carrier.rewrite(carrier.ip_configurations().to_vec());
+            }
+            for member in &pool.members {
+                member.primary_ip();
+                member.node(&[node(&provider_id)]);
+            }
+        }
+    }
 }
