@@ -1,11 +1,12 @@
-//! Random lives of the controller. `SEEDS=N` runs N of them, and `SEED=N` replays one.
+//! Random lives of the controller. `SEEDS=N` runs N of them, from 0 or from `FIRST_SEED`.
+//! `SEED=N` replays one.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use egress_controller::provision::{Record, Stage};
-use egress_e2e::cloud::{Effect, Kind, Switches, id_of, text};
+use egress_e2e::cloud::{Cloud, Effect, Kind, Switches, id_of, items, text};
 use egress_e2e::seed::{self, Pool, PoolKind};
 use http::Method;
 use rand::prelude::*;
@@ -21,8 +22,8 @@ const POOLS: [&str; 2] = ["one", "two"];
 #[test]
 fn no_crash_or_fault_loses_an_address_or_harms_a_bystander() {
     let number = |name: &str| std::env::var(name).ok().map(|text| text.parse::<u64>().unwrap());
-    let (first, count) =
-        number("SEED").map_or((0, number("SEEDS").unwrap_or(DEFAULT_SEEDS)), |seed| (seed, 1));
+    let many = (number("FIRST_SEED").unwrap_or(0), number("SEEDS").unwrap_or(DEFAULT_SEEDS));
+    let (first, count) = number("SEED").map_or(many, |seed| (seed, 1));
     let next = AtomicU64::new(first);
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
@@ -70,7 +71,8 @@ struct Live {
     spec: Value,
     prefix: Option<Value>,
     port: Option<u16>,
-    has_moved: bool,
+    /// Its port may be taken in the new pool, so it has none to keep until it has arrived.
+    is_moving: bool,
 }
 
 struct Simulation {
@@ -181,7 +183,7 @@ impl Simulation {
             }
             _ => {}
         }
-        live.has_moved |=
+        live.is_moving |=
             !live.spec.is_null() && live.spec["gatewayNodepoolName"] != spec["gatewayNodepoolName"];
         live.prefix = live.prefix.take().filter(|_| is_managed(&spec));
         live.spec = spec.clone();
@@ -300,7 +302,16 @@ impl Simulation {
             {
                 live.prefix = Some(range);
             }
-            if !live.has_moved {
+            // The record is saved in two parts, so its verdicts can be ahead of its port.
+            if live.is_moving
+                && self.rig.is_current(name, &record)
+                && record.holds(Stage::Accepted)
+                && record.holds(Stage::LoadBalancer)
+                && record.port == port_in_azure(&cloud, name, &record)
+            {
+                (live.is_moving, live.port) = (false, None);
+            }
+            if !live.is_moving {
                 assert!(live.port.is_none() || live.port == record.port, "{name} lost its port");
                 live.port = record.port;
             }
@@ -357,6 +368,13 @@ impl Simulation {
         for (name, live) in &self.live {
             let record = self.rig.record(name);
             self.rig.assert_true(name, &record);
+            if record.holds(Stage::Accepted) {
+                let port = port_in_azure(&self.rig.cloud.lock(), name, &record);
+                assert!(
+                    !live.is_moving && port.is_some() && port == live.port,
+                    "{name}'s rule is not on its port"
+                );
+            }
             if record.holds(Stage::Accepted) && record.holds(Stage::Addresses) {
                 let pool =
                     self.pools.iter().find(|pool| live.spec["gatewayNodepoolName"] == pool.name).unwrap();
@@ -391,6 +409,14 @@ impl Simulation {
             assert!(without_ours(body) == without_state(body), "something of ours is left in {body}");
         }
     }
+}
+
+/// Of the gateway's rule, if that is on the frontend of the pool in its record.
+fn port_in_azure(cloud: &Cloud, name: &str, record: &Record) -> Option<u16> {
+    let rules = items(&cloud.store.get(&balancer())?.applied["properties"]["loadBalancingRules"]);
+    let rule = &rules.iter().find(|rule| rule["name"] == format!("rule-{name}"))?["properties"];
+    let is_in_pool = id_of(&rule["frontendIPConfiguration"]).ends_with(&record.pool.as_ref()?.id);
+    rule["frontendPort"].as_u64().filter(|_| is_in_pool)?.try_into().ok()
 }
 
 fn is_managed(spec: &Value) -> bool {
