@@ -100,6 +100,14 @@ async fn add(rig: &Rig, cni: &Cni) -> Pod {
     pod
 }
 
+async fn assert_answers_udp(rig: &Rig, pod: &Pod) {
+    let client = udp(&rig.network, OTHER_OUTSIDE).await;
+    let server = udp(&pod.netns, Ipv4Addr::UNSPECIFIED).await;
+    let service = (pod.steering.address, server.local_addr().unwrap().port()).into();
+    let caller = deliver(b"question", &client, service, &server).await;
+    assert_eq!(deliver(b"answer", &server, caller, &client).await, service);
+}
+
 /// P9 too: neither the node nor the client is among the pod's direct ranges, so replies to them
 /// would take the tunnel if they were routed like anything else.
 #[test]
@@ -116,7 +124,7 @@ fn every_cni_has_gateway_direct_and_inbound_traffic_and_is_left_as_it_was() {
             {}",
             String::from_iter(node_ports)
         );
-        sh(&rig.worker, &format!("nft '{nat}'")).await;
+        nft(&rig.worker, &nat).await;
         // Azure's network knows which node has a pod's address.
         ip(&rig.network, &format!("route add {} via {WORKER} src {OTHER_OUTSIDE}", CNIS[0].address)).await;
         let mut pods = Vec::new();
@@ -127,8 +135,7 @@ fn every_cni_has_gateway_direct_and_inbound_traffic_and_is_left_as_it_was() {
         rig.converge_gateway().await;
 
         for ((Cni { name, address, .. }, pod), node_port) in CNIS.iter().zip(&pods).zip(FIRST_NODE_PORT..) {
-            let script = "ip -4 -batch - <<END\naddress\nroute show table all\nrule\nEND\nnft list ruleset";
-            let before = sh(&pod.netns, script).await;
+            let before = routing(&pod.netns).await;
             let ordinary = pod.seen_from(LINK_LOCAL).await.expect(name);
             assert_eq!(ordinary, if *name == "azvsubnet" { *address } else { WORKER });
 
@@ -138,32 +145,15 @@ fn every_cni_has_gateway_direct_and_inbound_traffic_and_is_left_as_it_was() {
             seen_from(&rig.worker, (*address).into()).await.expect(name);
             assert_eq!(seen_from(&rig.network, (*address).into()).await.expect(name), OTHER_OUTSIDE);
             seen_at_port(&rig.network, WORKER.into(), node_port).await.expect(name);
+            assert_answers_udp(rig, pod).await;
+            // Having been called by a host gives the pod no direct way to it.
+            assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.expect(name), SECONDARY_A);
 
             pod.sandbox.remove().await.unwrap();
-            assert_eq!(sh(&pod.netns, script).await, before, "{name}");
+            assert_eq!(routing(&pod.netns).await, before, "{name}");
+            assert_eq!(nft(&pod.netns, "list ruleset").await, "", "{name}");
             assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.expect(name), ordinary);
         }
-        assert_eq!(rig.leaked_packets().await, 0);
-    });
-}
-
-/// P9
-#[test]
-fn replies_to_inbound_connections_go_back_the_way_they_came() {
-    run(async |rig| {
-        let pod = rig.steered_pod(PORT_A).await;
-        let address = pod.steering.address;
-        serve(&pod.netns).await;
-        assert_eq!(seen_from(&rig.network, address.into()).await.unwrap(), OTHER_OUTSIDE);
-
-        let (client, server) =
-            (udp(&rig.network, OTHER_OUTSIDE).await, udp(&pod.netns, Ipv4Addr::UNSPECIFIED).await);
-        let service = (address, server.local_addr().unwrap().port()).into();
-        let caller = deliver(b"question", &client, service, &server).await;
-        assert_eq!(deliver(b"answer", &server, caller, &client).await, service);
-
-        // Having been called by a host gives the pod no direct way to it.
-        assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);
     });
 }

@@ -27,9 +27,9 @@ fn a_pod_whose_flow_leads_nowhere_tries_another_port() {
         rig.admit(&pod).await;
         let gateway = pod.steering.gateway.take();
         pod.converge().await;
-        let sockets = sh(&rig.worker, "ss -4Hlun").await;
-        let port = sockets.split_whitespace().find_map(|word| word.strip_prefix("0.0.0.0:")).unwrap();
-        sh(&rig.network, &format!("nft add rule ip judge watch ip saddr {WORKER} udp sport {port} drop"))
+        let sockets = udp_sockets(&rig.worker).await;
+        let (_, port) = sockets[0].split_once(':').unwrap();
+        nft(&rig.network, &format!("add rule ip judge watch ip saddr {WORKER} udp sport 0x{port} drop"))
             .await;
 
         pod.steering.gateway = gateway;

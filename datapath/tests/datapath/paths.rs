@@ -108,7 +108,7 @@ fn a_server_that_speaks_first_is_heard_after_a_firewall_forgot_the_tunnel() {
     run(async |rig| {
         let firewall = "add table ip other; add chain ip other in { type filter hook input priority 0; }
             add rule ip other in iifname uplink meta l4proto udp ct state != established drop";
-        sh(&rig.worker, &format!("nft '{firewall}'")).await;
+        nft(&rig.worker, firewall).await;
         let pod = rig.steered_pod(PORT_A).await;
         let listener = rig.network.run(|| Ok(TcpListener::bind((OUTSIDE, 81))?)).await.unwrap();
         let mut client = connect(&pod.netns, OUTSIDE.into(), 81, PATIENCE).await.unwrap();
@@ -124,10 +124,7 @@ fn a_server_that_speaks_first_is_heard_after_a_firewall_forgot_the_tunnel() {
         })
         .await;
         forget_all_connections(&rig.worker).await;
-        let is_known = async || {
-            let read = rig.worker.run(|| Ok(std::fs::read_to_string("/proc/thread-self/net/nf_conntrack")?));
-            read.await.unwrap().contains(&format!("dport={PORT_A}"))
-        };
+        let is_known = async || read(&rig.worker, "nf_conntrack").await.contains(&format!("dport={PORT_A}"));
         assert!(!is_known().await);
         eventually("the pod's keepalive reopens the flow", is_known).await;
 

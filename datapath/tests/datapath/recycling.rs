@@ -56,9 +56,7 @@ fn flows_move_to_a_new_secondary_address_and_the_old_one_is_never_used_again() {
             assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), own);
             assert_eq!(rig.counter("from-a").await, before);
         }
-        assert!(
-            !sh(&rig.inner(), "ip address; ip route show table all").await.contains(&SECONDARY_B.to_string())
-        );
+        assert!(!routing(&rig.inner()).await.contains(&SECONDARY_B.to_string()));
         assert_eq!(rig.leaked_packets().await, 0);
     });
 }

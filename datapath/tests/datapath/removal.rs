@@ -11,13 +11,16 @@ fn removal_leaves_the_pod_and_both_nodes_as_they_were() {
     run(async |rig| {
         let pod = rig.pod(PORT_A).await;
         let describe = async || {
-            let script = "ip -o link | cut -d: -f2; ip -4 -o address; ip -4 route show table all; ip rule; nft list ruleset; ls /run/netns; ss -Hlun";
-            [sh(&pod.netns, script).await, sh(&rig.worker, script).await, sh(&rig.gateway.host, script).await]
+            let mut all = Vec::new();
+            for netns in [&pod.netns, &rig.worker, &rig.gateway.host] {
+                all.push((routing(netns).await, nft(netns, "list ruleset").await, udp_sockets(netns).await));
+            }
+            (all, std::fs::read_dir("/run/netns").unwrap().count())
         };
         let before = describe().await;
         rig.admit(&pod).await;
         pod.converge().await;
-        assert_ne!(describe().await, before);
+        assert_ne!(routing(&pod.netns).await, before.0[0].0);
 
         pod.sandbox.remove().await.unwrap();
         rig.gateway.converge(&Intent::default()).await.unwrap();
@@ -37,7 +40,7 @@ fn closing_keeps_the_block_or_puts_one_back() {
             sh(&pod.netns, before).await;
             pod.sandbox.close().await.unwrap();
             pod.sandbox.close().await.unwrap();
-            assert!(!sh(&pod.netns, "ip link; ip rule").await.contains("wg0"));
+            assert!(!routing(&pod.netns).await.contains("wg0"));
             let refused = orphan.client.send_to(b"late", (OUTSIDE, 9)).await.unwrap_err();
             assert_eq!(refused.kind(), std::io::ErrorKind::PermissionDenied);
         }
@@ -59,7 +62,7 @@ fn discarding_frees_what_a_crash_left_on_the_host_and_only_that() {
         twin.steering.gateway = None;
         rig.admit(&pod).await;
         pod.converge().await;
-        let describe = async || sh(&rig.worker, "ip -o link | cut -d: -f2; ss -Hlun").await;
+        let describe = async || (routing(&rig.worker).await, udp_sockets(&rig.worker).await);
         let before = describe().await;
 
         twin.converge().await;
@@ -87,6 +90,6 @@ fn a_wg0_of_the_pods_own_is_neither_taken_nor_removed() {
         let error = pod.sandbox.converge(&pod.steering).await.unwrap_err();
         assert!(error.to_string().contains("already has a link wg0"), "{error:#}");
         pod.sandbox.remove().await.unwrap();
-        sh(&pod.netns, "ip link show wg0").await;
+        assert!(read(&pod.netns, "dev").await.contains("wg0"));
     });
 }

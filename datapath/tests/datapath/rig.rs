@@ -157,7 +157,7 @@ impl Rig {
                 }}
             }}"
         );
-        sh(&network, &format!("nft '{counters}'")).await;
+        nft(&network, &counters).await;
         serve(&network).await;
 
         let tunnel = |secondary| Tunnel {
@@ -255,7 +255,7 @@ impl Rig {
     }
 
     pub async fn counter(&self, name: &str) -> u64 {
-        let listing = sh(&self.network, &format!("nft list counter ip judge {name}")).await;
+        let listing = nft(&self.network, &format!("list counter ip judge {name}")).await;
         listing.split_whitespace().skip_while(|word| *word != "packets").nth(1).unwrap().parse().unwrap()
     }
 

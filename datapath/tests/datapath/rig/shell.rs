@@ -1,7 +1,8 @@
 //! Setting namespaces up, and looking into them.
 
+use std::io::Write;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use egress_datapath::Netns;
 use netlink_packet_netfilter::conntrack::ConntrackMessage;
@@ -10,19 +11,59 @@ use rtnetlink::packet_core::{NLM_F_REQUEST, NetlinkMessage};
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-pub async fn sh(netns: &Netns, script: &str) -> String {
-    let script = script.to_owned();
+/// Processes are most of what a test costs under QEMU, so `ip` and `nft` take whole batches, and
+/// need no shell.
+async fn execute(netns: &Netns, program: &'static str, arguments: &[&str], input: &str) -> String {
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let input = input.to_owned();
     let work = netns.run(move || {
-        let output = Command::new("sh").args(["-ec", &script]).output()?;
-        anyhow::ensure!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
+        let mut child = command.spawn()?;
+        child.stdin.take().unwrap().write_all(input.as_bytes())?;
+        let output = child.wait_with_output()?;
+        anyhow::ensure!(
+            output.status.success(),
+            "{command:?} {input}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         Ok(String::from_utf8(output.stdout)?)
     });
     work.await.unwrap()
 }
 
-/// One process for all the commands, which matters under QEMU.
+pub async fn sh(netns: &Netns, script: &str) -> String {
+    execute(netns, "sh", &["-ec", script], "").await
+}
+
 pub async fn ip(netns: &Netns, commands: &str) {
-    sh(netns, &format!("ip -batch - <<END\nlink set lo up\n{commands}\nEND")).await;
+    execute(netns, "ip", &["-batch", "-"], &format!("link set lo up\n{commands}\n")).await;
+}
+
+pub async fn nft(netns: &Netns, commands: &str) -> String {
+    execute(netns, "nft", &[commands], "").await
+}
+
+/// Names of links, and IPv4 addresses, routes and rules.
+pub async fn routing(netns: &Netns) -> String {
+    let listing =
+        execute(netns, "ip", &["-4", "-oneline", "-batch", "-"], "address\nroute show table all\nrule\n")
+            .await;
+    let links = read(netns, "dev").await;
+    let names = links.lines().filter_map(|line| Some(line.split_once(':')?.0.trim()));
+    format!("{}\n{listing}", Vec::from_iter(names).join(" "))
+}
+
+/// The local addresses of UDP sockets, in the kernel's hexadecimal.
+pub async fn udp_sockets(netns: &Netns) -> Vec<String> {
+    let tables = [read(netns, "udp").await, read(netns, "udp6").await];
+    let rows = tables.iter().flat_map(|table| table.lines().skip(1));
+    rows.map(|row| row.split_whitespace().nth(1).unwrap().to_owned()).collect()
+}
+
+/// A file of the namespace's `/proc/net`.
+pub async fn read(netns: &Netns, name: &str) -> String {
+    let path = Path::new("/proc/thread-self/net").join(name);
+    netns.run(move || Ok(std::fs::read_to_string(path)?)).await.unwrap()
 }
 
 pub async fn namespace(name: &str) -> Netns {
@@ -46,7 +87,7 @@ pub async fn sysctl(netns: &Netns, name: &str, value: &'static str) {
 
 /// ICMP "time exceeded" messages that the namespace has sent.
 pub async fn expired_packets(netns: &Netns) -> u64 {
-    let snmp = netns.run(|| Ok(std::fs::read_to_string("/proc/thread-self/net/snmp")?)).await.unwrap();
+    let snmp = read(netns, "snmp").await;
     let mut lines = snmp.lines().filter(|line| line.starts_with("Icmp:")).map(str::split_whitespace);
     let (names, values) = (lines.next().unwrap(), lines.next().unwrap());
     names.zip(values).find(|(name, _)| *name == "OutTimeExcds").unwrap().1.parse().unwrap()
