@@ -53,6 +53,8 @@ tier_simulation() {
   local crate optimise=()
   for crate in egress-controller egress-e2e serde_json url; do
     optimise+=(--config "profile.dev.package.$crate.opt-level=2")
+    # They turn on the standard library's own checks, which are slow to build and to run.
+    optimise+=(--config "profile.dev.package.$crate.debug-assertions=false")
   done
   SEEDS=${SEEDS:-10000} cargo test --locked "${optimise[@]}" --workspace --test azure no_crash
 }
