@@ -13,6 +13,8 @@ const PATIENCE: Duration = Duration::from_secs(90);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(120);
 /// A change of source takes two good writes. More in a row means that something undoes them.
 const FREE_WRITES: u32 = 4;
+/// By then the backoff is at its longest.
+const LASTING_FAILURES: u32 = 8;
 
 #[derive(Default)]
 pub struct Attempts(BTreeMap<ResourceId, Attempt>);
@@ -125,6 +127,10 @@ impl Attempts {
 
     pub fn is_writing(&self, target: &ResourceId) -> bool {
         self.0.get(target).is_some_and(|attempt| attempt.running.is_some())
+    }
+
+    pub fn keeps_failing(&self, target: &ResourceId) -> bool {
+        self.0.get(target).is_some_and(|attempt| attempt.failures >= LASTING_FAILURES)
     }
 
     pub fn error(&self, target: &ResourceId) -> Option<&Error> {

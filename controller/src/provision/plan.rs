@@ -70,7 +70,7 @@ impl Planner<'_> {
     }
 
     /// Whether the pool holds nothing of a gateway that it is releasing.
-    pub fn has_released(&self, tenant: &Tenant, changes: &[Change]) -> bool {
+    pub fn has_released<'c>(&self, tenant: &Tenant, mut changes: impl Iterator<Item = &'c Change>) -> bool {
         let name = tenant.ip_configuration();
         let pool = &self.world.pool;
         let on_machines = pool.carriers().chain(&pool.other_nics).any(|carrier| carrier.has(name))
@@ -79,7 +79,7 @@ impl Planner<'_> {
         let last_out = !self.needs_backend_pool() && self.has_backend_members();
         let prefix_remains =
             self.prefix_to_delete(tenant).is_some() || self.unreadable_prefix(tenant).is_some();
-        let pending = changes.iter().any(|change| change.gateways.contains(&tenant.gateway.uid));
+        let pending = changes.any(|change| change.gateways.contains(&tenant.gateway.uid));
         let unsure =
             pool.departing || self.world.balancer().is_some_and(|found| is_unsettled(json::state(found)));
         !(on_machines

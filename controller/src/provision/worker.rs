@@ -18,7 +18,7 @@ use super::plan::{Action, Change, Planner};
 use super::report::Reporter;
 use super::world::World;
 use super::{Gateway, Node, Record, Settings, Stage, balancer};
-use crate::azure::{Arm, Error, ResourceId};
+use crate::azure::{Arm, Error, Kind, ResourceId};
 
 /// While waiting for something that we cannot poll. A scale set may be read 12 times a minute.
 const WATCH_INTERVAL: Duration = Duration::from_secs(10);
@@ -220,8 +220,13 @@ impl Worker {
 
     async fn report(&self, planner: &Planner<'_>, tenant: &Tenant, changes: &[Change]) -> anyhow::Result<()> {
         let (ledger, gateway, pool) = (&self.shared.ledger, &tenant.gateway, Some(&self.pool));
+        // A scale set can stay Failed for reasons of its own. Then what it shows has to be enough.
+        let is_awaited = |change: &&Change| {
+            !(matches!(change.target.kind(), Some(Kind::ScaleSet | Kind::Instance))
+                && self.attempts.keeps_failing(&change.target))
+        };
         let released = tenant.fate == Fate::Release
-            && planner.has_released(tenant, changes)
+            && planner.has_released(tenant, changes.iter().filter(is_awaited))
             && !self.attempts.is_running_for(&gateway.uid);
         if released && gateway.deleting {
             return ledger.finish(gateway, pool).await;

@@ -107,6 +107,39 @@ fn a_set_in_the_failed_state_is_still_served_and_released() {
 }
 
 #[test]
+fn a_move_whose_model_write_fails_leaves_no_hold_on_the_prefix() {
+    both_ways(async |rig| {
+        rig.add_pool(Pool::for_lab(PoolKind::Uniform, 1));
+        rig.add_pool(Pool::new(PoolKind::Uniform, "other", 2));
+        rig.apply("gw", json!({}));
+        rig.serving("gw", 1).await;
+        rig.inject("PUT", seed::POOL_NAME, 1, Effect::FailOperation("InternalExecutionError".to_owned()));
+        rig.apply("gw", json!({"gatewayNodepoolName": "other"}));
+        rig.serving("gw", 2).await;
+        rig.delete("gw").await;
+        assert!(!rig.exists(&managed_prefix("gw")));
+    });
+}
+
+#[test]
+fn a_gateway_can_leave_a_set_that_stays_failed() {
+    both_ways(async |rig| {
+        rig.add_pool(Pool::for_lab(PoolKind::Uniform, 0));
+        rig.add_pool(Pool::new(PoolKind::Uniform, "other", 2));
+        rig.apply("gw", json!({}));
+        rig.reason("gw", Stage::Machines, "NoMachines").await;
+        rig.inject(
+            "PUT",
+            seed::POOL_NAME,
+            u32::MAX,
+            Effect::FailOperation("VMExtensionProvisioningError".to_owned()),
+        );
+        rig.apply("gw", json!({"gatewayNodepoolName": "other"}));
+        rig.serving("gw", 2).await;
+    });
+}
+
+#[test]
 fn nics_that_outlive_their_flexible_set_in_another_group_are_cleared() {
     both_ways(async |rig| {
         let pool = rig.add_pool(Pool { group: "Pools".to_owned(), ..Pool::for_lab(PoolKind::Flex, 0) });

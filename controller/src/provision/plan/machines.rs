@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::{Action, Allocation, Change, Phase, Planner, is_unsettled};
 use crate::azure::ResourceId;
 use crate::azure::json::{self, State, items, reference, says};
-use crate::provision::admission::Tenant;
+use crate::provision::admission::{Fate, Tenant};
 use crate::provision::pool::{Carrier, Member, Shape};
 
 const BACKEND_POOLS: &str = "loadBalancerBackendAddressPools";
@@ -91,9 +91,12 @@ impl Planner<'_> {
         for (tenant, allocation) in allocations {
             let (name, desire) = (tenant.ip_configuration(), self.desire(tenant, allocation, carrier, place));
             // Nothing shows whether a failed write let go of a prefix, and it cannot be deleted until one has.
+            // A gateway that leaves the pool has no later chance to see to that.
+            let takes_prefix_away =
+                tenant.fate == Fate::Release && !tenant.record.claimed_prefixes.is_empty();
             let may_hold_prefix = carrier.state == State::Failed
                 && matches!(carrier.shape, Shape::UniformModel | Shape::Instance)
-                && self.prefix_to_delete(tenant).is_some();
+                && (takes_prefix_away || self.prefix_to_delete(tenant).is_some());
             if fulfil(&mut list, carrier, name, &desire)
                 || may_hold_prefix
                 || self.failed_half_way(carrier, place, name, &desire)
