@@ -3,7 +3,7 @@ TIERS := lint unit datapath controller kind
 # Too slow for every run.
 MORE_TIERS := pools simulation
 
-.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) images crds
+.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) soak images crds
 
 demo:
 	@e2e/demo
@@ -13,6 +13,9 @@ test:
 
 $(addprefix test-,$(TIERS) $(MORE_TIERS)): test-%:
 	@scripts/test.sh $*
+
+soak:
+	@scripts/test.sh soak
 
 images:
 	@scripts/build-images.sh

@@ -37,14 +37,14 @@ tier_datapath() {
   local binary
   binary=$(test_binary datapath)
   say "data path, on the userspace engine"
-  WIREGUARD_BACKEND=userspace "$binary"
+  WIREGUARD_BACKEND=userspace "$binary" --test-threads=4
   export WIREGUARD_BACKEND=kernel
   if unshare --net ip link add probe type wireguard 2>/dev/null; then
     say "data path, on this kernel's WireGuard"
     "$binary"
   else
     say "data path, on Debian's kernel under QEMU, because this one has no WireGuard"
-    VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 VM_TIMEOUT=900 scripts/in-vm.sh "$binary"
+    VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 VM_TIMEOUT=900 scripts/in-vm.sh "$binary" --test-threads=4
   fi
 }
 
@@ -61,22 +61,25 @@ tier_simulation() {
 
 tier_controller() { run_tests controller; }
 
-# In a lab of its own, so that one that is being explored is left alone. The user's Docker holds only one.
-tier_kind() {
-  local pool filter
+# in_lab POOL TEST-ARGUMENT...: in a lab of its own, so that one that is being explored is left alone.
+# The user's Docker holds only one.
+in_lab() {
   export LAB_STATE=$CACHE/test-lab
   trap 'e2e/lab down' EXIT
-  for pool in "${@:-uniform}"; do
-    say "end to end, with a pool of the kind $pool"
-    e2e/lab down
-    e2e/lab up --pool "$pool" --set gatewayControllerManager.azureSyncSeconds=5
-    # The rest does not depend on the kind of pool.
-    if [[ $pool == uniform ]]; then filter=""; else filter=pools::; fi
-    run_tests kind --test-threads=1 "$filter"
-  done
+  say "end to end, with a pool of the kind $1"
+  e2e/lab down
+  e2e/lab up --pool "$1" --set gatewayControllerManager.azureSyncSeconds=5
+  run_tests kind --test-threads=1 "${@:2}"
 }
 
-tier_pools() { tier_kind flex vms availability-set standalone; }
+tier_kind() { in_lab uniform; }
+
+tier_pools() {
+  local pool
+  for pool in ${POOLS:-flex vms availability-set standalone}; do in_lab "$pool" pools::; done
+}
+
+tier_soak() { in_lab uniform --ignored --nocapture soak::; }
 
 scripts/install-tools.sh
 cargo build --locked --workspace --all-targets

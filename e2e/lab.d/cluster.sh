@@ -48,6 +48,9 @@ kind_configuration() {
 kind: Cluster
 apiVersion: kind.x-k8s.io/v1alpha4
 networking: {disableDefaultCNI: true, kubeProxyMode: nftables, podSubnet: $POD_CIDR}
+# The first is on by default from Kubernetes 1.36. The second lets what a test kills come back soon.
+featureGates: {MutatingAdmissionPolicy: true, KubeletCrashLoopBackOffMax: true}
+runtimeConfig: {admissionregistration.k8s.io/v1beta1: "true"}
 YAML
   [[ $(<"$STATE/engine") == host ]] || cat "$LAB_SOURCE/node/kubeadm-patches.yaml"
   printf 'nodes: '

@@ -54,7 +54,7 @@ pack_test_image() {
 # Prints the path of a kind node's root file system, with the control plane's images inside.
 node_root() {
   local base tar work=$STATE/node-root program
-  base=$(debian_root trixie containerd,runc,containernetworking-plugins,iptables,nftables,iproute2,procps,mount,tini) || return
+  base=$(debian_root trixie containerd,runc,containernetworking-plugins,iptables,nftables,iproute2,procps,mount,tini,wireguard-tools) || return
   tar=$CACHE/node-$(cat "$LAB_SOURCE"/{images.sh,node/*} <(echo "$base $TOOLS") | sha256sum | cut -c1-12).tar
   if [[ ! -e $tar ]]; then
     say "assembling the node image"
@@ -87,7 +87,7 @@ node_root() {
 # were linked against. iproute2 is for the Azure fake.
 import_runtime_image() {
   local tar
-  tar=$(debian_root "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" ca-certificates,iproute2,nftables)
+  tar=$(debian_root "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" ca-certificates,iproute2,iptables,nftables)
   import_image "$RUNTIME_IMAGE" <"$tar"
 }
 
@@ -107,5 +107,5 @@ build_from_binaries() {
 build_product_images() {
   build_from_binaries "$ROOT/Dockerfile.controller" "$REGISTRY/static-egress-controller:lab" egress-controller
   build_from_binaries "$ROOT/Dockerfile.agent" "$REGISTRY/static-egress-agent:lab" \
-    egress-gateway-agent egress-pod-agent egress-cni egress-wireguard
+    egress-{gateway-agent,gateway-probe,pod-agent,cni,uninstall,wireguard}
 }

@@ -32,7 +32,6 @@ use routing::Routing;
 use crate::node::Presence;
 use crate::uninstall;
 
-const MANAGER: &str = "egress-pod-agent";
 /// An unreachable API server must not hold up work on the node for long.
 const API_DEADLINE: Duration = Duration::from_secs(4);
 /// Finds what raises no event: a changed WireGuard peer, or a sandbox that went without a DEL.

@@ -13,5 +13,6 @@ kubeadmConfigPatches:
     cgroupDriver: cgroupfs
     cgroupRoot: /
     oomScoreAdj: 0
+    crashLoopBackOff: {maxContainerRestartPeriod: 2s}
     # The nodes share the machine's disk, and have no registry to pull a collected image from.
     imageGCHighThresholdPercent: 100

@@ -1,10 +1,13 @@
-//! The hosts outside the cluster: port 80 answers with the caller's address, and port 7 echoes.
+//! The hosts outside the cluster. Ports 80 and 53 answer with the caller's address, port 7 echoes,
+//! and port 13 says hello after as many seconds as it is told.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::ConnectInfo;
-use tokio::net::TcpListener;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
 
 /// Reserved for documentation.
 pub const ECHO_HOSTS: [Ipv4Addr; 2] = [Ipv4Addr::new(198, 51, 100, 10), Ipv4Addr::new(203, 0, 113, 10)];
@@ -22,5 +25,33 @@ pub async fn serve() -> anyhow::Result<()> {
             tokio::spawn(async move { tokio::io::copy(&mut from, &mut to).await });
         }
     });
+    let patient = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 13)).await?;
+    tokio::spawn(async move {
+        while let Ok((stream, _)) = patient.accept().await {
+            tokio::spawn(speak_later(BufReader::new(stream)));
+        }
+    });
+    tokio::spawn(answer_queries(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 53)).await?));
     Ok(())
+}
+
+async fn speak_later(mut stream: BufReader<TcpStream>) -> anyhow::Result<()> {
+    let mut seconds = String::new();
+    stream.read_line(&mut seconds).await?;
+    tokio::time::sleep(Duration::from_secs(seconds.trim().parse()?)).await;
+    Ok(stream.write_all(b"hello\n").await?)
+}
+
+/// Takes each query for one plain question about an IPv4 address.
+async fn answer_queries(socket: UdpSocket) {
+    const ONE_ANSWER: [u8; 10] = [0x81, 0x80, 0, 1, 0, 1, 0, 0, 0, 0];
+    const ADDRESS_OF_THAT_NAME: [u8; 12] = [0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4];
+    let mut query = [0; 512];
+    while let Ok((length, SocketAddr::V4(caller))) = socket.recv_from(&mut query).await {
+        if let Some(question) = query.get(12..length) {
+            let reply =
+                [&query[..2], &ONE_ANSWER, question, &ADDRESS_OF_THAT_NAME, &caller.ip().octets()].concat();
+            let _ = socket.send_to(&reply, caller).await;
+        }
+    }
 }

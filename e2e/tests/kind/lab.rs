@@ -140,6 +140,20 @@ impl Test {
         pod
     }
 
+    /// For [`Self::pod_running`]. It does not try again.
+    pub fn first_act(&self) -> String {
+        format!("curl -sS --max-time 4 {}; echo", self.partner)
+    }
+
+    /// Where the partner saw a pod's first act come from.
+    pub fn first_seen_from(&self, pod: &str) -> Ipv4Addr {
+        let log = eventually(|| {
+            let log = self.try_kubectl(&["logs", pod], "")?;
+            require(log.ends_with('\n'), format!("{pod} has not connected")).map(|()| log)
+        });
+        log.trim().parse().expect(&log)
+    }
+
     pub fn start_pods(&self, pods: &[Value]) {
         self.apply(pods);
         let ready =

@@ -6,9 +6,9 @@ use crate::lab::*;
 /// What we might have left on each node. kube-proxy's own table comes and goes with Services.
 fn node_states(test: &Test) -> Vec<String> {
     let script = "ip -o link | cut -d: -f2; ip -4 -o address | cut -d: -f2-; ip route; ip rule; nft list tables
-        ls /var/run/netns /var/run/wireguard /var/run/static-egress/pods 2>&1; ss -Hlun | awk '{print $4}' | sort";
+        ls /var/run/netns /var/run/wireguard /var/run/static-egress/{pods,gateways} 2>&1; ss -Hlun | awk '{print $4}' | sort";
     let nodes = [test.names("gatewayNodes"), test.names("workers")].concat();
-    nodes.iter().map(|node| lab(&["run", "docker", "exec", node, "sh", "-c", script])).collect()
+    nodes.iter().map(|node| lab(&["run", "docker", "exec", node, "bash", "-c", script])).collect()
 }
 
 #[test]
@@ -38,22 +38,19 @@ fn deleting_everything_leaves_azure_and_the_nodes_as_they_were() {
     });
 }
 
+/// P4.
 #[test]
 fn a_pod_waits_for_its_gateway_and_says_why() {
     let test = Test::start("wait");
-    let pod = test.pod("early", Some("gw"));
-    test.apply(std::slice::from_ref(&pod));
-    eventually(|| {
-        let events = test.kubectl(&["get", "events"]);
-        require(events.contains(&format!("the gateway {}/gw does not exist", test.namespace)), events)
-    });
-    test.start_pods(&[test.gateway("gw", json!({})), pod]);
-    let seen = test.seen_from("early", test.partner);
-    assert!(test.prefix("gw").contains(&seen));
+    test.apply(&[test.pod_running("early", Some("gw"), &test.first_act())]);
+    test.await_event("early", &format!("the gateway {}/gw does not exist", test.namespace));
+    test.apply(&[test.gateway("gw", json!({})), test.pod_running("together", Some("gw"), &test.first_act())]);
+    let prefix = test.prefix("gw");
+    assert!(["early", "together"].iter().all(|pod| prefix.contains(&test.first_seen_from(pod))));
 }
 
 #[test]
-fn a_connection_outlives_the_controller_and_the_pod_agent() {
+fn a_connection_outlives_a_restart_of_the_controller_and_both_agents() {
     let test = Test::start("restart");
     test.apply(&[test.gateway("gw", json!({}))]);
     let prefix = test.prefix("gw");
@@ -65,12 +62,15 @@ fn a_connection_outlives_the_controller_and_the_pod_agent() {
     };
     echoes("before");
 
-    let system = |arguments: &[&str]| {
-        lab(&[&["run", "kubectl", "-n", text(&test.info["namespace"])], arguments].concat())
-    };
     let calls_before = lab(&["arm-log"]).lines().count();
-    system(&["delete", "pods", "-l", "app.kubernetes.io/component in (controller,pod-agent)"]);
-    system(&["rollout", "status", "daemonset/static-egress-pod-agent", "--timeout=120s"]);
+    test.system(&["rollout", "restart", "daemonset/static-egress-gateway-probe"]);
+    test.system(&[
+        "delete",
+        "pods",
+        "-l",
+        "app.kubernetes.io/component in (controller,gateway-agent,pod-agent)",
+    ]);
+    test.await_rollouts(&["gateway-agent", "gateway-probe", "pod-agent"]);
     eventually(|| {
         require(lab(&["arm-log"]).lines().count() > calls_before, "the new controller has not read Azure")
     });

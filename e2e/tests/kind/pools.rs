@@ -141,3 +141,29 @@ fn a_reimaged_or_stripped_machine_is_repaired_with_no_restart() {
         );
     }
 }
+
+#[test]
+fn scaling_to_zero_and_back_keeps_the_prefix_under_automatic_upgrades() {
+    let test = Test::start("zero");
+    let (name, count) = (text(&test.info["vmssName"]), test.names("gatewayNodes").len());
+    if name.is_empty() {
+        return println!("skipped: the pool is not a scale set");
+    }
+    let set = seed::id(seed::GROUP, "Microsoft.Compute/virtualMachineScaleSets", name);
+    let set_policy =
+        |mode: &str| arm("PATCH", &set, json!({"properties": {"upgradePolicy": {"mode": mode}}}));
+    set_policy("Automatic");
+    test.start_pods(&[test.gateway("gw", json!({})), test.pod("pod", Some("gw"))]);
+    let prefix = test.prefix("gw");
+    assert!(prefix.contains(&eventually(|| test.try_seen_from("pod", test.partner))));
+
+    arm("PATCH", &set, json!({"sku": {"capacity": 0}}));
+    eventually(|| {
+        require(condition(&test.get("sgc/gw"), "Ready")["reason"] == "NoMachines", "still has machines")
+    });
+    assert!(test.fetch("pod", test.partner).is_err());
+    arm("PATCH", &set, json!({"sku": {"capacity": count}}));
+    assert_eq!(test.prefix("gw"), prefix);
+    assert!(prefix.contains(&eventually(|| test.try_seen_from("pod", test.partner))));
+    set_policy("Manual");
+}

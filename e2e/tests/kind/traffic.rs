@@ -2,6 +2,7 @@ use egress_e2e::cloud::text;
 use serde_json::json;
 
 use crate::lab::*;
+use crate::nodes::on;
 
 const WEB_SERVER: &str = "echo hello >/tmp/index.html; httpd -h /tmp";
 
@@ -10,13 +11,8 @@ fn an_annotated_pod_uses_the_gateway_from_its_first_connection_and_a_plain_pod_d
     let test = Test::start("first");
     test.apply(&[test.gateway("gw", json!({}))]);
     let prefix = test.prefix("gw");
-    let first_act = format!("curl -sS --max-time 4 {}; echo", test.partner);
-    test.start_pods(&[test.pod_running("annotated", Some("gw"), &first_act), test.pod("plain", None)]);
-
-    let log = eventually(|| {
-        Some(test.kubectl(&["logs", "annotated"])).filter(|log| log.ends_with('\n')).ok_or("no log".into())
-    });
-    assert!(prefix.contains(&log.trim().parse::<std::net::Ipv4Addr>().expect(&log)), "{log}");
+    test.start_pods(&[test.pod_running("annotated", Some("gw"), &test.first_act()), test.pod("plain", None)]);
+    assert!(prefix.contains(&test.first_seen_from("annotated")));
     assert_eq!(test.seen_from("plain", test.other_host), test.shared_address);
     eventually(|| {
         require(
@@ -55,8 +51,9 @@ fn excluded_ranges_leave_by_the_node() {
     assert_eq!(test.seen_from("pod", test.other_host), test.shared_address);
 }
 
+/// P8.
 #[test]
-fn with_azure_networking_only_the_listed_ranges_use_the_gateway() {
+fn with_azure_networking_only_the_listed_ranges_use_the_gateway_and_services_work() {
     let test = Test::start("azure-networking");
     test.apply(&[
         test.gateway("gw", json!({"defaultRoute": "azureNetworking", "excludeCidrs": [test.partner]}))
@@ -65,14 +62,31 @@ fn with_azure_networking_only_the_listed_ranges_use_the_gateway() {
     test.start_pods(&[test.pod("pod", Some("gw"))]);
     assert!(prefix.contains(&test.seen_from("pod", test.partner)));
     assert_eq!(test.seen_from("pod", test.other_host), test.shared_address);
+
+    // The fake's name server stands in for the cluster's.
+    let ports = json!([{"name": "dns", "port": 53, "protocol": "UDP"}, {"name": "web", "port": 80}]);
+    test.apply(&[
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "dns"}, "spec": {"ports": ports}}),
+        json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": "IPv4", "ports": ports,
+            "metadata": {"name": "dns", "labels": {"kubernetes.io/service-name": "dns"}}, "endpoints": [{"addresses": ["10.224.0.2"]}],
+        }),
+    ]);
+    let (service, own) =
+        (text(&test.get("service/dns")["spec"]["clusterIP"]).to_owned(), test.pod_address("pod"));
+    assert_eq!(eventually(|| test.fetch("pod", &service)), own);
+    let answer = test.kubectl(&["exec", "pod", "--", "nslookup", "-type=a", "caller.invalid", &service]);
+    assert!(answer.contains(&format!("Address: {own}\n")), "{answer}");
 }
 
+/// P9.
 #[test]
 fn connections_into_an_annotated_pod_and_within_the_cluster_work() {
     let test = Test::start("inbound");
-    let service = |name: &str| json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": {"selector": {"app": name}, "ports": [{"port": 80}]}});
+    let service = |name: &str| json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": {"type": "NodePort", "externalTrafficPolicy": "Local", "selector": {"app": name}, "ports": [{"port": 80}]}});
     test.apply(&[test.gateway("gw", json!({})), service("annotated"), service("plain")]);
     let prefix = test.prefix("gw");
+    on(test.worker(), "sysctl net.ipv4.conf.all.rp_filter=1");
     let mut annotated = test.pod_running("annotated", Some("gw"), WEB_SERVER);
     annotated["spec"]["containers"][0]["readinessProbe"] =
         json!({"httpGet": {"port": 80}, "periodSeconds": 1});
@@ -83,12 +97,17 @@ fn connections_into_an_annotated_pod_and_within_the_cluster_work() {
         assert_eq!(eventually(|| test.fetch(from, text(&service["spec"]["clusterIP"]))), "hello\n");
     }
     // The fabric's address is not the cluster's, so the pod's route to it is the tunnel.
-    let address = text(&test.get("pod/annotated")["status"]["podIP"]).to_owned();
-    let request = format!("exec 3<>/dev/tcp/{address}/80; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3");
-    assert!(
-        lab(&["run", "docker", "exec", "egress-azure", "timeout", "5", "bash", "-c", &request])
-            .ends_with("hello\n")
-    );
+    let status = &test.get("pod/annotated")["status"];
+    let node_port = &test.get("service/annotated")["spec"]["ports"][0]["nodePort"];
+    for target in
+        [format!("{}/80", text(&status["podIP"])), format!("{}/{node_port}", text(&status["hostIP"]))]
+    {
+        let request = format!("exec 3<>/dev/tcp/{target}; printf 'GET / HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3");
+        assert!(
+            lab(&["run", "docker", "exec", "egress-azure", "timeout", "5", "bash", "-c", &request])
+                .ends_with("hello\n")
+        );
+    }
     assert!(prefix.contains(&test.seen_from("annotated", test.partner)));
 }
 

@@ -19,7 +19,7 @@ use tokio::time::sleep;
 
 use super::attachment::{Attachment, Store};
 use super::residents::Resident;
-use super::{MANAGER, with_api_deadline};
+use super::with_api_deadline;
 
 const NODE_LABEL: &str = "egressgateway.kubernetes.azure.com/node";
 const MAX_LABEL_LENGTH: usize = 63;
@@ -47,11 +47,17 @@ impl Endpoints {
 
     /// Takes the name over from any earlier pod or sandbox that had it.
     pub async fn publish(&self, attachment: &Attachment) -> anyhow::Result<()> {
-        let params = PatchParams::apply(MANAGER).force();
-        let patch = Patch::Apply(self.endpoint(attachment));
+        let (api, endpoint) = (self.api(&attachment.pod), self.endpoint(attachment));
+        let write = async || match api.create(&PostParams::default(), &endpoint).await {
+            // A merge replaces the list of owners, to which server-side apply would add.
+            Err(kube::Error::Api(status)) if status.is_already_exists() => {
+                api.patch(&attachment.pod.name, &PatchParams::default(), &Patch::Merge(&endpoint)).await
+            }
+            created => created,
+        };
         let mut attempts = 1;
         loop {
-            match self.api(&attachment.pod).patch(&attachment.pod.name, &params, &patch).await {
+            match write().await {
                 // The admission policy may not have seen yet that the pod is on this node.
                 Err(kube::Error::Api(_)) if attempts < PUBLISH_ATTEMPTS => sleep(PAUSE * attempts).await,
                 published => return published.map(drop).context("cannot write the PodEndpoint"),
@@ -145,8 +151,7 @@ impl Endpoints {
 
     /// Never replaces a successor's.
     async fn restore(&self, attachment: &Attachment) -> anyhow::Result<()> {
-        let params = PostParams { field_manager: Some(MANAGER.to_owned()), ..PostParams::default() };
-        match self.api(&attachment.pod).create(&params, &self.endpoint(attachment)).await {
+        match self.api(&attachment.pod).create(&PostParams::default(), &self.endpoint(attachment)).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
             created => created
                 .map(drop)

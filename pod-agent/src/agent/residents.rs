@@ -12,7 +12,7 @@ use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, timeout};
 
 use super::attachment::Store;
-use super::{MANAGER, with_api_deadline};
+use super::with_api_deadline;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// A pod that has ended shows as running for a moment after its tunnel has gone.
@@ -81,7 +81,7 @@ fn resembles_the_annotation(key: &str) -> bool {
 }
 
 pub async fn report_gaps(client: Client, mut residents: Cache<Resident>, store: Store) {
-    let recorder = Recorder::new(client, MANAGER.into());
+    let recorder = Recorder::new(client, "egress-pod-agent".into());
     // When to tell each pod, by its UID.
     let mut due = BTreeMap::<String, Instant>::new();
     loop {

@@ -1,0 +1,150 @@
+//! The plugin's files, label and taint, from a new node to `helm uninstall`.
+
+use egress_common::names::{CNI_NOT_READY_TAINT, CNI_READY_LABEL, GATEWAY_ANNOTATION};
+use egress_e2e::cloud::text;
+use serde_json::json;
+
+use crate::lab::*;
+use crate::nodes::*;
+
+fn marks(test: &Test) -> (bool, bool) {
+    let node = test.get(&format!("node/{}", test.worker()));
+    (
+        node["metadata"]["labels"][CNI_READY_LABEL] == "true",
+        node["spec"].to_string().contains(CNI_NOT_READY_TAINT),
+    )
+}
+
+fn taint(test: &Test) {
+    test.kubectl(&["taint", "node", test.worker(), &format!("{CNI_NOT_READY_TAINT}=true:NoSchedule")]);
+}
+
+/// P3, and the event for a pod that the guard cannot stop.
+#[test]
+fn no_gateway_pod_starts_on_a_new_node_before_the_plugin_even_if_it_tolerates_every_taint() {
+    let test = Test::start("new-node");
+    test.apply(&[test.gateway("gw", json!({}))]);
+    let prefix = test.prefix("gw");
+    let stopped = test.stop(&["pod-agent"]);
+    on(test.worker(), &format!("rm {CONFIGURATION} {PLUGIN}"));
+    test.kubectl(&["label", "node", test.worker(), &format!("{CNI_READY_LABEL}-")]);
+    taint(&test);
+
+    let [mut scheduled, mut pinned, mut plain] = [
+        test.pod_running("scheduled", Some("gw"), &test.first_act()),
+        test.pod_running("pinned", Some("gw"), &test.first_act()),
+        test.pod("plain", None),
+    ];
+    for pod in [&mut scheduled, &mut plain] {
+        pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
+        pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": test.worker()});
+    }
+    pinned["spec"]["nodeName"] = json!(test.worker());
+    test.apply(&[scheduled, pinned, plain]);
+    test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
+    test.await_event("scheduled", "FailedScheduling");
+    test.await_event("pinned", "NodeAffinity");
+    test.kubectl(&["annotate", "pod/plain", &format!("{GATEWAY_ANNOTATION}=gw")]);
+
+    drop(stopped);
+    assert!(prefix.contains(&test.first_seen_from("scheduled")));
+    assert_eq!(marks(&test), (true, false));
+    test.await_event("plain", "GatewayTunnelMissing");
+}
+
+/// With P7, whose chart value makes the upgrade.
+#[test]
+fn the_files_never_go_in_an_upgrade_and_come_back_when_others_remove_them() {
+    let test = Test::start("upgrade");
+    test.start_pods(&[test.gateway("gw", json!({})), test.pod("pod", Some("gw"))]);
+    // busybox's ip prints the route, and sends nothing.
+    let link_to = |address: &str| {
+        let route = test.kubectl(&["exec", "pod", "--", "ip", "route", "get", address]);
+        route.split_whitespace().skip_while(|word| *word != "dev").nth(1).unwrap().to_owned()
+    };
+    let node = test.get(&format!("node/{}", test.names("gatewayNodes")[0]));
+    let (node_address, its_pods) =
+        (text(&node["status"]["addresses"][0]["address"]), text(&node["spec"]["podCIDR"]));
+    for address in
+        ["10.96.0.10", node_address, &its_pods.replace(".0/24", ".9"), "169.254.20.10", "168.63.129.16"]
+    {
+        assert_eq!(link_to(address), "eth0", "{address}");
+    }
+    assert_eq!(link_to("192.0.2.1"), "wg0");
+
+    let watch = format!(
+        "touch /tmp/watching; : >/tmp/gaps; while [ -e /tmp/watching ]; do
+            grep -q egress-cni {CONFIGURATION} && echo '{{}}' | CNI_COMMAND=VERSION {PLUGIN} >/dev/null || date >>/tmp/gaps; sleep 0.02
+        done"
+    );
+    lab(&["run", "docker", "exec", "-d", test.worker(), "bash", "-c", &watch]);
+    let binary = || on(test.worker(), &format!("stat -c '%i %z' {PLUGIN}"));
+    let before = binary();
+    let settings = ["--reuse-values", "--wait", "--set", "gatewayCNIManager.exceptionCidrs={192.0.2.0/24}"];
+    test.helm("upgrade", &[&[chart().as_str()], &settings[..]].concat(), "");
+    eventually(|| require(link_to("192.0.2.1") == "eth0", "still in the tunnel"));
+    assert_ne!(binary(), before);
+    assert_eq!(on(test.worker(), "rm /tmp/watching; cat /tmp/gaps"), "");
+
+    on(
+        test.worker(),
+        &format!("rm {CONFIGURATION} {PLUGIN}; cd /etc/cni/net.d; cp 10-lab.conflist 00-other.conflist"),
+    );
+    let first_has_us =
+        format!("test -x {PLUGIN}; cd /etc/cni/net.d; grep egress-cni -- $(LC_ALL=C ls | head -1)");
+    eventually(|| try_on(test.worker(), &first_has_us));
+    test.start_pods(&[test.pod_running("later", Some("gw"), &test.first_act())]);
+    on(test.worker(), "rm /etc/cni/net.d/00-other.conflist");
+    assert!(test.prefix("gw").contains(&test.first_seen_from("later")));
+    eventually(|| {
+        require(
+            on(test.worker(), "ls /etc/cni/net.d") == "01-egressgateway.conflist\n10-lab.conflist\n",
+            "more files",
+        )
+    });
+}
+
+#[test]
+fn uninstalling_removes_the_plugin_and_our_taint_and_keeps_every_gateway_and_prefix() {
+    let test = Test::start("uninstall");
+    test.apply(&[test.gateway("gw", json!({}))]);
+    let (prefix, azure) = (test.prefix("gw"), azure_resources());
+    // No pod agent runs on a gateway node, so only the hook can remove this one.
+    let gateway_node = test.names("gatewayNodes")[0];
+    test.kubectl(&["taint", "node", gateway_node, &format!("{CNI_NOT_READY_TAINT}=true:NoSchedule")]);
+    let values = test.helm("get values", &["-o", "json"], "");
+
+    test.helm("uninstall", &["--wait", "--cascade=foreground"], "");
+    let left = std::panic::catch_unwind(|| {
+        for node in [test.worker(), CONTROL_PLANE] {
+            assert_eq!(on(node, "ls /etc/cni/net.d /opt/cni/bin | grep egress || true"), "");
+        }
+        let nodes = test.get("nodes").to_string();
+        assert!(!nodes.contains(CNI_NOT_READY_TAINT) && !nodes.contains(CNI_READY_LABEL));
+        test.start_pods(&[test.pod("plain", None)]);
+        assert_eq!(test.seen_from("plain", test.other_host), test.shared_address);
+        assert_eq!(test.get("sgc/gw")["status"]["egressIpPrefix"], prefix.to_string());
+        assert_eq!(azure_resources(), azure);
+    });
+    test.helm("install", &[&chart(), "--values", "-", "--wait"], &values);
+    left.unwrap();
+
+    test.start_pods(&[test.pod_running("again", Some("gw"), &test.first_act())]);
+    assert!(prefix.contains(&test.first_seen_from("again")));
+}
+
+/// P12.
+#[test]
+fn a_pod_that_is_not_covered_is_told_why() {
+    let test = Test::start("uncovered");
+    let [mut on_host, mut misspelt] = [test.pod("on-host", Some("gw")), test.pod("misspelt", None)];
+    on_host["spec"]["hostNetwork"] = json!(true);
+    misspelt["metadata"]["annotations"] = json!({"kubernetes.azure.com/static-gateway-configuraton": "gw"});
+    test.apply(&[on_host, misspelt, test.pod("lost", Some("none"))]);
+    test.await_event("on-host", "a hostNetwork pod cannot use a gateway");
+    test.await_event(
+        "misspelt",
+        &format!("static-gateway-configuraton, but needs the annotation {GATEWAY_ANNOTATION}"),
+    );
+    test.await_event("lost", &format!("the gateway {}/none does not exist", test.namespace));
+}

@@ -1,0 +1,228 @@
+//! Too long for every run: `make soak`.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use egress_e2e::cloud::{items, text};
+use ipnet::Ipv4Net;
+use rand::prelude::*;
+use serde_json::{Value, json};
+
+use crate::lab::*;
+use crate::nodes::*;
+
+const BATCH: u64 = 100;
+const BATCH_DEADLINE: Duration = Duration::from_secs(900);
+const REPAIR_TRIALS: usize = 20;
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+#[test]
+#[ignore = "make soak"]
+fn pods_come_and_go_while_everything_is_killed_at_random() {
+    let (pods, seed) = (setting("SOAK_PODS", 1000), setting("SEED", 1));
+    let test = Test::start("soak");
+    test.apply(&[test.gateway("a", json!({})), test.gateway("b", json!({}))]);
+    let prefixes = [("a", test.prefix("a")), ("b", test.prefix("b"))];
+    // G7: longer than WireGuard keeps a session, and than the nodes remember a UDP flow.
+    let idle = format!("(echo 300; sleep 9999) | nc {} 13 & true", test.partner);
+    test.start_pods(&[test.pod_running("idle", Some("a"), &idle)]);
+
+    std::thread::scope(|scope| {
+        let (running, stop) = mpsc::channel();
+        let killer = scope.spawn(|| kill_at_random(&test, seed, stop));
+        for batch in 0..pods.div_ceil(BATCH) {
+            run_batch(&test, &prefixes, &format!("killed{batch}"));
+        }
+        drop(running);
+        println!("seed {seed} killed {:?}", killer.join().unwrap());
+    });
+
+    // Only a process that is left alone can show growth. The first batch fills its caches.
+    eventually(|| test.try_kubectl(&["get", "pods"], ""));
+    test.await_rollouts(&["controller", "gateway-agent", "pod-agent"]);
+    let settle = |name: &str| {
+        run_batch(&test, &prefixes, name);
+        test.await_state_of(&["idle"]);
+    };
+    settle("warm");
+    let before = footprints(&test);
+    settle("calm0");
+    settle("calm1");
+    let after = eventually(|| {
+        let after = footprints(&test);
+        let grown = before.iter().find(|(process, (descriptors, memory))| {
+            after.get(*process).is_none_or(|now| now.0 > *descriptors || now.1 > memory + memory / 20)
+        });
+        require(grown.is_none(), format!("{grown:?} became {after:#?}")).map(|()| after)
+    });
+    for (process, (descriptors, memory)) in &before {
+        println!(
+            "{process}: {descriptors} -> {} descriptors, {memory} -> {} KiB",
+            after[process].0, after[process].1
+        );
+    }
+    eventually(|| require(test.kubectl(&["logs", "idle"]) == "hello\n", "the idle connection is dead"));
+}
+
+/// 100 gateway pods and 20 plain ones, each of which connects as its first act and then ends.
+fn run_batch(test: &Test, prefixes: &[(&str, Ipv4Net); 2], batch: &str) {
+    let started = Instant::now();
+    let job = |gateway: Option<&str>, host: Ipv4Addr, count: u64| {
+        let mut pod = test.pod("", gateway);
+        pod["metadata"] = json!({"annotations": pod["metadata"]["annotations"], "labels": {"batch": batch, "way": gateway.unwrap_or("plain")}});
+        pod["spec"]["containers"][0]["command"] =
+            json!(["sh", "-c", format!("curl -sSm10 {host} >/dev/termination-log 2>&1; true")]);
+        pod["spec"]["restartPolicy"] = json!("Never");
+        pod["spec"]["automountServiceAccountToken"] = json!(false);
+        let spec = json!({"completions": count, "parallelism": count / 5, "template": pod});
+        json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": format!("{}-{batch}", gateway.unwrap_or("plain"))}, "spec": spec})
+    };
+    let jobs = [
+        job(Some("a"), test.partner, BATCH / 2),
+        job(Some("b"), test.partner, BATCH / 2),
+        job(None, test.other_host, BATCH / 5),
+    ];
+    let insist = |arguments: &[&str], input: &str| eventually(|| test.try_kubectl(arguments, input));
+    insist(&["apply", "-f", "-"], &json!({"apiVersion": "v1", "kind": "List", "items": jobs}).to_string());
+    while let Err(error) =
+        test.try_kubectl(&["wait", "jobs", "--all", "--for=condition=Complete", "--timeout=30s"], "")
+    {
+        assert!(started.elapsed() < BATCH_DEADLINE, "{error}");
+        insist(&["get", "--raw", "/readyz"], "");
+    }
+
+    let pods: Value =
+        serde_json::from_str(&insist(&["get", "pods", "-l", &format!("batch={batch}"), "-o", "json"], ""))
+            .unwrap();
+    assert!(items(&pods["items"]).len() as u64 >= BATCH + BATCH / 5);
+    for pod in items(&pods["items"]) {
+        let way = text(&pod["metadata"]["labels"]["way"]);
+        let allowed = prefixes
+            .iter()
+            .find(|(name, _)| *name == way)
+            .map_or(test.shared_address.into(), |found| found.1);
+        let seen = text(&pod["status"]["containerStatuses"][0]["state"]["terminated"]["message"]);
+        assert!(
+            seen.parse::<Ipv4Addr>().is_ok_and(|seen| allowed.contains(&seen)),
+            "{}: {}",
+            pod["metadata"]["name"],
+            pod["status"]
+        );
+    }
+    let refusals = insist(&["get", "events", "--field-selector=reason=FailedCreatePodSandBox"], "");
+    assert_eq!(refusals.lines().find(|line| line.contains("pod/plain-")), None);
+    insist(&["delete", "jobs", "--all"], "");
+    insist(
+        &["delete", "--raw", &format!("/api/v1/namespaces/{}/pods?labelSelector=batch", test.namespace)],
+        "",
+    );
+    println!("{batch}: {:.0?}", started.elapsed());
+}
+
+fn kill_at_random(test: &Test, seed: u64, stop: Receiver<()>) -> BTreeMap<&'static str, usize> {
+    let mut random = StdRng::seed_from_u64(seed);
+    let mut kills = BTreeMap::new();
+    let gateways = test.names("gatewayNodes");
+    while stop.recv_timeout(Duration::from_millis(random.random_range(1000..20_000)))
+        == Err(RecvTimeoutError::Timeout)
+    {
+        // The API server seldom, because the whole control plane then takes half a minute to return.
+        let (node, program) = match random.random_range(0..14) {
+            0 => (CONTROL_PLANE, "kube-apiserver"),
+            1..=3 => (CONTROL_PLANE, "egress-controller"),
+            4..=8 => (test.worker(), "egress-pod-agent"),
+            _ => (*gateways.choose(&mut random).unwrap(), "egress-gateway-agent"),
+        };
+        *kills.entry(program).or_default() +=
+            usize::from(try_on(node, &format!("kill -KILL $(pidof {program})")).is_ok());
+    }
+    kills
+}
+
+/// Open descriptors, and KiB of memory that no file backs, for each of our processes.
+fn footprints(test: &Test) -> BTreeMap<String, (u64, u64)> {
+    let script = "for pid in $(pidof egress-{controller,pod-agent,gateway-agent,gateway-probe,wireguard}); do
+        echo $(ls /proc/$pid/fd | wc -l) $(awk '/RssAnon/ {print $2}' /proc/$pid/status) $(cat /proc/$pid/comm)[$pid]
+    done";
+    let nodes = [vec![CONTROL_PLANE, test.worker()], test.names("gatewayNodes")].concat();
+    let mut all = BTreeMap::new();
+    for node in nodes {
+        for line in on(node, script).lines() {
+            // A readiness check of the engine has the same name, and may have ended.
+            if let [descriptors, memory, process] = line.split(' ').collect::<Vec<_>>()[..] {
+                all.insert(
+                    format!("{node} {process}"),
+                    (descriptors.parse().unwrap(), memory.parse().unwrap()),
+                );
+            }
+        }
+    }
+    all
+}
+
+/// G2: from just before the damage until the kernel reports the last step of the repair.
+#[test]
+#[ignore = "make soak"]
+fn measure_repair_times() {
+    let test = Test::start("repair");
+    test.start_pods(&[test.gateway("gw", json!({})), test.pod("pod", Some("gw"))]);
+    let (gateway, pod) = (test.names("gatewayNodes")[0], test.namespace_of("pod"));
+    for (what, node, namespace, damage, monitor, repaired) in [
+        (
+            "a pod's rules",
+            test.worker(),
+            pod.as_str(),
+            "nft flush ruleset",
+            "nft monitor new rules",
+            "static-egress",
+        ),
+        (
+            "a pod's link",
+            test.worker(),
+            &pod,
+            "ip link delete wg0",
+            "ip -4 monitor route",
+            "^default dev wg0",
+        ),
+        (
+            "a gateway host's rules",
+            gateway,
+            "",
+            "nft delete table inet static-egress",
+            "nft monitor new rules",
+            "static-egress",
+        ),
+        (
+            "a gateway namespace's rules",
+            gateway,
+            GATEWAY_NAMESPACE,
+            "nft flush ruleset",
+            "nft monitor new rules",
+            "static-egress",
+        ),
+        (
+            "a gateway's veth",
+            gateway,
+            "",
+            "ip link delete host-gateway",
+            "ip -4 monitor route",
+            "^10.* dev host-gateway",
+        ),
+    ] {
+        let enter = if namespace.is_empty() { String::new() } else { format!("ip netns exec {namespace}") };
+        let trial = format!(
+            "exec 3< <(exec {enter} stdbuf -oL {monitor}); monitor=$!; sleep 0.3
+            start=$(date +%s%3N); {enter} {damage}; timeout 30 grep -qm1 '{repaired}' <&3; echo $(($(date +%s%3N) - start)); kill $monitor || true"
+        );
+        let mut times: Vec<u64> =
+            (0..REPAIR_TRIALS).map(|_| on(node, &trial).trim().parse().unwrap()).collect();
+        times.sort();
+        println!("{what}: median {} ms, longest {} ms", times[REPAIR_TRIALS / 2], times[REPAIR_TRIALS - 1]);
+    }
+    assert!(test.prefix("gw").contains(&eventually(|| test.try_seen_from("pod", test.partner))));
+}
