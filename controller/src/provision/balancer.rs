@@ -221,11 +221,12 @@ impl<'a> Draft<'a> {
 
         let mut ports = vec![None; share.rules.len()];
         // Azure may have refused the wanted port because another frontend has it. A rule that has
-        // been given another then keeps that.
+        // been given another then keeps that. So does one with no port on record: its port may
+        // have been published since the share was made.
         let anywhere: BTreeSet<_> = self.list(RULES).iter().filter_map(port_of).collect();
         let preferences = |rule: &Rule| {
             let is_settled =
-                |port: &u16| rule.port.is_some_and(|wanted| wanted == *port || anywhere.contains(&wanted));
+                |port: &u16| rule.port.is_none_or(|wanted| wanted == *port || anywhere.contains(&wanted));
             [current(rule).filter(is_settled), rule.port, current(rule)]
         };
         for rank in 0..3 {

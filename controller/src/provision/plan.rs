@@ -144,10 +144,16 @@ impl Planner<'_> {
     }
 
     fn share<'t>(&self, tenants: impl Iterator<Item = &'t Tenant> + Clone) -> Share {
+        // A gateway that moves in has no frontend yet. It yields to one whose rule is missing for now.
+        let yields = |tenant: &Tenant| {
+            let has_it =
+                |other: &Tenant| other.record.frontend.is_some() && other.record.port == tenant.record.port;
+            tenant.record.frontend.is_none() && self.tenants.iter().any(has_it)
+        };
         let rule = |tenant: &Tenant| balancer::Rule {
             name: tenant.rule().to_owned(),
             probe_path: names::probe_path(&tenant.gateway.uid),
-            port: tenant.record.port,
+            port: tenant.record.port.filter(|_| !yields(tenant)),
         };
         Share {
             pool_id: self.pool_id.to_owned(),

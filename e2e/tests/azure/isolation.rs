@@ -140,6 +140,25 @@ fn a_gateway_can_leave_a_set_that_stays_failed() {
 }
 
 #[test]
+fn a_gateway_that_moves_in_does_not_take_the_port_of_one_whose_rule_is_missing() {
+    both_ways(async |rig| {
+        rig.add_pool(Pool::for_lab(PoolKind::Uniform, 1));
+        rig.add_pool(Pool::new(PoolKind::Uniform, "other", 2));
+        rig.apply("mover", json!({"gatewayNodepoolName": "other"}));
+        rig.apply("resident", json!({}));
+        rig.serving("mover", 2).await;
+        let port = rig.serving("resident", 1).await.port;
+        rig.apply("resident", json!({"publicIpPrefixId": "mistyped"}));
+        rig.reason("resident", Stage::Accepted, "InvalidSpec").await;
+        rig.edit(&balancer(), |balancer| balancer["properties"]["loadBalancingRules"] = json!([]));
+        rig.apply("mover", json!({}));
+        assert_ne!(rig.serving("mover", 1).await.port, port);
+        rig.apply("resident", json!({}));
+        assert_eq!(rig.serving("resident", 1).await.port, port);
+    });
+}
+
+#[test]
 fn nics_that_outlive_their_flexible_set_in_another_group_are_cleared() {
     both_ways(async |rig| {
         let pool = rig.add_pool(Pool { group: "Pools".to_owned(), ..Pool::for_lab(PoolKind::Flex, 0) });

@@ -72,6 +72,13 @@ fn a_rule_keeps_its_port_when_the_one_it_once_had_is_another_frontends() {
 }
 
 #[test]
+fn a_gateway_that_moves_in_does_not_take_a_port_that_is_about_to_be_recorded() {
+    let resident = apply(None, &share("a", &[(1, None)]));
+    let both = apply(resident.as_ref(), &share("a", &[(0, Some(6000)), (1, None)])).unwrap();
+    assert_eq!(ports(&both), [("a-0", 6001), ("a-1", 6000)].into());
+}
+
+#[test]
 fn a_foreign_child_keeps_the_balancer_and_a_frontend() {
     let ours = share("a", &[(0, None)]);
     let mut balancer = apply(None, &ours).unwrap();
