@@ -25,7 +25,7 @@ where
 
 /// A namespace that is open for work.
 pub struct Site {
-    netns: Netns,
+    pub netns: Netns,
     netlink: Netlink,
 }
 
@@ -157,6 +157,7 @@ impl Site {
                 let addresses = addresses.clone();
                 self.netns.run(move || conntrack::forget(&addresses)).await
             }
+            &Step::Reset(mark) => self.netns.run(move || crate::pod::reset(mark)).await,
             Step::AddPass(place, direction) => {
                 let (place, direction) = (place.clone(), *direction);
                 self.netns.run(move || firewall::append(&place, direction)).await

@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
 use anyhow::Context;
-use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, Tuple};
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol, Tuple,
+};
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
@@ -18,27 +20,71 @@ use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 const IPCTNL_MSG_CT_GET_STATS_CPU: u8 = 4;
 const CTA_STATS_INSERT_FAILED: u16 = 9;
 
-/// Deletes every connection that came from one of these addresses, or was translated to one.
-pub fn forget(addresses: &BTreeSet<Ipv4Addr>) -> anyhow::Result<()> {
-    let socket = Socket::new(NETLINK_NETFILTER)?;
-    let mut doomed = Vec::new();
-    ask(&socket, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, |reply| {
-        if let ConntrackMessage::New(attributes) = reply
-            && attributes.iter().filter_map(near_end).any(|address| addresses.contains(&address))
-        {
-            let is_original = |found: &_| matches!(found, ConntrackAttribute::CtaTupleOrig(_));
-            doomed.extend(attributes.into_iter().find(is_original));
-        }
-    })
-    .context("cannot list connections")?;
-    for tuple in doomed {
-        match ask(&socket, ConntrackMessage::Delete(vec![tuple]), NLM_F_ACK, drop) {
+/// Conntrack's TIME_WAIT and CLOSE.
+const ENDED_TCP_STATES: [u8; 2] = [7, 8];
+
+/// The ports are 0 for a protocol that has none.
+pub struct Connection {
+    pub source: SocketAddrV4,
+    pub destination: SocketAddrV4,
+    /// The source after NAT.
+    pub translated: Ipv4Addr,
+    pub mark: u32,
+    pub is_tcp: bool,
+    /// Whether anything could still be lost with it. A ping is over when it is answered.
+    pub is_open: bool,
+    identity: ConntrackAttribute,
+}
+
+pub struct Table(Socket);
+
+impl Table {
+    pub fn open() -> io::Result<Self> {
+        Socket::new(NETLINK_NETFILTER).map(Self)
+    }
+
+    pub fn each(&self, mut visit: impl FnMut(Connection)) -> anyhow::Result<()> {
+        let listed = ask(&self.0, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, |reply| {
+            if let ConntrackMessage::New(attributes) = reply
+                && let Some(connection) = read_connection(attributes)
+            {
+                visit(connection);
+            }
+        });
+        listed.context("cannot list connections")
+    }
+
+    pub fn list(&self, wanted: impl Fn(&Connection) -> bool) -> anyhow::Result<Vec<Connection>> {
+        let mut found = Vec::new();
+        self.each(|connection| found.extend(wanted(&connection).then_some(connection)))?;
+        Ok(found)
+    }
+
+    pub fn delete(&self, connection: &Connection) -> anyhow::Result<()> {
+        self.change(ConntrackMessage::Delete(vec![connection.identity.clone()]))
+            .context("cannot delete a connection")
+    }
+
+    pub fn set_mark(&self, connection: &Connection, mark: u32) -> anyhow::Result<()> {
+        let attributes = vec![connection.identity.clone(), ConntrackAttribute::CtaMark(mark)];
+        self.change(ConntrackMessage::New(attributes)).context("cannot mark a connection")
+    }
+
+    fn change(&self, request: ConntrackMessage) -> io::Result<()> {
+        match ask(&self.0, request, NLM_F_ACK, drop) {
             // It ended by itself.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            other => other.context("cannot delete a connection")?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
         }
     }
-    Ok(())
+}
+
+/// Deletes every connection that came from one of these addresses, or was translated to one.
+pub fn forget(addresses: &BTreeSet<Ipv4Addr>) -> anyhow::Result<()> {
+    let table = Table::open()?;
+    let doomed =
+        table.list(|found| addresses.contains(found.source.ip()) || addresses.contains(&found.translated))?;
+    doomed.iter().try_for_each(|connection| table.delete(connection))
 }
 
 /// New connections that were dropped because NAT found no free port for them. Not read from
@@ -59,19 +105,49 @@ pub fn failed_inserts() -> anyhow::Result<u64> {
     Ok(total)
 }
 
-/// The address of whoever opened the connection: before NAT in one tuple, and after it in the other.
-fn near_end(attribute: &ConntrackAttribute) -> Option<Ipv4Addr> {
-    let (parts, original) = match attribute {
-        ConntrackAttribute::CtaTupleOrig(parts) => (parts, true),
-        ConntrackAttribute::CtaTupleReply(parts) => (parts, false),
-        _ => return None,
-    };
-    let ends = parts.iter().find_map(|part| if let Tuple::Ip(ends) = part { Some(ends) } else { None })?;
-    ends.iter().find_map(|end| match (end, original) {
-        (IPTuple::SourceAddress(IpAddr::V4(address)), true)
-        | (IPTuple::DestinationAddress(IpAddr::V4(address)), false) => Some(*address),
-        _ => None,
-    })
+fn read_connection(attributes: Vec<ConntrackAttribute>) -> Option<Connection> {
+    let (mut original, mut translated, mut mark, mut has_ended) = (None, None, 0, false);
+    for attribute in attributes {
+        match &attribute {
+            ConntrackAttribute::CtaTupleOrig(parts) => original = Some((read_tuple(parts), attribute)),
+            ConntrackAttribute::CtaTupleReply(parts) => translated = Some(*read_tuple(parts).1.ip()),
+            ConntrackAttribute::CtaMark(value) => mark = *value,
+            ConntrackAttribute::CtaProtoInfo(infos) => {
+                let is_end =
+                    |part: &_| matches!(part, ProtoInfoTCP::State(state) if ENDED_TCP_STATES.contains(state));
+                has_ended = infos
+                    .iter()
+                    .any(|info| matches!(info, ProtoInfo::TCP(parts) if parts.iter().any(is_end)));
+            }
+            _ => {}
+        }
+    }
+    let ((source, destination, protocol), identity) = original?;
+    let (is_tcp, is_open) = (protocol == Some(Protocol::Tcp), !has_ended && protocol != Some(Protocol::Icmp));
+    Some(Connection { source, destination, translated: translated?, mark, is_tcp, is_open, identity })
+}
+
+/// Source, destination and protocol.
+fn read_tuple(parts: &[Tuple]) -> (SocketAddrV4, SocketAddrV4, Option<Protocol>) {
+    let nowhere = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
+    let (mut source, mut destination, mut protocol) = (nowhere, nowhere, None);
+    for part in parts {
+        match part {
+            Tuple::Ip(ends) => ends.iter().for_each(|end| match end {
+                IPTuple::SourceAddress(IpAddr::V4(address)) => source.set_ip(*address),
+                IPTuple::DestinationAddress(IpAddr::V4(address)) => destination.set_ip(*address),
+                _ => {}
+            }),
+            Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
+                ProtoTuple::SourcePort(port) => source.set_port(*port),
+                ProtoTuple::DestinationPort(port) => destination.set_port(*port),
+                ProtoTuple::Protocol(found) => protocol = Some(*found),
+                _ => {}
+            }),
+            _ => {}
+        }
+    }
+    (source, destination, protocol)
 }
 
 fn ask(

@@ -41,7 +41,7 @@ pub struct Tunnel {
     pub frontend: Ipv4Addr,
     /// The address that pods' traffic is translated to.
     pub secondary: Ipv4Addr,
-    /// No address may appear twice on a node.
+    /// With the workers that probe the tunnel. No address may appear twice on a node.
     pub pods: BTreeMap<PublicKey, Ipv4Addr>,
 }
 
@@ -101,6 +101,23 @@ impl Node {
             forbidden: total(rules::FORBIDDEN),
             no_source_port,
         })
+    }
+
+    /// How many connections are open, by the secondary address that they leave from.
+    pub async fn connections(&self) -> anyhow::Result<BTreeMap<Ipv4Addr, u32>> {
+        let Some(namespace) = Netns::open(&self.namespace_path)? else {
+            return Ok(BTreeMap::new());
+        };
+        let count = || {
+            let mut counts = BTreeMap::new();
+            conntrack::Table::open()?.each(|connection| {
+                if connection.is_open {
+                    *counts.entry(connection.translated).or_default() += 1;
+                }
+            })?;
+            Ok(counts)
+        };
+        namespace.run(count).await
     }
 
     async fn converge_once(&self, intent: &Intent) -> anyhow::Result<Outcome> {

@@ -1,13 +1,15 @@
 //! Namespaces, links, routes, WireGuard and nftables for both agents. It knows no Kubernetes.
 //!
 //! [`gateway`] and [`pod`] each observe the kernel, plan steps with a pure function, and apply
-//! them. [`Monitor`] says when to look again. [`engine`] is WireGuard for kernels that lack it.
+//! them. [`Monitor`] says when to look again, and [`probe`] which gateway nodes answer.
+//! [`engine`] is WireGuard for kernels that lack it.
 
 mod apply;
 mod conntrack;
 pub mod engine;
 mod firewall;
 pub mod gateway;
+mod hash;
 mod keys;
 #[cfg(test)]
 mod model;
@@ -15,7 +17,9 @@ mod monitor;
 mod netlink;
 mod netns;
 mod nft;
+mod packets;
 pub mod pod;
+pub mod probe;
 mod state;
 mod wireguard;
 

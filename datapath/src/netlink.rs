@@ -202,12 +202,12 @@ fn rule_message(rule: Rule) -> RuleMessage {
     let mut message = RuleMessage::default();
     message.header.family = AddressFamily::Inet;
     message.header.action = RuleAction::ToTable;
-    message.header.flags = RuleFlags::Invert;
+    message.header.flags.set(RuleFlags::Invert, rule.inverted);
     message.attributes = vec![
         RuleAttribute::Priority(rule.priority),
         RuleAttribute::Table(rule.table),
-        RuleAttribute::FwMark(rule.unless_marked),
-        RuleAttribute::FwMask(rule.unless_marked),
+        RuleAttribute::FwMark(rule.mark),
+        RuleAttribute::FwMask(rule.mask),
     ];
     message
 }
@@ -269,18 +269,16 @@ fn read_route(message: &RouteMessage, links: &BTreeMap<u32, String>) -> Option<R
 }
 
 fn read_rule(message: &RuleMessage) -> Option<Rule> {
-    let (mut priority, mut table, mut mark) = (0, None, None);
+    let (mut priority, mut table, mut mark, mut mask) = (0, None, None, u32::MAX);
     for attribute in &message.attributes {
         match attribute {
             RuleAttribute::Priority(value) => priority = *value,
             RuleAttribute::Table(value) => table = Some(*value),
             RuleAttribute::FwMark(value) => mark = Some(*value),
+            RuleAttribute::FwMask(value) => mask = *value,
             _ => {}
         }
     }
-    message.header.flags.contains(RuleFlags::Invert).then_some(Rule {
-        priority,
-        table: table?,
-        unless_marked: mark?,
-    })
+    let inverted = message.header.flags.contains(RuleFlags::Invert);
+    Some(Rule { priority, table: table?, mark: mark?, mask, inverted })
 }

@@ -1,25 +1,37 @@
 //! A pod's end of the tunnel.
 //!
 //! The routes that the cluster's CNI made are left alone. A table of our own, consulted before
-//! them, sends traffic into `wg0`; an nftables table drops that same traffic on any other link.
+//! them, sends traffic into a [`Lane`]; an nftables table drops that traffic on any other link.
 //! Either one alone prevents a leak.
 
+mod choice;
+mod lane;
+mod pilot;
 mod plan;
+mod reset;
 mod rules;
+mod traffic;
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use crate::apply::{Site, with_retries};
 use crate::netlink::Netlink;
 use crate::state::{Observed, Step, TunnelName};
-use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard};
+use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard, conntrack, hash};
+pub use choice::{Duty, Node, Ways};
+pub use lane::Lane;
+pub use pilot::{Pilot, Save, board};
+pub(crate) use reset::reset;
 
-/// The tunnel's name inside the pod.
+/// The first lane's name inside the pod.
 pub const LINK: &str = "wg0";
 
 /// Set on connections that came in by the pod's own network. A single bit, because service meshes
@@ -37,8 +49,28 @@ pub struct Steering {
     pub tunnelled: Vec<IpNet>,
     /// Destinations that stay on the pod's own network, even if they are in `tunnelled`.
     pub direct: Vec<IpNet>,
-    /// While this is `None`, tunnelled traffic is dropped.
+    /// Where new connections go. While this is `None`, tunnelled traffic is dropped.
     pub gateway: Option<Gateway>,
+    /// The lane that leads there.
+    #[serde(default)]
+    pub lane: Lane,
+    /// Other nodes of the gateway, on which the pod may still have connections.
+    #[serde(default)]
+    pub old_lanes: BTreeMap<Lane, SocketAddrV4>,
+}
+
+impl Steering {
+    /// Those that lead somewhere, the current one first.
+    pub fn lanes(&self) -> impl Iterator<Item = (Lane, SocketAddrV4)> {
+        self.wanted_lanes().filter_map(|(lane, gateway)| Some((lane, gateway?.endpoint)))
+    }
+
+    fn wanted_lanes(&self) -> impl Iterator<Item = (Lane, Option<Gateway>)> {
+        let old = self.old_lanes.iter().filter(|(lane, _)| **lane != self.lane);
+        let old =
+            old.filter_map(|(lane, &endpoint)| Some((*lane, Some(Gateway { endpoint, ..self.gateway? }))));
+        [(self.lane, self.gateway)].into_iter().chain(old)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,17 +83,22 @@ pub struct Gateway {
 /// Frees what a sandbox may hold outside its namespace, which need not exist any more: a link that
 /// a crash left before it was moved, and the userspace engine's device.
 pub async fn discard(host: &Netns, sandbox_id: &str, wireguard: &WireGuard) -> anyhow::Result<()> {
-    let name = name_on_host(sandbox_id);
-    Netlink::open(host).await?.delete_link(&name).await?;
-    wireguard.release(&name).await;
+    let (first, netlink) = (first_tunnel(sandbox_id), Netlink::open(host).await?);
+    for name in Lane::ALL.map(|lane| lane.tunnel(&first).on_host) {
+        netlink.delete_link(&name).await?;
+        wireguard.release(&name).await;
+    }
     Ok(())
+}
+
+fn first_tunnel(sandbox_id: &str) -> TunnelName {
+    TunnelName { on_host: name_on_host(sandbox_id), link: LINK.to_owned() }
 }
 
 /// As much of the id's FNV-1a hash as fits in a link's name. Devices outlive the agent, so this
 /// must never change.
 fn name_on_host(sandbox_id: &str) -> String {
-    let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-    let hash = sandbox_id.bytes().fold(0xcbf2_9ce4_8422_2325, mix);
+    let hash = hash::fnv1a(sandbox_id.bytes());
     format!("wg{:013x}", (hash ^ (hash >> 52)) & ((1 << 52) - 1))
 }
 
@@ -83,13 +120,16 @@ impl Sandbox {
         Ok(Self {
             host: Site::open(host).await?,
             pod: Site::open(pod).await?,
-            tunnel: TunnelName { on_host: name_on_host(sandbox_id), link: LINK.to_owned() },
+            tunnel: first_tunnel(sandbox_id),
             wireguard: wireguard.clone(),
         })
     }
 
     /// Returns how many steps it took.
     pub async fn converge(&self, steering: &Steering) -> anyhow::Result<usize> {
+        // Each runs `nft`, and a failover brings all of a node's pods here at once.
+        static TURNS: Semaphore = Semaphore::const_new(8);
+        let _turn = TURNS.acquire().await?;
         with_retries(|| async {
             self.apply(plan::steer(steering, &self.tunnel, &self.observe().await?)?).await
         })
@@ -118,46 +158,77 @@ impl Sandbox {
             .map(drop)
     }
 
-    pub async fn backend(&self) -> anyhow::Result<Backend> {
-        self.pod.backend(LINK).await
+    pub async fn backend(&self, lane: Lane) -> anyhow::Result<Backend> {
+        self.pod.backend(&lane.link()).await
     }
 
-    pub async fn has_shaken_hands(&self) -> anyhow::Result<bool> {
-        self.pod.control(&self.tunnel).await?.has_shaken_hands().await
+    /// Whether the lane has had a handshake. It allows a moment for one that has just been started.
+    pub async fn is_connected(&self, lane: Lane) -> anyhow::Result<bool> {
+        self.await_handshake(lane, Duration::from_millis(300)).await
     }
 
-    /// Waits until the gateway has answered. The caller sets the deadline.
+    /// Waits until the gateway has answered a new pod. The caller sets the deadline.
     ///
     /// WireGuard repeats a lost handshake only after 5 s, and the first one often reaches the
-    /// gateway before our key does. A new peer starts one at once, so the peer is made anew.
-    /// From the second retry on the port is new too, which the load balancer may hash to another node.
+    /// gateway before our key does. From the second retry on the port is new too, which the load
+    /// balancer may hash to another node.
     pub async fn shake_hands(&self, gateway: &Gateway) -> anyhow::Result<()> {
-        let control = self.pod.control(&self.tunnel).await?;
-        let mut patience = Duration::from_millis(300);
-        let mut retried = false;
-        loop {
-            let retry_at = Instant::now() + patience;
-            loop {
-                if control.has_shaken_hands().await? {
-                    return Ok(());
-                }
-                if Instant::now() >= retry_at {
-                    break;
-                }
-                sleep(patience / 30).await;
-            }
-            let mut steps = vec![Step::RemovePeers(self.tunnel.clone(), vec![gateway.public_key])];
-            steps.extend(retried.then(|| Step::Rebind(self.tunnel.clone())));
-            steps.push(Step::AddPeers(self.tunnel.clone(), plan::peers(Some(gateway))));
-            self.apply(steps).await?;
-            retried = true;
-            patience = Duration::from_secs(2).min(patience * 3 / 2);
+        let (mut patience, mut retried) = (Duration::from_millis(300), false);
+        while !self.await_handshake(Lane::default(), patience).await? {
+            self.greet(Lane::default(), gateway, retried).await?;
+            (patience, retried) = (Duration::from_secs(2).min(patience * 3 / 2), true);
         }
+        Ok(())
+    }
+
+    /// Only a new peer starts a handshake at once, so the peer is made anew.
+    async fn greet(&self, lane: Lane, gateway: &Gateway, from_new_port: bool) -> anyhow::Result<()> {
+        let tunnel = lane.tunnel(&self.tunnel);
+        let mut steps = vec![Step::RemovePeers(tunnel.clone(), vec![gateway.public_key])];
+        steps.extend(from_new_port.then(|| Step::Rebind(tunnel.clone())));
+        steps.push(Step::AddPeers(tunnel, plan::peers(Some(gateway))));
+        self.apply(steps).await.map(drop)
+    }
+
+    async fn await_handshake(&self, lane: Lane, patience: Duration) -> anyhow::Result<bool> {
+        let (control, deadline) =
+            (self.pod.control(&lane.tunnel(&self.tunnel)).await?, Instant::now() + patience);
+        while !control.has_shaken_hands().await? {
+            if Instant::now() >= deadline {
+                return Ok(false);
+            }
+            sleep(patience / 30).await;
+        }
+        Ok(true)
+    }
+
+    async fn reset_connections(&self, lane: Lane) -> anyhow::Result<()> {
+        self.apply(vec![Step::Reset(lane.mark())]).await.map(drop)
+    }
+
+    async fn busy_lanes(&self) -> anyhow::Result<BTreeSet<Lane>> {
+        let count = || {
+            let mut busy = BTreeSet::new();
+            conntrack::Table::open()?.each(|connection| {
+                let is_on =
+                    |lane: &Lane| connection.is_open && connection.mark & lane::MARK_MASK == lane.mark();
+                busy.extend(Lane::ALL.into_iter().find(is_on));
+            })?;
+            Ok(busy)
+        };
+        self.pod.netns.run(count).await
+    }
+
+    async fn link_counters(&self) -> anyhow::Result<File> {
+        self.pod.netns.run(|| Ok(File::open("/proc/thread-self/net/dev")?)).await
     }
 
     async fn observe(&self) -> anyhow::Result<Observed> {
+        let lane_of = |name: &str| Lane::ALL.into_iter().find(|lane| lane.link() == name);
         self.pod
-            .observe_with_devices(|name, link| (name == LINK && link.ours).then(|| self.tunnel.clone()))
+            .observe_with_devices(|name, link| {
+                lane_of(name).filter(|_| link.ours).map(|lane| lane.tunnel(&self.tunnel))
+            })
             .await
     }
 

@@ -66,12 +66,14 @@ impl Route {
     }
 }
 
-/// Looks `table` up for every packet that lacks the bit `unless_marked`.
+/// Looks `table` up for each packet that has `mark` within `mask`, or, if inverted, for all others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
     pub priority: u32,
     pub table: u32,
-    pub unless_marked: u32,
+    pub mark: u32,
+    pub mask: u32,
+    pub inverted: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -149,6 +151,8 @@ pub enum Step {
     DeleteTable,
     /// Ends the tracked connections that came from these addresses, or were translated to them.
     Forget(BTreeSet<Ipv4Addr>),
+    /// Resets the connections that have this lane's mark.
+    Reset(u32),
     AddPass(Place, Direction),
     RemovePass(Place, Pass),
 }

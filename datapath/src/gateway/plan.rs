@@ -8,6 +8,7 @@ use ipnet::Ipv4Net;
 
 use super::{HOST_VETH, INNER_VETH, Intent, Tunnel, link_name, port_of, rules, tunnel_name};
 use crate::firewall::Direction;
+use crate::probe;
 use crate::state::{Address, MAIN_TABLE, Observed, Peer, Route, Step, Sysctl};
 
 const TUNNEL_MTU: u32 = 1420;
@@ -140,8 +141,11 @@ impl Planner<'_> {
                 addresses.extend(peers.iter().flat_map(|peer| &peer.allowed).map(Ipv4Net::addr));
                 kept.extend(device.peers.values().flat_map(|peer| peer.allowed.iter().copied()));
             }
-            let is_stale =
-                |route: &Route| route.link.as_ref() == Some(&link) && !kept.contains(&route.destination);
+            let is_stale = |route: &Route| {
+                route.table == MAIN_TABLE
+                    && route.link.as_ref() == Some(&link)
+                    && !kept.contains(&route.destination)
+            };
             let routes: Vec<_> = self.inner.routes.extract_if(.., is_stale).collect();
             addresses.extend(routes.iter().map(|route| route.destination.addr()));
             if stays {
@@ -274,6 +278,7 @@ impl Planner<'_> {
         let (name, link) = (tunnel_name(port), link_name(port));
         let mut steps = self.inner.create_tunnel(&name, &tunnel.key, port);
         steps.extend(self.inner.bring_up(&link, TUNNEL_MTU));
+        steps.extend(self.inner.add_address(Address::single(&link, probe::ANSWERER)));
         steps
             .extend(tunnel.pods.values().filter_map(|pod| self.inner.set_route(Route::to_host(*pod, &link))));
         let device = self.inner.devices.get(&link);

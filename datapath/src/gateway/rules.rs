@@ -9,6 +9,7 @@ use serde_json::json;
 use super::{HOST_VETH, INNER_VETH, link_name};
 use crate::nft::words::*;
 use crate::nft::{Chain, Table};
+use crate::probe;
 
 pub const UNTRANSLATED: &str = "untranslated";
 pub const FORBIDDEN: &str = "forbidden";
@@ -32,6 +33,12 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
     let from_pod = || is(meta("iifname"), "wg-*");
     // Only pods' packets are counted: the namespace's own IPv6 chatter ends here too.
     let counted_drop = |counter| vec![from_pod(), count(counter), then("drop")];
+    let from_prober = || {
+        is(
+            field("ip", "saddr"),
+            json!({"prefix": {"addr": probe::RANGE.addr(), "len": probe::RANGE.prefix_len()}}),
+        )
+    };
     let last_hop = || assign(field("ip", "ttl"), json!(TTL_ON_VETH));
     let segment_size = json!({"tcp option": {"name": "maxseg", "field": "size"}});
 
@@ -47,7 +54,10 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
             hook: "input",
             priority: FILTER,
             policy: "drop",
-            rules: vec![counted_drop(FORBIDDEN)],
+            rules: vec![
+                vec![from_prober(), is(field("ip", "daddr"), probe::ANSWERER), is(field("icmp", "type"), "echo-request"), then("accept")],
+                counted_drop(FORBIDDEN),
+            ],
         })
         .chain(Chain {
             name: "forward",
@@ -68,6 +78,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
                     has_flag(ct("state"), ["established", "related"]),
                     then("accept"),
                 ],
+                vec![from_prober(), then("drop")],
                 vec![
                     from_pod(),
                     outbound(),
@@ -147,18 +158,21 @@ pub fn host(translations: &BTreeMap<u16, Ipv4Addr>, frontends: &BTreeSet<Ipv4Add
             policy: "accept",
             rules: vec![vec![from_gateway(), then("counter"), then("drop")]],
         })
-        // A pod that heard from the node's own address would stick to it, and be stranded with it.
+        // A pod behind the load balancer that heard from the node's own address would stick to it.
         .chain(Chain {
             name: "speak-as-frontend",
             kind: "filter",
             hook: "output",
             priority: FILTER,
             policy: "accept",
-            rules: vec![vec![
-                is(field("udp", "sport"), "@ports"),
-                is_not(field("ip", "saddr"), "@frontends"),
-                then("counter"),
-                then("drop"),
-            ]],
+            rules: vec![
+                vec![is(ct("direction"), "reply"), then("accept")],
+                vec![
+                    is(field("udp", "sport"), "@ports"),
+                    is_not(field("ip", "saddr"), "@frontends"),
+                    then("counter"),
+                    then("drop"),
+                ],
+            ],
         })
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::{Gateway, INBOUND_MARK, LINK, Steering, rules};
+use super::{Gateway, INBOUND_MARK, Lane, Steering, rules};
 use crate::PublicKey;
 use crate::nft::Listing;
 use crate::state::{Address, Observed, Peer, Route, Rule, Step, Sysctl, TunnelName};
@@ -14,17 +14,18 @@ use crate::state::{Address, Observed, Peer, Route, Rule, Step, Sysctl, TunnelNam
 const TABLE: u32 = 8739;
 
 /// The last rule before the main table, so that a service mesh's own rules come first.
-const RULE: Rule = Rule { priority: 32765, table: TABLE, unless_marked: INBOUND_MARK };
+const RULE: Rule =
+    Rule { priority: 32765, table: TABLE, mark: INBOUND_MARK, mask: INBOUND_MARK, inverted: true };
 
 /// Keeps the flow known to the load balancer and the node's conntrack, so a server can speak first.
 const KEEPALIVE_SECONDS: u16 = 25;
 
 /// The block comes first, so that a failure at any later step drops traffic rather than leaks it.
 pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> anyhow::Result<Vec<Step>> {
-    ensure!(
-        observed.links.get(LINK).is_none_or(|link| link.ours),
-        "the pod already has a link {LINK} that other software made"
-    );
+    for link in steering.wanted_lanes().map(|(lane, _)| lane.link()) {
+        let is_free = observed.links.get(&link).is_none_or(|link| link.ours);
+        ensure!(is_free, "the pod already has a link {link} that other software made");
+    }
     let tunnelled = IpNet::aggregate(&steering.tunnelled);
     let direct = IpNet::aggregate(&steering.direct);
     let mut steps = Vec::new();
@@ -32,12 +33,43 @@ pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> a
     // Loose, because an inbound packet's way back appears to be the tunnel.
     steps.extend(observed.set_sysctl(Sysctl::ReversePathFilter, "2"));
 
-    steps.extend(observed.create_tunnel(tunnel, &steering.key, 0));
-    steps.extend(observed.bring_up(LINK, steering.mtu));
-    steps.extend(observed.add_address(Address::single(LINK, steering.address)));
+    for (lane, gateway) in steering.wanted_lanes() {
+        steps.extend(open_lane(steering, lane, gateway.as_ref(), &lane.tunnel(tunnel), observed));
+    }
 
-    let wanted = peers(steering.gateway.as_ref());
-    let present = observed.devices.get(LINK).map(|device| device.peers.clone()).unwrap_or_default();
+    let wanted = routes(&tunnelled, &direct, &steering.lane.link());
+    let destinations: BTreeSet<_> = wanted.iter().map(|route| route.destination).collect();
+    steps.extend(wanted.into_iter().filter_map(|route| observed.set_route(route)));
+    let stale = our_routes(observed).filter(|route| !destinations.contains(&route.destination));
+    steps.extend(stale.map(Step::RemoveRoute));
+    if !observed.rules.contains(&RULE) {
+        steps.push(Step::AddRule(RULE));
+    }
+    for lane in
+        Lane::ALL.into_iter().filter(|lane| steering.wanted_lanes().all(|(wanted, _)| wanted != *lane))
+    {
+        let closing = close_lane(lane, tunnel, observed);
+        // While there is still something to show that it has to be done.
+        steps.extend((!closing.is_empty()).then(|| Step::Reset(lane.mark())));
+        steps.extend(closing);
+    }
+    Ok(steps)
+}
+
+fn open_lane(
+    steering: &Steering,
+    lane: Lane,
+    gateway: Option<&Gateway>,
+    tunnel: &TunnelName,
+    observed: &Observed,
+) -> Vec<Step> {
+    let link = &tunnel.link;
+    let mut steps = observed.create_tunnel(tunnel, &steering.key, 0);
+    steps.extend(observed.bring_up(link, steering.mtu));
+    steps.extend(observed.add_address(Address::single(link, steering.address)));
+
+    let wanted = peers(gateway);
+    let present = observed.devices.get(link).map(|device| device.peers.clone()).unwrap_or_default();
     if present != wanted {
         // Only a new peer starts a handshake, so a changed one is removed first.
         if !present.is_empty() {
@@ -47,16 +79,18 @@ pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> a
             steps.push(Step::AddPeers(tunnel.clone(), wanted));
         }
     }
+    let rule = lane.rule();
+    let route =
+        Route { table: rule.table, destination: Ipv4Net::default(), link: Some(link.clone()), via: None };
+    steps.extend(observed.set_route(route));
+    steps.extend((!observed.rules.contains(&rule)).then_some(Step::AddRule(rule)));
+    steps
+}
 
-    let wanted = routes(&tunnelled, &direct);
-    let destinations: BTreeSet<_> = wanted.iter().map(|route| route.destination).collect();
-    steps.extend(wanted.into_iter().filter_map(|route| observed.set_route(route)));
-    let stale = our_routes(observed).filter(|route| !destinations.contains(&route.destination));
-    steps.extend(stale.map(Step::RemoveRoute));
-    if !observed.rules.contains(&RULE) {
-        steps.push(Step::AddRule(RULE));
-    }
-    Ok(steps)
+fn close_lane(lane: Lane, first: &TunnelName, observed: &Observed) -> Vec<Step> {
+    let has_link = observed.links.get(&lane.link()).is_some_and(|link| link.ours);
+    let rule = observed.rules.contains(&lane.rule()).then(|| Step::RemoveRule(lane.rule()));
+    has_link.then(|| Step::DeleteTunnel(lane.tunnel(first))).into_iter().chain(rule).collect()
 }
 
 /// The block goes last, for the same reason.
@@ -79,9 +113,8 @@ pub fn close(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
 fn unsteer(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
     let mut steps = Vec::new();
     steps.extend(observed.rules.contains(&RULE).then_some(Step::RemoveRule(RULE)));
-    let has_tunnel = observed.links.get(LINK).is_some_and(|link| link.ours);
-    steps.extend(has_tunnel.then(|| Step::DeleteTunnel(tunnel.clone())));
-    // The others went with the link.
+    steps.extend(Lane::ALL.into_iter().flat_map(|lane| close_lane(lane, tunnel, observed)));
+    // The others went with the links.
     steps.extend(our_routes(observed).filter(|route| route.link.is_none()).map(Step::RemoveRoute));
     steps
 }
@@ -100,7 +133,7 @@ fn our_routes(observed: &Observed) -> impl Iterator<Item = Route> {
 }
 
 /// The longest prefix wins in a routing table, so a tunnelled range inside a direct one is left out.
-fn routes(tunnelled: &[IpNet], direct: &[IpNet]) -> Vec<Route> {
+fn routes(tunnelled: &[IpNet], direct: &[IpNet], link: &str) -> Vec<Route> {
     let v4 = |range: &IpNet| match range {
         IpNet::V4(range) => Some(*range),
         IpNet::V6(_) => None,
@@ -112,7 +145,7 @@ fn routes(tunnelled: &[IpNet], direct: &[IpNet]) -> Vec<Route> {
     let route = |destination, link| Route { table: TABLE, destination, link, via: None };
     let thrown = direct.iter().map(|range| route(*range, None));
     let steered = tunnelled.iter().filter_map(v4).filter(|range| !is_direct(range));
-    thrown.chain(steered.map(|range| route(range, Some(LINK.to_owned())))).collect()
+    thrown.chain(steered.map(|range| route(range, Some(link.to_owned())))).collect()
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ fn the_handshake_is_retried_until_the_gateway_has_the_key() {
         pod.sandbox.converge(&pod.steering).await.unwrap();
         let admit_late = async {
             while rig.counter("handshakes").await < 2 {}
-            assert!(!pod.sandbox.has_shaken_hands().await.unwrap());
+            assert!(!pod.sandbox.is_connected(pod.steering.lane).await.unwrap());
             rig.admit(&pod).await;
         };
         let gateway = pod.steering.gateway.unwrap();

@@ -4,6 +4,7 @@
 
 mod capacity;
 mod cluster_cnis;
+mod failover;
 mod handshake;
 mod host_firewall;
 mod isolation;

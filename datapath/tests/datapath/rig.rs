@@ -73,7 +73,7 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("timed out waiting until {what}"));
 }
 
-async fn wireguard(host: &Netns, name: &str) -> WireGuard {
+pub async fn wireguard(host: &Netns, name: &str) -> WireGuard {
     let engine_socket = Path::new("/run/wireguard").join(name);
     if backend() == Backend::Kernel {
         return WireGuard { choice: BackendChoice::Kernel, engine_socket };
@@ -219,6 +219,8 @@ impl Rig {
             tunnelled: ranges(&["0.0.0.0/0", "::/0"]),
             direct: ranges(&["10.244.0.0/16", "fe80::/10", "ff00::/8"]),
             gateway: Some(self.gateway_at(port)),
+            lane: Default::default(),
+            old_lanes: Default::default(),
         };
         let sandbox = Sandbox::open(&self.worker, &netns, id, &self.worker_wireguard).await.unwrap();
         Pod { netns, sandbox, steering, id: id.to_owned(), port }

@@ -10,7 +10,7 @@ fn each_pod_leaves_from_its_own_gateways_address() {
         let (a, b) = (rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_B).await);
         assert_eq!(a.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(b.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
-        assert_eq!(a.sandbox.backend().await.unwrap(), backend());
+        assert_eq!(a.sandbox.backend(a.steering.lane).await.unwrap(), backend());
 
         let again = rig.converge_gateway().await;
         assert_eq!((again.steps, again.backend), (0, Some(backend())));

@@ -3,6 +3,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use proptest::prelude::*;
 
 use super::*;
+use crate::pod::LINK;
 use crate::{PrivateKey, model};
 
 fn tunnel() -> TunnelName {
@@ -17,8 +18,14 @@ fn ranges() -> impl Strategy<Value = Vec<IpNet>> {
 }
 
 fn steering() -> impl Strategy<Value = Steering> {
-    (ranges(), ranges(), prop::option::of((0u8..2, 6000u16..6002))).prop_map(
-        |(tunnelled, direct, gateway)| Steering {
+    let lanes = prop::sample::subsequence(&Lane::ALL[..3], 1..=3).prop_shuffle();
+    (ranges(), ranges(), prop::option::of((0u8..2, 6000u16..6002)), lanes).prop_map(
+        |(tunnelled, direct, gateway, lanes)| Steering {
+            lane: lanes[0],
+            old_lanes: lanes[1..]
+                .iter()
+                .map(|lane| (*lane, SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 5), 6000)))
+                .collect(),
             address: Ipv4Addr::new(10, 244, 0, 5),
             key: PrivateKey(wireguard_control::Key([7; 32])),
             mtu: 1340,
@@ -122,8 +129,8 @@ proptest! {
     #[test]
     fn a_link_of_the_pods_own_is_neither_taken_nor_removed(steering in steering()) {
         let mut pod = Observed::default();
-        model::add_link(&mut pod, LINK, Some(crate::Backend::Kernel));
-        pod.links.get_mut(LINK).unwrap().ours = false;
+        model::add_link(&mut pod, &steering.lane.link(), Some(crate::Backend::Kernel));
+        pod.links.get_mut(&steering.lane.link()).unwrap().ours = false;
         prop_assert!(steer(&steering, &tunnel(), &pod).is_err());
         prop_assert_eq!([remove(&tunnel(), &pod), close(&tunnel(), &pod)], [vec![], vec![]]);
     }

@@ -1,0 +1,15 @@
+//! Hashes whose results outlive the process, so they must never change.
+
+use std::net::Ipv4Addr;
+
+pub fn fnv1a(bytes: impl IntoIterator<Item = u8>) -> u64 {
+    let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
+    bytes.into_iter().fold(0xcbf2_9ce4_8422_2325, mix)
+}
+
+/// FNV alone would put nodes with neighbouring addresses in nearly one order for every pod.
+pub fn rendezvous(pod: &[u8; 32], node: Ipv4Addr) -> u64 {
+    let stir = |hash: u64, factor: u64| (hash ^ (hash >> 33)).wrapping_mul(factor);
+    let hash = fnv1a(pod.iter().copied().chain(node.octets()));
+    [0xff51_afd7_ed55_8ccd, 0xc4ce_b9fe_1a85_ec53, 1].into_iter().fold(hash, stir)
+}

@@ -1,0 +1,120 @@
+//! Which way a pod's new connections should go.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddrV4;
+
+use crate::probe::{Health, Reports};
+use crate::{PublicKey, hash};
+
+/// All the ways to one gateway.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ways {
+    pub public_key: PublicKey,
+    pub balancer: SocketAddrV4,
+    pub nodes: Vec<Node>,
+    /// Whether nodes may be reached at their own addresses.
+    pub direct: bool,
+    pub reports: Reports,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Node {
+    pub endpoint: SocketAddrV4,
+    pub duty: Duty,
+    /// In the pod's own zone.
+    pub nearby: bool,
+}
+
+/// What the cluster says about a node, from the least fit for new connections to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Duty {
+    /// Its connections are over.
+    Retired,
+    /// Its connections may finish.
+    Draining,
+    /// Its agent or kubelet is away, which is no reason to move a pod that it still serves.
+    Doubtful,
+    Serving,
+}
+
+/// What one pod knows beyond that.
+pub struct Position<'a> {
+    pub pod: PublicKey,
+    pub current: Option<SocketAddrV4>,
+    /// Did not answer this pod's own handshake.
+    pub shunned: &'a BTreeSet<SocketAddrV4>,
+    /// It has no open connection.
+    pub idle: bool,
+}
+
+impl Ways {
+    pub fn health(&self, endpoint: SocketAddrV4) -> Health {
+        let health = self.reports.get(&endpoint).map(|report| report.health).unwrap_or_default();
+        // Its probe reaches one node, and the pod may be on another.
+        if endpoint == self.balancer { health.max(Health::Unknown) } else { health }
+    }
+
+    /// Nothing more will come back by this way.
+    pub fn is_over(&self, endpoint: SocketAddrV4) -> bool {
+        self.health(endpoint) == Health::GivenUp
+            || self.node(endpoint).is_some_and(|node| node.duty == Duty::Retired)
+    }
+
+    fn node(&self, endpoint: SocketAddrV4) -> Option<&Node> {
+        self.nodes.iter().find(|node| node.endpoint == endpoint)
+    }
+
+    /// `None` to stay, or to wait.
+    ///
+    /// The load balancer leads to an unknown node, and two lanes to one node would end each other's
+    /// sessions. So a pod crosses between it and the direct path only with nothing left to lose.
+    pub fn choose(&self, position: &Position) -> Option<SocketAddrV4> {
+        let is_lost = |endpoint| {
+            position.shunned.contains(&endpoint)
+                || self.health(endpoint).is_silent()
+                || self.is_over(endpoint)
+        };
+        let preference = |node: &Node| (node.nearby, hash::rendezvous(&position.pod.0, *node.endpoint.ip()));
+        let best = |duty: Duty, health: Health| {
+            let fit = |node: &&Node| {
+                node.duty >= duty && self.health(node.endpoint) >= health && !is_lost(node.endpoint)
+            };
+            self.nodes.iter().filter(fit).max_by_key(|node| (node.duty, preference(node)))
+        };
+        let endpoint = |node: &Node| node.endpoint;
+        let none_answers = || self.nodes.iter().all(|node| !self.health(node.endpoint).answers());
+
+        let Some(current) = position.current else {
+            if !self.direct || (self.health(self.balancer).answers() && none_answers()) {
+                return Some(self.balancer);
+            }
+            let is_up = self.nodes.is_empty() || self.nodes.iter().any(|node| node.duty == Duty::Serving);
+            let fallback = (is_up && none_answers() && !is_lost(self.balancer)).then_some(self.balancer);
+            return best(Duty::Draining, Health::Unknown).map(endpoint).or(fallback);
+        };
+        let chosen = if !self.direct {
+            (position.idle || is_lost(current) || self.node(current).is_none()).then_some(self.balancer)
+        } else if is_lost(current) {
+            let all_over = self.nodes.iter().all(|node| self.is_over(node.endpoint));
+            let fallback =
+                (all_over && self.health(self.balancer) >= Health::Steady).then_some(self.balancer);
+            let untried =
+                || best(Duty::Draining, Health::Unknown).filter(|_| self.health(current) != Health::Silent);
+            best(Duty::Draining, Health::Answering).or_else(untried).map(endpoint).or(fallback)
+        } else if current == self.balancer {
+            best(Duty::Serving, Health::Steady).filter(|_| position.idle).map(endpoint)
+        } else {
+            match self.node(current).filter(|node| node.duty > Duty::Draining) {
+                Some(own) => {
+                    best(Duty::Serving, Health::Settled).filter(|node| preference(node) > preference(own))
+                }
+                None => best(Duty::Doubtful, Health::Answering),
+            }
+            .map(endpoint)
+        };
+        chosen.filter(|chosen| *chosen != current)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,98 @@
+use std::net::Ipv4Addr;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::model;
+use crate::probe::Report;
+
+const BALANCER: SocketAddrV4 = at(99);
+const DUTIES: [Duty; 4] = [Duty::Retired, Duty::Draining, Duty::Doubtful, Duty::Serving];
+const HEALTHS: [Health; 6] =
+    [Health::GivenUp, Health::Silent, Health::Unknown, Health::Answering, Health::Steady, Health::Settled];
+
+const fn at(host: u8) -> SocketAddrV4 {
+    SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, host), 6000)
+}
+
+fn ways(nodes: &[(Duty, Health)]) -> Ways {
+    let numbered = || nodes.iter().zip(0..);
+    Ways {
+        public_key: PublicKey([0; 32]),
+        balancer: BALANCER,
+        nodes: numbered()
+            .map(|((duty, _), host)| Node { endpoint: at(host), duty: *duty, nearby: false })
+            .collect(),
+        direct: true,
+        reports: numbered()
+            .map(|((_, health), host)| (at(host), Report { health: *health, returns: 0 }))
+            .collect(),
+    }
+}
+
+fn choose(ways: &Ways, pod: u8, current: Option<SocketAddrV4>, idle: bool) -> Option<SocketAddrV4> {
+    ways.choose(&Position { pod: PublicKey([pod; 32]), current, shunned: &BTreeSet::new(), idle })
+}
+
+#[test]
+fn pods_spread_evenly_and_a_new_node_takes_only_its_share() {
+    let good = (Duty::Serving, Health::Settled);
+    let (three, four) = (ways(&[good; 3]), ways(&[good; 4]));
+    let before: Vec<_> = (0..=255).map(|pod| choose(&three, pod, None, false)).collect();
+    for host in 0..3 {
+        assert!((65..105).contains(&before.iter().filter(|chosen| **chosen == Some(at(host))).count()));
+    }
+    let moves: Vec<_> =
+        (0..=255).zip(before).filter_map(|(pod, current)| choose(&four, pod, current, false)).collect();
+    assert!((45..85).contains(&moves.len()) && moves.iter().all(|to| *to == at(3)));
+}
+
+#[test]
+fn a_pod_prefers_its_own_zone_while_that_has_a_node() {
+    let mut ways = ways(&[(Duty::Serving, Health::Settled); 3]);
+    ways.nodes[1].nearby = true;
+    assert!((0..=255).all(|pod| choose(&ways, pod, None, false) == Some(at(1))));
+    ways.reports.insert(at(1), Report { health: Health::Silent, returns: 0 });
+    assert!((0..=255).all(|pod| choose(&ways, pod, Some(at(1)), false).is_some()));
+}
+
+#[test]
+fn the_load_balancer_is_taken_only_when_every_node_is_given_up_and_left_only_when_idle() {
+    for (health, expected) in [(Health::Silent, None), (Health::GivenUp, Some(BALANCER))] {
+        let mut ways = ways(&[(Duty::Serving, Health::GivenUp), (Duty::Serving, health)]);
+        ways.reports.insert(BALANCER, Report { health: Health::Steady, returns: 0 });
+        assert_eq!(choose(&ways, 1, Some(at(0)), false), expected);
+    }
+    let back = ways(&[(Duty::Serving, Health::Steady)]);
+    assert_eq!([false, true].map(|idle| choose(&back, 1, Some(BALANCER), idle)), [None, Some(at(0))]);
+}
+
+fn any_nodes() -> impl Strategy<Value = Vec<(Duty, Health)>> {
+    prop::collection::vec((prop::sample::select(&DUTIES[..]), prop::sample::select(&HEALTHS[..])), 1..5)
+}
+
+proptest! {
+    #![proptest_config(model::config())]
+
+    #[test]
+    fn a_pod_comes_to_rest_and_never_on_a_dead_or_draining_node_if_a_better_one_answers(nodes in any_nodes(), pod: u8) {
+        let ways = ways(&nodes);
+        let mut current = at(0);
+        for _ in 0..2 {
+            current = choose(&ways, pod, Some(current), false).unwrap_or(current);
+        }
+        prop_assert_eq!(choose(&ways, pod, Some(current), false), None);
+        if nodes.iter().any(|(duty, health)| *duty > Duty::Draining && health.answers()) {
+            prop_assert!(ways.node(current).unwrap().duty > Duty::Draining && !ways.health(current).is_silent());
+        }
+    }
+
+    #[test]
+    fn no_agents_restart_moves_a_pod(count in 1usize..5, pod: u8, away in prop::collection::vec(any::<(bool, bool)>(), 4)) {
+        let current = choose(&ways(&vec![(Duty::Serving, Health::Settled); count]), pod, None, false);
+        let state = |(agent, probes): &(bool, bool)| {
+            (if *agent { Duty::Doubtful } else { Duty::Serving }, if *probes { Health::Unknown } else { Health::Settled })
+        };
+        prop_assert_eq!(choose(&ways(&Vec::from_iter(away[..count].iter().map(state))), pod, current, true), None);
+    }
+}

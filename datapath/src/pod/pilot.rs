@@ -1,0 +1,283 @@
+//! Moves one pod between the ways to its gateway, for as long as it lives.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddrV4;
+use std::time::{Duration, Instant};
+
+use super::choice::{Position, Ways};
+use super::traffic::Traffic;
+use super::{Gateway, Lane, Sandbox, Steering};
+use crate::PublicKey;
+
+const HANDSHAKE_PATIENCE: Duration = Duration::from_millis(1500);
+const BOARDING_PATIENCE: Duration = Duration::from_secs(2);
+const SHUN: Duration = Duration::from_secs(20);
+/// Behind the load balancer a new port means another node, so a blip must not bring one on.
+const REBIND_AFTER: Duration = Duration::from_secs(10);
+/// Counting connections walks the node's whole table, so lanes that last are counted less often.
+const CENSUS_INTERVALS: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(60));
+const LONGEST_GREETING_INTERVAL: Duration = Duration::from_secs(5);
+const BUSY_TICK: Duration = Duration::from_secs(1);
+const CALM_TICK: Duration = Duration::from_secs(15);
+
+/// Stores a steering. It is called before the kernel is changed, so that a restart finds every lane.
+pub type Save<'a> = &'a (dyn Fn(&Steering) -> anyhow::Result<()> + Sync);
+
+/// Brings a new pod up on the best way that answers it. The caller sets the deadline.
+pub async fn board(
+    sandbox: &Sandbox,
+    steering: &mut Steering,
+    ways: impl Fn() -> Option<Ways>,
+    save: Save<'_>,
+) -> anyhow::Result<()> {
+    let (pod, mut shunned) = (steering.key.public_key(), BTreeSet::new());
+    loop {
+        let choose = |ways: Ways| {
+            let endpoint = ways.choose(&Position { pod, current: None, shunned: &shunned, idle: true })?;
+            Some(Gateway { public_key: ways.public_key, endpoint })
+        };
+        let Some(gateway) = ways().and_then(choose) else {
+            shunned.clear();
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        steering.gateway = Some(gateway);
+        save(steering)?;
+        sandbox.converge(steering).await?;
+        match tokio::time::timeout(BOARDING_PATIENCE, sandbox.shake_hands(&gateway)).await {
+            Ok(shaken) => return shaken,
+            Err(_) => shunned.insert(gateway.endpoint),
+        };
+    }
+}
+
+pub struct Pilot {
+    pod: PublicKey,
+    /// `None` leaves a stuck pod to WireGuard's own timers.
+    traffic: Option<Traffic>,
+    /// Since when the current lane has needed a handshake.
+    stuck_since: Option<Instant>,
+    next_greeting: Instant,
+    shunned: BTreeMap<SocketAddrV4, Instant>,
+    /// The returns of each node that this pod's lanes have caught up with.
+    returns: BTreeMap<SocketAddrV4, u32>,
+    /// The current lane's connections have been reset, with nowhere else to go.
+    has_given_up: bool,
+    /// Whether the current lane's node was silent at the last turn.
+    was_silent: bool,
+    moved_at: Instant,
+    next_census: Instant,
+}
+
+impl Pilot {
+    pub async fn new(sandbox: &Sandbox, steering: &Steering, watch_traffic: bool) -> anyhow::Result<Self> {
+        let now = Instant::now();
+        Ok(Self {
+            pod: steering.key.public_key(),
+            traffic: if watch_traffic { Some(Traffic::new(sandbox.link_counters().await?)) } else { None },
+            stuck_since: None,
+            next_greeting: now,
+            shunned: BTreeMap::new(),
+            returns: BTreeMap::new(),
+            has_given_up: false,
+            was_silent: false,
+            moved_at: now,
+            next_census: now + CENSUS_INTERVALS.0,
+        })
+    }
+
+    /// How soon to ask [`Self::has_work`] again, if the ways do not change.
+    pub fn tick(&self, steering: &Steering, ways: &Ways) -> Duration {
+        let is_vouched_for =
+            current(steering).is_some_and(|way| way != ways.balancer && ways.health(way).answers());
+        let is_calm = is_vouched_for
+            && steering.old_lanes.is_empty()
+            && self.stuck_since.is_none()
+            && !self.traffic.as_ref().is_some_and(Traffic::is_in_doubt);
+        if is_calm { CALM_TICK } else { BUSY_TICK }
+    }
+
+    /// Cheap, unlike [`Self::steer`].
+    pub fn has_work(&mut self, steering: &Steering, ways: &Ways) -> bool {
+        let now = Instant::now();
+        let Some(way) = current(steering) else {
+            return self.choose(steering, ways, false).is_some();
+        };
+        // Where the probes already know, a handshake would tell nothing new.
+        if self.traffic.as_mut().is_some_and(|traffic| traffic.is_stuck(steering.lane.link(), now))
+            && !ways.health(way).is_silent()
+        {
+            self.stuck_since.get_or_insert(now);
+        }
+        (self.stuck_since.is_some() && now >= self.next_greeting)
+            || self.choose(steering, ways, false).is_some()
+            || (ways.is_over(way), ways.health(way).is_silent()) != (self.has_given_up, self.was_silent)
+            || steering.old_lanes.values().any(|old| ways.is_over(*old))
+            || steering.lanes().any(|(_, way)| self.has_returned(way, ways))
+            || self.is_census_due(steering, ways, now)
+    }
+
+    /// Also repairs whatever else is wrong in the pod.
+    pub async fn steer(
+        &mut self,
+        sandbox: &Sandbox,
+        steering: &mut Steering,
+        ways: &Ways,
+        save: Save<'_>,
+    ) -> anyhow::Result<()> {
+        let apply = async |steering: &Steering| {
+            save(steering)?;
+            sandbox.converge(steering).await.map(drop)
+        };
+        if let Some(gateway) = &mut steering.gateway {
+            gateway.public_key = ways.public_key;
+        }
+        steering.old_lanes.retain(|_, way| !ways.is_over(*way));
+        let idle = self.take_census(sandbox, steering, ways).await?;
+
+        match self.choose(steering, ways, idle) {
+            None => apply(steering).await?,
+            Some(way) => {
+                let from = current(steering);
+                let is_crossing = from.is_none() || from == Some(ways.balancer) || way == ways.balancer;
+                let is_urgent = from.is_some_and(|from| ways.health(from).is_silent() || ways.is_over(from));
+                let lane = if is_crossing { steering.lane } else { lane_for(steering, way) };
+                if is_crossing {
+                    steering.old_lanes.clear();
+                    sandbox.reset_connections(lane).await?;
+                } else if !is_urgent {
+                    // The old way still works, so nothing is sent by the new one until that does too.
+                    steering.old_lanes.insert(lane, way);
+                    apply(steering).await?;
+                }
+                if is_crossing || is_urgent || sandbox.await_handshake(lane, HANDSHAKE_PATIENCE).await? {
+                    steering
+                        .old_lanes
+                        .extend(from.filter(|from| !ways.is_over(*from)).map(|from| (steering.lane, from)));
+                    steering.old_lanes.remove(&lane);
+                    (steering.lane, steering.gateway) =
+                        (lane, Some(Gateway { public_key: ways.public_key, endpoint: way }));
+                    apply(steering).await?;
+                    if is_crossing {
+                        // The node that it has left would call the old port, and take the pod back.
+                        sandbox
+                            .greet(lane, &Gateway { public_key: ways.public_key, endpoint: way }, true)
+                            .await?;
+                    }
+                    tracing::info!(pod = %steering.address, ?from, to = %way, "moved new connections");
+                    self.stuck_since = None;
+                }
+                self.moved_at = Instant::now();
+                self.next_census = self.moved_at + CENSUS_INTERVALS.0;
+                if steering.lane != lane {
+                    self.shunned.insert(way, self.moved_at + SHUN);
+                }
+            }
+        }
+        self.revive(sandbox, steering, ways).await
+    }
+
+    /// Gives a handshake to each lane that may need one, and resets what can no longer be saved.
+    async fn revive(&mut self, sandbox: &Sandbox, steering: &Steering, ways: &Ways) -> anyhow::Result<()> {
+        let gateway = |endpoint| Gateway { public_key: ways.public_key, endpoint };
+        for (lane, way) in steering.lanes() {
+            if self.has_returned(way, ways) {
+                sandbox.greet(lane, &gateway(way), false).await?;
+            }
+        }
+        self.returns = steering.lanes().map(|(_, way)| (way, returns(way, ways))).collect();
+        let Some(way) = current(steering) else { return Ok(()) };
+        if ways.is_over(way) && !self.has_given_up {
+            sandbox.reset_connections(steering.lane).await?;
+        }
+        self.has_given_up = ways.is_over(way);
+        self.was_silent = ways.health(way).is_silent();
+        if self.was_silent || self.traffic.is_none() {
+            self.stuck_since = None;
+            return Ok(());
+        }
+        // A first handshake is lost if it reaches a node before a new key does.
+        if self.stuck_since.is_none() && !sandbox.is_connected(steering.lane).await? {
+            self.stuck_since = Some(Instant::now());
+        }
+        match self.stuck_since {
+            Some(since) => {
+                self.unstick(sandbox, steering.lane, &gateway(way), way == ways.balancer, since).await
+            }
+            None => Ok(()),
+        }
+    }
+
+    async fn unstick(
+        &mut self,
+        sandbox: &Sandbox,
+        lane: Lane,
+        gateway: &Gateway,
+        is_balancer: bool,
+        since: Instant,
+    ) -> anyhow::Result<()> {
+        let is_hopeless = since.elapsed() > if is_balancer { REBIND_AFTER } else { HANDSHAKE_PATIENCE };
+        let rebind = is_balancer && is_hopeless;
+        if rebind && !self.shunned.contains_key(&gateway.endpoint) {
+            sandbox.reset_connections(lane).await?;
+        }
+        sandbox.greet(lane, gateway, rebind).await?;
+        if sandbox.await_handshake(lane, BUSY_TICK / 2).await? {
+            self.stuck_since = None;
+            self.shunned.remove(&gateway.endpoint);
+        } else if is_hopeless {
+            self.shunned.insert(gateway.endpoint, Instant::now() + SHUN);
+        }
+        // A gateway that is away for long must not keep the agent busy with all its pods.
+        self.next_greeting = Instant::now() + LONGEST_GREETING_INTERVAL.min(since.elapsed() / 10);
+        Ok(())
+    }
+
+    /// Drops the old lanes that have emptied. Says whether the pod is known to have no connection.
+    async fn take_census(
+        &mut self,
+        sandbox: &Sandbox,
+        steering: &mut Steering,
+        ways: &Ways,
+    ) -> anyhow::Result<bool> {
+        let now = Instant::now();
+        if !self.is_census_due(steering, ways, now) {
+            return Ok(false);
+        }
+        self.next_census = now + ((now - self.moved_at) / 4).clamp(CENSUS_INTERVALS.0, CENSUS_INTERVALS.1);
+        let busy = sandbox.busy_lanes().await?;
+        steering.old_lanes.retain(|lane, _| busy.contains(lane));
+        Ok(busy.is_empty())
+    }
+
+    fn is_census_due(&mut self, steering: &Steering, ways: &Ways, now: Instant) -> bool {
+        // A failover must not wait for it.
+        now >= self.next_census
+            && self.choose(steering, ways, false).is_none()
+            && (!steering.old_lanes.is_empty() || self.choose(steering, ways, true).is_some())
+    }
+
+    fn choose(&mut self, steering: &Steering, ways: &Ways, idle: bool) -> Option<SocketAddrV4> {
+        self.shunned.retain(|_, until| *until > Instant::now());
+        let shunned = &self.shunned.keys().copied().collect();
+        ways.choose(&Position { pod: self.pod, current: current(steering), shunned, idle })
+    }
+
+    fn has_returned(&self, way: SocketAddrV4, ways: &Ways) -> bool {
+        self.returns.get(&way).is_some_and(|seen| *seen != returns(way, ways))
+    }
+}
+
+fn current(steering: &Steering) -> Option<SocketAddrV4> {
+    steering.gateway.map(|gateway| gateway.endpoint)
+}
+
+fn returns(way: SocketAddrV4, ways: &Ways) -> u32 {
+    ways.reports.get(&way).map_or(0, |report| report.returns)
+}
+
+/// The lane that already leads there, or a free one, or failing that one with old connections.
+fn lane_for(steering: &Steering, way: SocketAddrV4) -> Lane {
+    let rank = |lane: &Lane| steering.old_lanes.get(lane).map_or(1, |old| if *old == way { 0 } else { 2 });
+    Lane::ALL.into_iter().filter(|lane| *lane != steering.lane).min_by_key(rank).unwrap_or_default()
+}

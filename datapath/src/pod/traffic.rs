@@ -1,0 +1,95 @@
+//! Notices, from a link's counters alone, that a pod sends and hears nothing back.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::time::{Duration, Instant};
+
+/// Sending must go on for this long. A single packet may be a keepalive, which has no answer.
+const INSISTENCE: Duration = Duration::from_millis(900);
+/// Longer than the gaps between a SYN's first repeats, and shorter than that between keepalives.
+const LULL: Duration = Duration::from_secs(5);
+/// A pod that only ever sends raises the alarm less and less often.
+const LONGEST_QUIET: Duration = Duration::from_secs(64);
+
+/// The kernel counts handshakes and keepalives too, so a few packets show no real answer.
+const WIREGUARDS_OWN: u64 = 4;
+
+pub struct Traffic {
+    /// The namespace's `/proc/net/dev`. It keeps the namespace alive.
+    counters: File,
+    link: String,
+    /// Packets received and sent.
+    last: (u64, u64),
+    /// When unanswered packets were first and last seen.
+    unanswered: Option<(Instant, Instant)>,
+    patience: Duration,
+    /// Packets received at the last alarm.
+    at_alarm: u64,
+}
+
+impl Traffic {
+    pub fn new(counters: File) -> Self {
+        Self {
+            counters,
+            link: String::new(),
+            last: (0, 0),
+            unanswered: None,
+            patience: INSISTENCE,
+            at_alarm: 0,
+        }
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.unanswered.is_some()
+    }
+
+    /// True once for each spell.
+    pub fn is_stuck(&mut self, link: String, now: Instant) -> bool {
+        let mut text = String::new();
+        let read = self.counters.rewind().and_then(|()| self.counters.read_to_string(&mut text));
+        let Some((received, sent)) = read.ok().and_then(|_| packets(&text, &link)) else {
+            return false;
+        };
+        let before = std::mem::replace(&mut self.last, (received, sent));
+        if received != before.0 || link != self.link {
+            if link != self.link || received.abs_diff(self.at_alarm) > WIREGUARDS_OWN {
+                self.patience = INSISTENCE;
+            }
+            (self.link, self.unanswered) = (link, None);
+        } else if sent == before.1 {
+            self.unanswered.take_if(|(_, last)| now - *last > LULL);
+        } else {
+            let first = self.unanswered.map_or(now, |(first, _)| first);
+            self.unanswered = Some((first, now));
+            if now - first >= self.patience {
+                (self.unanswered, self.patience) = (None, LONGEST_QUIET.min(self.patience * 4));
+                self.at_alarm = received;
+                return true;
+            }
+        }
+        false
+    }
+}
+
+fn packets(text: &str, link: &str) -> Option<(u64, u64)> {
+    let line = text.lines().find_map(|line| line.trim_start().strip_prefix(link)?.strip_prefix(':'))?;
+    let column = |index: usize| line.split_whitespace().nth(index)?.parse().ok();
+    Some((column(1)?, column(9)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::model::config())]
+
+        #[test]
+        fn reads_its_own_links_line(noise in "[a-z0-9: |\n]{0,40}", received: u64, sent: u64) {
+            let text = format!("{noise}\n  xwg0: 1 1\n  wg00: 1 1\n   wg0:7 {received} 0 0 0 0 0 0 7 {sent} 0\n");
+            prop_assert_eq!(packets(&text, "wg0"), Some((received, sent)));
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! A pod, its pilot and the probes, with a gateway on two nodes.
+
+use std::cell::RefCell;
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::time::Duration;
+
+use egress_datapath::PrivateKey;
+use egress_datapath::gateway::{self, Intent};
+use egress_datapath::pod::{self, Duty, Node, Pilot, Steering, Ways};
+use egress_datapath::probe::{self, Health, Reports, Target, Targets};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+
+use crate::rig::*;
+
+const PRIMARIES: [Ipv4Addr; 2] = [PRIMARY, Ipv4Addr::new(10, 0, 4, 4)];
+const SECONDARIES: [Ipv4Addr; 2] = [SECONDARY_A, Ipv4Addr::new(10, 0, 2, 28)];
+const LINKS: [&str; 2] = ["to-gateway", "to-second"];
+/// Userspace engines name a device's socket by its port, and here they share a folder. So the second
+/// node listens on another port, and its firewall translates.
+const SECOND_PORT: u16 = 6002;
+const BLIP: Duration = Duration::from_secs(3);
+
+/// The pod is in the first node's zone.
+struct Pair<'a> {
+    rig: &'a Rig,
+    second: gateway::Node,
+    pod: Pod,
+    direct: bool,
+    duties: RefCell<[Duty; 2]>,
+    steering: RefCell<Steering>,
+    targets: watch::Sender<Targets>,
+    reports: watch::Receiver<Reports>,
+}
+
+fn at(address: Ipv4Addr) -> SocketAddrV4 {
+    SocketAddrV4::new(address, PORT_A)
+}
+
+/// `firewall` is in force from the start.
+fn with_pair(direct: bool, firewall: &'static str, test: impl AsyncFnOnce(&Pair) + Send + 'static) {
+    run(async move |rig| {
+        let pair = Pair::new(rig, direct).await;
+        pair.block(firewall).await;
+        let mut steering = pair.pod.steering.clone();
+        pod::board(&pair.pod.sandbox, &mut steering, || Some(pair.ways()), &|_| Ok(())).await.unwrap();
+        pair.steering.replace(steering.clone());
+        tokio::select! {
+            () = test(&pair) => {}
+            () = pair.fly(steering) => {}
+        }
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+impl<'a> Pair<'a> {
+    async fn new(rig: &'a Rig, direct: bool) -> Self {
+        let host = namespace("second").await;
+        let link =
+            "link add to-second up type veth peer uplink netns second\naddress add 10.0.4.1/24 dev to-second";
+        ip(&rig.network, &format!("{link}\nroute add {} via {}", SECONDARIES[1], PRIMARIES[1])).await;
+        ip(&host, "link set uplink up\naddress add 10.0.4.4/24 dev uplink\nroute add default via 10.0.4.1")
+            .await;
+        let translate =
+            format!("type nat hook prerouting priority dstnat; udp dport {PORT_A} dnat to :{SECOND_PORT};");
+        nft(&host, &format!("table ip ports {{\nchain in {{ {translate} }}\n}}")).await;
+        let wireguard = wireguard(&host, "second").await;
+        let second = gateway::Node { host, wireguard, namespace_path: "/run/netns/second-inner".into() };
+
+        let (pod, key) = (rig.pod(PORT_A).await, PrivateKey::generate());
+        rig.enrol(&pod);
+        rig.intent.borrow_mut().tunnels.remove(&PORT_B);
+        let prober = (key.public_key(), probe::address(WORKER, PORT_A));
+        rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().pods.extend([prober]);
+        let (targets, aimed) = watch::channel(Targets::new());
+        let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
+        let (duties, steering) = (RefCell::new([Duty::Serving; 2]), RefCell::new(pod.steering.clone()));
+        let pair = Self { rig, second, pod, direct, duties, steering, targets, reports };
+        pair.converge().await;
+        pair
+    }
+
+    async fn converge(&self) {
+        let first = self.rig.intent.borrow().tunnels[&PORT_A].clone();
+        let tunnel = gateway::Tunnel { primary: PRIMARIES[1], secondary: SECONDARIES[1], ..first };
+        let intent = Intent { tunnels: [(SECOND_PORT, tunnel)].into(), ..Intent::default() };
+        self.rig.converge_gateway().await;
+        assert!(self.second.converge(&intent).await.unwrap().failed.is_empty());
+        let gateway = self.rig.gateway_at(PORT_A).public_key;
+        let all = PRIMARIES.into_iter().chain([FRONTEND]).filter(|_| self.direct);
+        self.targets.send_replace(
+            all.map(|way| (at(way), Target { gateway, is_balancer: way == FRONTEND })).collect(),
+        );
+    }
+
+    fn ways(&self) -> Ways {
+        let node = |index: usize| Node {
+            endpoint: at(PRIMARIES[index]),
+            duty: self.duties.borrow()[index],
+            nearby: index == 0,
+        };
+        Ways {
+            public_key: self.rig.gateway_at(PORT_A).public_key,
+            balancer: at(FRONTEND),
+            nodes: vec![node(0), node(1)],
+            direct: self.direct,
+            reports: self.reports.borrow().clone(),
+        }
+    }
+
+    /// As the pod agent does.
+    async fn fly(&self, mut steering: Steering) {
+        let mut pilot = Pilot::new(&self.pod.sandbox, &steering, true).await.unwrap();
+        pilot.steer(&self.pod.sandbox, &mut steering, &self.ways(), &|_| Ok(())).await.unwrap();
+        loop {
+            let ways = self.ways();
+            if pilot.has_work(&steering, &ways) || steering.gateway.unwrap().public_key != ways.public_key {
+                pilot.steer(&self.pod.sandbox, &mut steering, &ways, &|_| Ok(())).await.unwrap();
+                self.steering.replace(steering.clone());
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    /// Replaces what the network drops of all that it gets or sends.
+    async fn block(&self, rules: &str) {
+        let chain =
+            |hook: &str| format!("chain {hook} {{ type filter hook {hook} priority -400\n{rules}\n}}");
+        let table = format!("table ip faults {{\n{}\n{}\n}}", chain("prerouting"), chain("postrouting"));
+        nft(&self.rig.network, &format!("add table ip faults\ndelete table ip faults\n{table}")).await;
+    }
+
+    async fn cut(&self, nodes: &[usize]) {
+        let rules = nodes.iter().map(|node| format!("iifname {0} drop\noifname {0} drop\n", LINKS[*node]));
+        self.block(&rules.collect::<String>()).await;
+    }
+
+    /// A stream through that node, once new connections go there.
+    async fn stream_by(&self, node: usize) -> TcpStream {
+        let has_arrived = async || {
+            let way = *self.steering.borrow().gateway.unwrap().endpoint.ip();
+            [PRIMARIES[node], FRONTEND].contains(&way)
+                && self.pod.seen_from(OUTSIDE).await.unwrap() == SECONDARIES[node]
+        };
+        eventually("new connections take the node", has_arrived).await;
+        let mut stream = self.pod.open_echo().await;
+        echo(&mut stream, 1 << 14).await;
+        stream
+    }
+
+    async fn await_health(&self, node: usize, holds: fn(Health) -> bool) {
+        eventually("the probes agree", async || holds(self.ways().health(at(PRIMARIES[node])))).await;
+    }
+}
+
+async fn is_reset(stream: &mut TcpStream) -> bool {
+    stream.read(&mut [0]).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionReset)
+}
+
+/// G8.
+#[test]
+fn a_dead_nodes_connections_are_reset_and_its_return_takes_only_new_ones() {
+    with_pair(true, "", async |pair| {
+        let mut doomed = pair.stream_by(0).await;
+        pair.await_health(1, Health::answers).await;
+        pair.cut(&[0]).await;
+        let mut survivor = pair.stream_by(1).await;
+        assert!(is_reset(&mut doomed).await);
+
+        pair.cut(&[]).await;
+        let mut last = pair.stream_by(0).await;
+        echo(&mut survivor, 1 << 16).await;
+        drop(survivor);
+        eventually("the empty lane is closed", async || pair.steering.borrow().old_lanes.is_empty()).await;
+
+        pair.cut(&[0, 1]).await;
+        assert!(!pair.pod.reaches(OUTSIDE).await && is_reset(&mut last).await);
+        pair.cut(&[0]).await;
+        pair.stream_by(1).await;
+    });
+}
+
+/// With G9's lost tunnel state.
+#[test]
+fn no_blip_loss_lost_tunnel_or_new_key_breaks_a_connection() {
+    with_pair(true, "", async |pair| {
+        let mut stream = pair.stream_by(0).await;
+        pair.await_health(0, Health::answers).await;
+        pair.block("meta l4proto udp numgen inc mod 40 == 0 drop").await;
+        echo(&mut stream, 1 << 18).await;
+
+        pair.cut(&[0]).await;
+        let blip = async {
+            tokio::time::sleep(BLIP).await;
+            pair.cut(&[]).await;
+        };
+        tokio::join!(blip, echo(&mut stream, 1 << 16));
+
+        let returns = pair.reports.borrow()[&at(PRIMARY)].returns;
+        ip(&pair.rig.inner(), "link delete wg-6000").await;
+        pair.await_health(0, Health::is_silent).await;
+        pair.converge().await;
+        echo(&mut stream, 1 << 16).await;
+        assert!(pair.reports.borrow()[&at(PRIMARY)].returns > returns);
+
+        pair.rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().key = PrivateKey::generate();
+        pair.converge().await;
+        echo(&mut stream, 1 << 16).await;
+    });
+}
+
+#[test]
+fn a_drain_fails_no_new_connection_and_lets_old_ones_run_until_it_is_over() {
+    with_pair(true, "", async |pair| {
+        let (mut old, ended) = (pair.stream_by(0).await, pair.stream_by(0).await);
+        pair.duties.borrow_mut()[0] = Duty::Draining;
+        let mut new = pair.stream_by(1).await;
+        echo(&mut old, 1 << 16).await;
+        drop(ended);
+        let left = async || pair.rig.gateway.connections().await.unwrap().get(&SECONDARY_A) == Some(&1);
+        eventually("one connection is left", left).await;
+
+        pair.duties.borrow_mut()[0] = Duty::Retired;
+        assert!(is_reset(&mut old).await);
+        echo(&mut new, 1 << 16).await;
+    });
+}
+
+/// G9, with a partition in each direction in turn.
+#[test]
+fn the_load_balancer_stands_in_while_no_node_can_be_reached_directly() {
+    with_pair(true, "ip saddr 10.0.1.4 ip daddr { 10.0.2.4, 10.0.4.4 } drop", async |pair| {
+        let way = || *pair.steering.borrow().gateway.unwrap().endpoint.ip();
+        let mut stream = pair.stream_by(0).await;
+        assert_eq!(way(), FRONTEND);
+        pair.block("ip saddr 10.0.2.4 ip daddr 10.0.1.4 drop").await;
+        pair.await_health(1, |health| health >= Health::Steady).await;
+        echo(&mut stream, 1 << 16).await;
+        drop(stream);
+        eventually("the idle pod goes direct", async || way() == PRIMARIES[1]).await;
+        pair.stream_by(1).await;
+    });
+}
+
+#[test]
+fn behind_the_load_balancer_a_pod_follows_it_to_another_node() {
+    with_pair(false, "", async |pair| {
+        pair.stream_by(0).await;
+        pair.cut(&[0]).await;
+        ip(&pair.rig.network, &format!("route replace {FRONTEND} via {}", PRIMARIES[1])).await;
+        pair.stream_by(1).await;
+        assert_eq!(pair.steering.borrow().gateway.unwrap().endpoint, at(FRONTEND));
+    });
+}
