@@ -26,6 +26,16 @@ claimPolicy: []
 tunnel:
   # The MTU of new pods' tunnels. 1340 keeps packets within the 1400 above which Azure may fragment.
   mtu: 1340
+  # How pods reach gateway nodes: Direct, with the load balancer as a fallback, or LoadBalancer alone.
+  path: Direct
+  # Finds a dead gateway node by probing. false leaves that to WireGuard's own timers, for comparison.
+  probing: true
+
+drain:
+  # How long connections may stay on a gateway node after it is cordoned. Those left are then reset.
+  deadlineSeconds: 600
+  # Makes `kubectl drain` wait for them, by a pod on each gateway node that cannot be evicted.
+  guard: true
 
 nodeRestriction:
   # Admission policies that let each agent write only what belongs to its own node. See docs/security.md.
@@ -101,7 +111,8 @@ gatewayCNIManager:
     - operator: Exists
   priorityClassName: system-node-critical
   resources:
-    requests: {cpu: 10m, memory: 32Mi}
+    # Enough CPU to keep probing on a busy node.
+    requests: {cpu: 50m, memory: 32Mi}
     limits: {memory: 256Mi}
 
 # WireGuard for nodes whose kernel lacks it. Nodes that have the module still use that.
@@ -114,5 +125,6 @@ userspaceWireguard:
   extraEnv: []
   priorityClassName: system-node-critical
   resources:
-    requests: {cpu: 10m, memory: 32Mi}
+    # Enough CPU to answer probes on a busy node.
+    requests: {cpu: 50m, memory: 32Mi}
     limits: {memory: 1Gi}

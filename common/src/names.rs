@@ -15,6 +15,8 @@ pub const PUBLIC_KEY_ENTRY: &str = "PublicKey";
 pub const OWNER_NAMESPACE_LABEL: &str = "egressgateway.kubernetes.azure.com/owning-gateway-config-namespace";
 /// On a key Secret: its gateway's name.
 pub const OWNER_NAME_LABEL: &str = "egressgateway.kubernetes.azure.com/owning-gateway-config-name";
+/// On a gateway: each new value asks for a new key. On its key Secret: the value that was last obeyed.
+pub const ROTATE_KEY_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/rotate-key";
 
 /// The ConfigMap in which the controller tells the agents about the cluster.
 pub const CLUSTER_CONFIG_MAP: &str = "static-egress-cluster";

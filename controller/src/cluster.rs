@@ -2,6 +2,7 @@
 
 mod family;
 mod gateways;
+mod guards;
 mod keys;
 mod lease;
 mod ranges;
@@ -15,13 +16,14 @@ use std::time::Duration;
 use anyhow::Context;
 use egress_common::api::{
     GatewayLBConfiguration, GatewayStatus, GatewayStatusSpec, GatewayVMConfiguration,
-    StaticGatewayConfiguration,
+    StaticGatewayConfiguration, StaticGatewayConfigurationStatus,
 };
 use egress_common::cache::{Cache, Key};
 use egress_common::{cidr, names};
 use family::Family;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 pub use lease::Lease;
@@ -39,6 +41,7 @@ pub struct Cluster {
     client: Client,
     namespace: String,
     secret_namespace: String,
+    drain_deadline: Duration,
     gateways: Cache<StaticGatewayConfiguration>,
     balancers: Cache<GatewayLBConfiguration>,
     machines: Cache<GatewayVMConfiguration>,
@@ -55,12 +58,18 @@ struct NodeFacts {
     /// `Some` on gateway nodes.
     gateway: Option<provision::Node>,
     ready: bool,
+    cordoned: bool,
     /// Its own addresses and its pods'.
     ranges: Vec<IpNet>,
 }
 
 impl Cluster {
-    pub async fn watch(client: Client, namespace: &str, secret_namespace: &str) -> Self {
+    pub async fn watch(
+        client: Client,
+        namespace: &str,
+        secret_namespace: &str,
+        drain_deadline: Duration,
+    ) -> Self {
         let all = Config::default;
         let gateway_agents = all().labels("app.kubernetes.io/component=gateway-agent");
         let (gateways, balancers, machines, keys, reports, nodes, agents) = tokio::join!(
@@ -79,6 +88,7 @@ impl Cluster {
             client,
             namespace,
             secret_namespace,
+            drain_deadline,
             gateways,
             balancers,
             machines,
@@ -139,12 +149,48 @@ impl Cluster {
         })
     }
 
+    /// The gateway's key, and the status that it should have now.
+    fn observe(
+        &self,
+        family: &Family,
+        nodes: &status::Nodes,
+    ) -> (Option<keys::Stored>, Option<StaticGatewayConfigurationStatus>) {
+        let uid = family.parent().and_then(ResourceExt::uid).unwrap_or_default();
+        let secret = Key::new(&self.secret_namespace, &names::key_secret(&uid));
+        let key = self.keys.read().valid.get(&secret).cloned();
+        let clock = status::Clock { now: Timestamp::now(), drain_deadline: self.drain_deadline };
+        let status = status::compute(family, (&secret, key.as_ref()), nodes, clock);
+        (key, status)
+    }
+
+    fn node_view(&self) -> status::Nodes {
+        let (reports, agents, nodes) = (self.reports.read(), self.agents.read(), self.nodes.read());
+        let view = |facts: &NodeFacts| {
+            let node = facts.gateway.as_ref()?;
+            let report = reports.valid.get(&Key::new(&self.namespace, &node.name));
+            let state = status::NodeState {
+                ready: facts.ready,
+                cordoned: facts.cordoned,
+                excluded: node.excluded,
+                agent_running: agents.valid.values().any(|name| *name == node.name),
+                report: report.cloned().unwrap_or_default(),
+            };
+            Some((node.name.clone(), state))
+        };
+        nodes.valid.values().filter_map(view).collect()
+    }
+
     fn api<K>(&self, key: &Key) -> Api<K>
     where
         K: kube::Resource<Scope = k8s_openapi::NamespaceResourceScope, DynamicType = ()>,
     {
         Api::namespaced(self.client.clone(), &key.namespace)
     }
+}
+
+/// The call was planned from a copy that the watch had yet to bring up to date.
+fn is_stale(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if matches!(status.code, 404 | 409))
 }
 
 async fn with_deadline<T>(call: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
@@ -175,6 +221,7 @@ fn read_node(node: &Node) -> NodeFacts {
             .iter()
             .flatten()
             .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        cordoned: spec.unschedulable.unwrap_or_default(),
         ranges,
     }
 }

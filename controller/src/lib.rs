@@ -39,6 +39,14 @@ pub struct Options {
     #[arg(long, default_value = "[]")]
     claim_policy: ClaimPolicy,
 
+    /// How long connections may stay on a gateway node after it is cordoned.
+    #[arg(long, default_value_t = 600)]
+    drain_deadline_seconds: u32,
+
+    /// Keep a pod on each gateway node that makes `kubectl drain` wait for its connections.
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    drain_guard: bool,
+
     /// The namespace that static-egress is installed in.
     #[arg(long, env = "MY_POD_NAMESPACE")]
     namespace: String,
@@ -106,7 +114,8 @@ fn connect_to_azure(options: &Options) -> anyhow::Result<Arm> {
 /// The watches start only now, so that they show everything the previous leader wrote.
 async fn lead(options: &Options, client: Client, arm: Arm) -> anyhow::Result<()> {
     let secret_namespace = options.secret_namespace.as_ref().unwrap_or(&options.namespace);
-    let cluster = Cluster::watch(client, &options.namespace, secret_namespace).await;
+    let drain_deadline = Duration::from_secs(options.drain_deadline_seconds.into());
+    let cluster = Cluster::watch(client, &options.namespace, secret_namespace, drain_deadline).await;
     tracing::info!("reconciling");
     let settings = Settings {
         probe_port: options.gateway_lb_probe_port,
@@ -118,6 +127,7 @@ async fn lead(options: &Options, client: Client, arm: Arm) -> anyhow::Result<()>
         () = provision::run(arm, settings, intents, Arc::new(cluster.clone())) => {}
         () = cluster.clone().publish_intent(intent) => {}
         () = cluster.clone().keep_gateways() => {}
+        () = cluster.clone().keep_guards(), if options.drain_guard => {}
         () = cluster.publish_ranges() => {}
     }
     anyhow::bail!("a control loop has ended")

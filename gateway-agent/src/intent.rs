@@ -1,13 +1,13 @@
 //! From the cluster's objects to what this node should serve.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use egress_common::api::{GatewayVMConfiguration, StaticGatewayConfiguration, VmProfile};
+use egress_common::api::{DRAINED, GatewayVMConfiguration, StaticGatewayConfiguration};
 use egress_common::cache::{Cache, Key, Objects};
 use egress_common::{cluster_ranges, names};
-use egress_datapath::PrivateKey;
 use egress_datapath::gateway::{Intent, Tunnel};
+use egress_datapath::{PrivateKey, PublicKey};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, Secret};
 use kube::runtime::watcher::Config;
@@ -23,12 +23,24 @@ pub struct Assignment {
     pub unknown: BTreeMap<Key, String>,
     /// Gateways that cannot be served, with the reason.
     pub refused: BTreeMap<Key, String>,
+    pub drains: Drains,
+}
+
+/// The UIDs of the gateways that are leaving this node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Drains {
+    pub running: BTreeSet<String>,
+    pub finished: BTreeSet<String>,
 }
 
 #[derive(Debug, PartialEq)]
 struct Gateway {
     uid: String,
     endpoint: SocketAddrV4,
+    /// The key that pods have been told.
+    public_key: Option<PublicKey>,
+    draining: bool,
+    drained: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -57,10 +69,12 @@ impl Inputs {
         secret_namespace: &str,
         exceptions: Vec<IpNet>,
     ) -> Self {
-        let node = node.clone();
+        let (node, same_node) = (node.clone(), node.clone());
         let key_secrets = Config::default().labels(names::OWNER_NAMESPACE_LABEL);
         let (gateways, addresses, keys, cluster) = tokio::join!(
-            Cache::start(Api::all(client.clone()), Config::default(), read_gateway),
+            Cache::start(Api::all(client.clone()), Config::default(), move |gateway| read_gateway(
+                gateway, &same_node
+            )),
             Cache::start(Api::all(client.clone()), Config::default(), move |vms| read_addresses(vms, &node)),
             Cache::start(Api::namespaced(client.clone(), secret_namespace), key_secrets, read_key),
             cluster_ranges::watch(client, namespace),
@@ -101,18 +115,29 @@ impl Inputs {
     }
 }
 
-fn read_gateway(gateway: StaticGatewayConfiguration) -> Option<Gateway> {
-    let endpoint = gateway.status?.gateway_server_profile.endpoint()?;
-    let uid = gateway.metadata.uid?;
-    gateway.metadata.deletion_timestamp.is_none().then_some(Gateway { uid, endpoint })
+/// This node's entry in a list. `identify` gives an entry's node name and primary address.
+fn find_own<'a, T>(entries: &'a [T], node: &Node, identify: fn(&T) -> [&String; 2]) -> Option<&'a T> {
+    let own = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let by_name = |entry: &&T| identify(entry)[0].eq_ignore_ascii_case(&node.name_any());
+    let by_address = |entry: &&T| own.clone().any(|own| own.address == *identify(entry)[1]);
+    entries.iter().find(by_name).or_else(|| entries.iter().find(by_address))
+}
+
+fn read_gateway(gateway: StaticGatewayConfiguration, node: &Node) -> Option<Gateway> {
+    let status = gateway.status?;
+    let own = find_own(&status.nodes, node, |entry| [&entry.machine.name, &entry.machine.primary_ip]);
+    gateway.metadata.deletion_timestamp.is_none().then_some(Gateway {
+        uid: gateway.metadata.uid?,
+        endpoint: status.gateway_server_profile.endpoint()?,
+        public_key: status.gateway_server_profile.public_key.parse().ok(),
+        draining: own.is_some_and(|own| own.drain.is_some()),
+        drained: own.is_some_and(|own| own.reason == DRAINED),
+    })
 }
 
 fn read_addresses(vms: GatewayVMConfiguration, node: &Node) -> Option<Addresses> {
     let profiles = vms.status?.gateway_vm_profiles;
-    let own = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
-    let by_name = |profile: &&VmProfile| profile.node_name.eq_ignore_ascii_case(&node.name_any());
-    let by_address = |profile: &&VmProfile| own.clone().any(|own| own.address == profile.primary_ip);
-    let profile = profiles.iter().find(by_name).or_else(|| profiles.iter().find(by_address))?;
+    let profile = find_own(&profiles, node, |profile| [&profile.node_name, &profile.primary_ip])?;
     Some(Addresses {
         primary: profile.primary_ip.parse().ok()?,
         secondary: profile.secondary_ip.parse().ok()?,
@@ -129,6 +154,13 @@ fn assign(
     key_of: impl Fn(&str) -> Option<PrivateKey>,
 ) -> Assignment {
     let mut assignment = Assignment::default();
+    for gateway in gateways.valid.values() {
+        if gateway.drained {
+            assignment.drains.finished.insert(gateway.uid.clone());
+        } else if gateway.draining {
+            assignment.drains.running.insert(gateway.uid.clone());
+        }
+    }
     for (name, error) in &addresses.malformed {
         assignment.unknown.insert(name.clone(), format!("its GatewayVMConfiguration is malformed: {error}"));
     }
@@ -144,6 +176,11 @@ fn assign(
             assignment.unknown.insert(name.clone(), format!("the Secret {secret} has no valid private key"));
             continue;
         };
+        // A new key waits for the status, so that the pods change at the same moment.
+        if gateway.public_key.is_some_and(|told| told != key.public_key()) {
+            assignment.unknown.insert(name.clone(), "its status does not show its key yet".to_owned());
+            continue;
+        }
         let port = gateway.endpoint.port();
         let tunnels = &mut assignment.intent.tunnels;
         if tunnels.contains_key(&port) || tunnels.values().any(|other| other.secondary == addresses.secondary)

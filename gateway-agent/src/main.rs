@@ -95,7 +95,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
     let (board, mut service) = (Board::default(), Service::default());
     let (publish, published) = watch::channel(service.clone());
     let key = Key::new(&options.namespace, &options.node_name);
-    let mut reporter = Some(report::run(client, key, published, board.clone()));
+    let mut reporter = Some(report::run(client, key, published, board.clone(), Arc::clone(&datapath)));
     let mut host_events = Monitor::open(&datapath.host).await?;
     let mut in_doubt = peers.check().await;
     loop {

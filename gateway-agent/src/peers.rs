@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use egress_common::api::PodEndpoint;
 use egress_common::cache::{Cache, Key};
-use egress_datapath::PublicKey;
+use egress_datapath::{PublicKey, probe};
 use futures::StreamExt;
 use ipnet::Ipv4Net;
 use k8s_openapi::api::core::v1::Pod;
@@ -34,6 +34,8 @@ struct Claim {
     created: Option<Timestamp>,
     node: Option<String>,
     pod_uid: Option<String>,
+    /// The key of its node's probes, and that node's address.
+    probe: Option<(PublicKey, Ipv4Addr)>,
 }
 
 /// In rising order of right to a contested address or key.
@@ -55,6 +57,8 @@ enum Standing {
 struct Ledger {
     entries: BTreeMap<Key, (Claim, Standing)>,
     contested: BTreeSet<Key>,
+    /// Deleted, but served while their pod runs. Foreground deletion takes them before it has ended.
+    vanished: BTreeSet<Key>,
 }
 
 pub struct Peers {
@@ -108,11 +112,24 @@ impl Peers {
 impl Ledger {
     /// Returns the claims whose pod must be looked at, the most urgent first.
     fn follow(&mut self, claims: &BTreeMap<Key, Claim>) -> Vec<(Key, Claim)> {
-        self.entries.retain(|name, (claim, _)| claims.get(name) == Some(claim));
+        self.entries.retain(|name, (old, standing)| {
+            let Some(new) = claims.get(name) else {
+                return old.node.is_some() && *standing != Standing::Baseless;
+            };
+            old.created = new.created;
+            // The pod goes on being served while its node's new probe is checked.
+            if old.probe != new.probe && *standing != Standing::Baseless {
+                (old.probe, *standing) = (new.probe, Standing::Presumed);
+            }
+            old == new
+        });
         let addresses = repeated(claims.values().map(|claim| claim.address));
         let keys = repeated(claims.values().map(|claim| (&claim.gateway, claim.key)));
         self.contested.clear();
-        let (mut urgent, mut backlog) = (Vec::new(), Vec::new());
+        let vanished = self.entries.iter().filter(|(name, _)| !claims.contains_key(name));
+        let mut urgent: Vec<_> = vanished.map(|(name, (claim, _))| (name.clone(), claim.clone())).collect();
+        self.vanished = urgent.iter().map(|(name, _)| name.clone()).collect();
+        let mut backlog = Vec::new();
         for (name, claim) in claims {
             let is_contested =
                 addresses.contains(&claim.address) || keys.contains(&(&claim.gateway, claim.key));
@@ -133,6 +150,10 @@ impl Ledger {
     }
 
     fn record(&mut self, name: Key, claim: Claim, standing: Standing) {
+        if self.vanished.contains(&name) && standing != Standing::Confirmed {
+            self.entries.remove(&name);
+            return;
+        }
         let is_unopposed = standing == Standing::Starting && !self.contested.contains(&name);
         self.entries.insert(name, (claim, if is_unopposed { Standing::Unopposed } else { standing }));
     }
@@ -151,12 +172,21 @@ impl Ledger {
         let tunnels = &mut assignment.intent.tunnels;
         let mut taken: BTreeSet<_> =
             tunnels.values().flat_map(|tunnel| [tunnel.primary, tunnel.frontend, tunnel.secondary]).collect();
-        for (claim, _) in claims.into_iter().rev() {
+        for (claim, _) in claims.iter().rev() {
             let port = assignment.gateways.get(&claim.gateway).map(|(_, port)| port);
             if let Some(tunnel) = port.and_then(|port| tunnels.get_mut(port))
                 && taken.insert(claim.address)
             {
                 tunnel.pods.insert(claim.key, claim.address);
+            }
+        }
+        for (claim, _) in claims.iter().rev() {
+            if let (Some((key, node)), Some((_, port))) =
+                (claim.probe, assignment.gateways.get(&claim.gateway))
+                && let Some(tunnel) = tunnels.get_mut(port).filter(|tunnel| !tunnel.pods.contains_key(&key))
+                && taken.insert(probe::address(node, *port))
+            {
+                tunnel.pods.insert(key, probe::address(node, *port));
             }
         }
     }
@@ -176,7 +206,7 @@ fn read_claim(endpoint: PodEndpoint) -> Option<Claim> {
         !(address.is_unspecified()
             || address.is_loopback()
             || address.is_multicast()
-            || address.is_broadcast())
+            || probe::RANGE.contains(address))
     };
     let (Some(address), Ok(key)) = (address.filter(usable), endpoint.spec.pod_public_key.parse()) else {
         tracing::warn!(%name, "ignoring a PodEndpoint without one IPv4 address as a /32 and a valid key");
@@ -187,6 +217,11 @@ fn read_claim(endpoint: PodEndpoint) -> Option<Claim> {
         address,
         key,
         created: endpoint.creation_timestamp().map(|time| time.0),
+        probe: endpoint
+            .spec
+            .probe
+            .as_ref()
+            .and_then(|probe| Some((probe.public_key.parse().ok()?, probe.node_address.parse().ok()?))),
         pod_uid: endpoint.owner_references().first().map(|owner| owner.uid.clone()),
         node: Some(endpoint.spec.node_name).filter(|node| !node.is_empty()),
     })
@@ -197,7 +232,10 @@ fn judge(claim: &Claim, pod: Option<&Pod>) -> Standing {
         return Standing::Baseless;
     };
     let status = pod.status.as_ref();
-    let is_its_pod = (claim.pod_uid.is_none() || claim.pod_uid == pod.metadata.uid)
+    let hosts = status.into_iter().flat_map(|status| status.host_ips.iter().flatten());
+    let host: Option<Ipv4Addr> = hosts.into_iter().find_map(|entry| entry.ip.parse().ok());
+    let is_its_pod = claim.probe.zip(host).is_none_or(|((_, claimed), host)| claimed == host)
+        && (claim.pod_uid.is_none() || claim.pod_uid == pod.metadata.uid)
         && (claim.node.is_none() || claim.node == spec.node_name)
         && spec.host_network != Some(true)
         && !matches!(status.and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"));

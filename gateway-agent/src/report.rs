@@ -1,10 +1,12 @@
 //! Keeps the node's GatewayStatus. It runs apart from the data path, which never waits for it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use egress_common::api::{GatewayStatus, GatewayStatusSpec};
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{READY, Verdict};
+use egress_datapath::gateway;
 use egress_gateway_agent::probe::Board;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
@@ -13,21 +15,37 @@ use kube::runtime::watcher;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::service::Service;
+use crate::service::{Connections, Service};
 
 /// Changes that come faster than this share a write.
 const BATCH_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// Each count reads the whole connection table.
+const COUNT_INTERVAL: Duration = Duration::from_secs(2);
 
-pub async fn run(client: Client, key: Key, mut service: watch::Receiver<Service>, board: Board) {
+pub async fn run(
+    client: Client,
+    key: Key,
+    mut service: watch::Receiver<Service>,
+    board: Board,
+    datapath: Arc<gateway::Node>,
+) {
     let only_ours = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
     let mut stored =
         Cache::<GatewayStatus>::start(Api::namespaced(client.clone(), &key.namespace), only_ours, Some).await;
+    let (mut connections, mut next_count) = (None, Instant::now());
     loop {
-        let awaits_probe = service.borrow_and_update().awaits_probe(&board);
-        let spec = service.borrow().to_spec(&board);
+        let latest = service.borrow_and_update().clone();
+        if !latest.is_draining() {
+            connections = None;
+        } else if Instant::now() >= next_count {
+            connections = count(&datapath).await;
+            next_count = Instant::now() + COUNT_INTERVAL;
+        }
+        let awaits_probe = latest.awaits_probe(&board);
+        let spec = latest.to_spec(&board, connections.as_ref());
         let current = stored.read().valid.get(&key).cloned();
         if let Err(error) = write(&client, &key, current, spec).await {
             tracing::warn!(%error, "cannot write the GatewayStatus");
@@ -38,9 +56,16 @@ pub async fn run(client: Client, key: Key, mut service: watch::Receiver<Service>
         tokio::select! {
             changed = service.changed() => if changed.is_err() { return },
             () = std::future::ready(()), if awaits_probe => {}
+            () = sleep_until(next_count), if latest.is_draining() => {}
             () = stored.changed() => {}
         }
     }
+}
+
+/// A failure must not read as zero, which would end the drain.
+async fn count(datapath: &gateway::Node) -> Option<Connections> {
+    let counted = datapath.connections().await;
+    counted.inspect_err(|error| tracing::warn!("cannot count connections: {error:#}")).ok()
 }
 
 async fn write(

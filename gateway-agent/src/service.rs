@@ -1,19 +1,24 @@
 //! What the node serves, from what it was asked to and how that went.
 
 use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 
 use egress_common::api::{FailedGateway, GatewayStatusSpec, ReadyGateway};
 use egress_common::cache::Key;
 use egress_datapath::gateway::{self, Outcome};
 use egress_gateway_agent::probe::Board;
 
-use crate::intent::Assignment;
+use crate::intent::{Assignment, Drains};
+
+/// Live connections by secondary address. An address that is absent has none.
+pub type Connections = BTreeMap<Ipv4Addr, u32>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Service {
     /// With each gateway's UID.
     ready: BTreeMap<Key, (String, ReadyGateway)>,
     failed: BTreeMap<Key, String>,
+    drains: Drains,
     backend: String,
 }
 
@@ -30,10 +35,12 @@ impl Service {
             tracing::error!("cannot set the node up: {error:#}");
         }
         let next = self.after(&assignment, &outcome);
-        let serving = next.ready.values().map(|(uid, _)| uid.as_str()).collect();
+        let serving = next.offered().map(|(uid, _)| uid.as_str()).collect();
         // A tunnel that was left alone may have been set up before this process started.
         let may_be_unknown = |uid: &str| {
-            assignment.intent.incomplete && assignment.gateways.values().all(|(known, _)| known != uid)
+            assignment.intent.incomplete
+                && !next.drains.finished.contains(uid)
+                && assignment.gateways.values().all(|(known, _)| known != uid)
         };
         let published = board.publish(&serving, may_be_unknown);
         if let Err(error) = &published {
@@ -51,7 +58,8 @@ impl Service {
     }
 
     fn after(&self, assignment: &Assignment, outcome: &anyhow::Result<Outcome>) -> Self {
-        let mut next = Self { failed: assignment.refused.clone(), ..Self::default() };
+        let mut next =
+            Self { failed: assignment.refused.clone(), drains: assignment.drains.clone(), ..Self::default() };
         for (key, (uid, port)) in assignment.gateways.clone() {
             let error = match outcome {
                 Ok(outcome) => outcome.failed.get(&port),
@@ -65,6 +73,7 @@ impl Service {
                     interface_name: gateway::link_name(port),
                     secondary_ip: tunnel.secondary.to_string(),
                     public_key: tunnel.key.public_key().to_string(),
+                    connections: None,
                 };
                 next.ready.insert(key, (uid, ready));
             }
@@ -81,22 +90,35 @@ impl Service {
         next
     }
 
+    /// A drained gateway keeps its tunnel, but the load balancer must leave before the node stops.
+    fn offered(&self) -> impl Iterator<Item = &(String, ReadyGateway)> {
+        self.ready.values().filter(|(uid, _)| !self.drains.finished.contains(uid))
+    }
+
+    pub fn is_draining(&self) -> bool {
+        !self.drains.running.is_empty()
+    }
+
     pub fn awaits_probe(&self, board: &Board) -> bool {
-        self.ready.values().any(|(uid, _)| !board.was_probed(uid))
+        self.offered().any(|(uid, _)| !board.was_probed(uid))
     }
 
     /// A gateway counts as ready only once the load balancer knows it too: until then no pod reaches it.
-    pub fn to_spec(&self, board: &Board) -> GatewayStatusSpec {
+    pub fn to_spec(&self, board: &Board, connections: Option<&Connections>) -> GatewayStatusSpec {
+        let count = |uid: &str, ready: &ReadyGateway| {
+            let connections = connections.filter(|_| self.drains.running.contains(uid))?;
+            let address: Ipv4Addr = ready.secondary_ip.parse().ok()?;
+            Some(connections.get(&address).copied().unwrap_or_default())
+        };
         let failed = self.failed.iter().map(|(key, message)| FailedGateway {
             static_gateway_configuration: key.to_string(),
             message: message.clone(),
         });
         GatewayStatusSpec {
             ready_gateway_configurations: self
-                .ready
-                .values()
+                .offered()
                 .filter(|(uid, _)| board.was_probed(uid))
-                .map(|(_, ready)| ready.clone())
+                .map(|(uid, ready)| ReadyGateway { connections: count(uid, ready), ..ready.clone() })
                 .collect(),
             failed_gateway_configurations: failed.collect(),
             ready_peer_configurations: Vec::new(),

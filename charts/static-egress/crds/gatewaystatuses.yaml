@@ -50,6 +50,12 @@ spec:
                   probe has passed.
                 items:
                   properties:
+                    connections:
+                      description: Its live connections. Counted only while the node drains.
+                      format: int32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     interfaceName:
                       description: Its WireGuard link.
                       type: string

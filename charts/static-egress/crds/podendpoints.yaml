@@ -23,6 +23,9 @@ spec:
     - jsonPath: .spec.podIpAddress
       name: Address
       type: string
+    - jsonPath: .status.gatewayNode
+      name: Via
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -42,6 +45,19 @@ spec:
               podPublicKey:
                 description: The pod's WireGuard public key.
                 type: string
+              probe:
+                description: How the pod's node probes the gateway. All pods of a node have the same.
+                nullable: true
+                properties:
+                  nodeAddress:
+                    default: ""
+                    description: The node's IPv4 address.
+                    type: string
+                  publicKey:
+                    default: ""
+                    description: The WireGuard public key of the probes. It gives no way out.
+                    type: string
+                type: object
               staticGatewayConfiguration:
                 description: The gateway, in the pod's namespace.
                 type: string
@@ -97,6 +113,11 @@ spec:
                   - type
                   type: object
                 type: array
+              gatewayNode:
+                description: >-
+                  The gateway node that new connections go to. Empty while the load balancer
+                  chooses.
+                type: string
               wireguardBackend:
                 description: "The WireGuard implementation at the pod's end: kernel or userspace."
                 type: string

@@ -277,6 +277,23 @@ spec:
                 description: The machines of the gateway's pool.
                 items:
                   properties:
+                    drain:
+                      description: Set while the node is cordoned and new connections go to other nodes.
+                      nullable: true
+                      properties:
+                        connections:
+                          description: The connections left on the node, while its agent counts them.
+                          format: int32
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        startedAt:
+                          description: When the drain began. Its deadline counts from here.
+                          format: date-time
+                          type: string
+                      required:
+                      - startedAt
+                      type: object
                     faultDomain:
                       description: The platform fault domain.
                       format: int32

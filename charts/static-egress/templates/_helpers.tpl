@@ -48,12 +48,17 @@ imagePullSecrets: {{ toJson ($root.Values.common.imagePullSecrets | default list
 nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") ($values.nodeSelector | default dict) | toJson }}
 {{- end }}
 
-{{- define "static-egress.container" -}}
+{{- define "static-egress.image" -}}
 {{- $root := index . 0 }}{{ $values := index . 1 }}
 {{- $repository := $values.imageRepository | default $root.Values.common.imageRepository | trim | trimSuffix "/" }}
 {{- /* By way of JSON, because a tag that YAML took for a number would print as 2.0261225e+07. */}}
 {{- $tag := $values.imageTag | default $root.Values.common.imageTag | default $root.Chart.AppVersion | toJson | trimAll "\"" | trim -}}
-image: {{ printf "%s:%s" (list $repository $values.imageName | compact | join "/") $tag | quote }}
+{{ printf "%s:%s" (list $repository $values.imageName | compact | join "/") $tag | quote }}
+{{- end }}
+
+{{- define "static-egress.container" -}}
+{{- $values := index . 1 -}}
+image: {{ include "static-egress.image" . }}
 imagePullPolicy: {{ $values.imagePullPolicy }}
 resources: {{ toJson $values.resources }}
 terminationMessagePolicy: FallbackToLogsOnError

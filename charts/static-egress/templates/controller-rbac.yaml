@@ -51,6 +51,16 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  {{- if .Values.drain.guard }}
+  # The policy static-egress-drain-guard narrows this to guard pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, delete]
+  - apiGroups: [""]
+    resources: [podtemplates]
+    resourceNames: [static-egress-drain-guard]
+    verbs: [list, watch]
+  {{- end }}
   - apiGroups: [egressgateway.kubernetes.azure.com]
     resources: [gatewaystatuses]
     verbs: [list, watch]

@@ -46,6 +46,8 @@ spec:
             - --health-probe-bind-port={{ $values.healthProbeBindPort }}
             - --gateway-lb-probe-port={{ .Values.common.gatewayLbProbePort }}
             - --azure-sync-seconds={{ $values.azureSyncSeconds }}
+            - --drain-deadline-seconds={{ int .Values.drain.deadlineSeconds }}
+            - --drain-guard={{ .Values.drain.guard }}
             - {{ printf "--claim-policy=%s" (toJson (.Values.claimPolicy | default list)) | quote }}
             {{- if .Values.config.caBundle }}
             - --azure-ca-file=/etc/kubernetes/kube-egress-gateway/ca.pem

@@ -36,6 +36,8 @@ spec:
             - {{ include "static-egress.exceptionCidrs" . }}
             - --cni-conf-file={{ $values.cniConfigFileName }}
             - --tunnel-mtu={{ .Values.tunnel.mtu }}
+            - --tunnel-path={{ kebabcase .Values.tunnel.path }}
+            - --tunnel-probing={{ .Values.tunnel.probing }}
             - {{ include "static-egress.wireguardBackend" . }}
           # It enters pods' network namespaces, and sets a sysctl there.
           securityContext: {privileged: true, readOnlyRootFilesystem: true}

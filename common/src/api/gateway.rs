@@ -1,10 +1,13 @@
 use k8s_openapi::api::core::v1::ObjectReference;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{EgressSpec, Machine, is_default, validation};
+
+/// The reason of a node whose drain is over. Connections that are still on it are to be reset.
+pub const DRAINED: &str = "Drained";
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -135,4 +138,20 @@ pub struct GatewayNode {
     /// The WireGuard implementation on the node: kernel or userspace.
     #[serde(skip_serializing_if = "is_default")]
     pub wireguard_backend: String,
+
+    /// Set while the node is cordoned and new connections go to other nodes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub drain: Option<Drain>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Drain {
+    /// When the drain began. Its deadline counts from here.
+    pub started_at: Time,
+
+    /// The connections left on the node, while its agent counts them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<i32>", range(min = 0))]
+    pub connections: Option<u32>,
 }

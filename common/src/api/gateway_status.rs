@@ -57,6 +57,11 @@ pub struct ReadyGateway {
     /// The public key of its link.
     #[serde(skip_serializing_if = "is_default")]
     pub public_key: String,
+
+    /// Its live connections. Counted only while the node drains.
+    #[serde(skip_serializing_if = "is_default")]
+    #[schemars(with = "Option<i32>", range(min = 0))]
+    pub connections: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -18,6 +18,7 @@ use super::is_default;
     printcolumn = r#"{"name": "Ready", "type": "string", "jsonPath": ".status.conditions[?(@.type==\"Ready\")].status"}"#,
     printcolumn = r#"{"name": "Gateway", "type": "string", "jsonPath": ".spec.staticGatewayConfiguration"}"#,
     printcolumn = r#"{"name": "Address", "type": "string", "jsonPath": ".spec.podIpAddress"}"#,
+    printcolumn = r#"{"name": "Via", "type": "string", "jsonPath": ".status.gatewayNode"}"#,
     printcolumn = r#"{"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}"#
 )]
 #[serde(default, rename_all = "camelCase")]
@@ -37,6 +38,20 @@ pub struct PodEndpointSpec {
     /// The pod's node. Gateways ignore the endpoint unless a pod of its name is there.
     #[serde(skip_serializing_if = "is_default")]
     pub node_name: String,
+
+    /// How the pod's node probes the gateway. All pods of a node have the same.
+    #[serde(skip_serializing_if = "is_default")]
+    pub probe: Option<NodeProbe>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeProbe {
+    /// The WireGuard public key of the probes. It gives no way out.
+    pub public_key: String,
+
+    /// The node's IPv4 address.
+    pub node_address: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -45,6 +60,10 @@ pub struct PodEndpointStatus {
     /// The WireGuard implementation at the pod's end: kernel or userspace.
     #[serde(skip_serializing_if = "is_default")]
     pub wireguard_backend: String,
+
+    /// The gateway node that new connections go to. Empty while the load balancer chooses.
+    #[serde(skip_serializing_if = "is_default")]
+    pub gateway_node: String,
 
     /// Ready: the tunnel is in place, and the gateway has answered a handshake.
     #[serde(skip_serializing_if = "is_default")]

@@ -11,30 +11,37 @@ use egress_common::names;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::core::ObjectMeta;
 use kube::runtime::events::Recorder;
 use kube::{Api, Resource, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{sleep, timeout};
 
 use super::family::{
     BALANCER_FINALIZER, Family, GATEWAY_FINALIZER, GATEWAY_UID_ANNOTATION, MACHINES_FINALIZER, is_deleted,
 };
 use super::records::Object;
-use super::{Cluster, MANAGER, keys, status, with_deadline};
+use super::{Cluster, MANAGER, is_stale, keys, status, with_deadline};
 
 const PARALLEL_GATEWAYS: usize = 16;
 /// Lets the watches catch up with our own writes, and lets other changes share a pass.
 const PAUSE: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
+/// Time alone can end a drain.
+const DRAIN_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 enum Step {
     AddFinalizer(StaticGatewayConfiguration),
-    CreateKey,
+    CreateKey {
+        rotation: Option<String>,
+    },
     LabelKey,
+    RotateKey {
+        rotation: String,
+        resource_version: String,
+    },
     /// Creates the child if it has no resourceVersion.
     WriteBalancer(GatewayLBConfiguration),
     WriteMachines(GatewayVMConfiguration),
@@ -66,14 +73,29 @@ fn plan(
         held.finalizers_mut().push(GATEWAY_FINALIZER.to_owned());
         return vec![Step::AddFinalizer(held)];
     } else {
-        steps.extend(match key {
-            None => Some(Step::CreateKey),
-            Some(key) => (!key.labelled).then_some(Step::LabelKey),
-        });
+        steps.extend(plan_key(gateway, key, status.as_ref()));
         steps.extend(plan_children(family, gateway));
     }
     steps.extend(status.filter(|status| gateway.status.as_ref() != Some(status)).map(Step::WriteStatus));
     steps
+}
+
+fn plan_key(
+    gateway: &StaticGatewayConfiguration,
+    key: Option<&keys::Stored>,
+    status: Option<&StaticGatewayConfigurationStatus>,
+) -> Option<Step> {
+    let rotation = gateway.annotations().get(names::ROTATE_KEY_ANNOTATION).cloned();
+    let Some(key) = key else {
+        return Some(Step::CreateKey { rotation });
+    };
+    if !key.labelled {
+        return Some(Step::LabelKey);
+    }
+    let rotation = rotation.filter(|wanted| key.rotation.as_ref() != Some(wanted))?;
+    // A node without its agent would keep the old key, and so lose its pods.
+    let all_can_follow = status?.nodes.iter().all(|node| node.reason != status::AGENT_NOT_RUNNING);
+    all_can_follow.then(|| Step::RotateKey { rotation, resource_version: key.resource_version.clone() })
 }
 
 fn plan_children(family: &Family, gateway: &StaticGatewayConfiguration) -> Vec<Step> {
@@ -120,7 +142,9 @@ impl Cluster {
             let passes = futures::stream::iter(self.families()).map(|family| self.keep(family, &recorder));
             let all_done =
                 passes.buffer_unordered(PARALLEL_GATEWAYS).fold(true, async |all, done| all && done).await;
-            if all_done {
+            if self.has_running_drain() {
+                let _ = timeout(DRAIN_INTERVAL, self.changed()).await;
+            } else if all_done {
                 self.changed().await;
             } else {
                 let _ = timeout(RETRY_INTERVAL, self.changed()).await;
@@ -129,21 +153,22 @@ impl Cluster {
         }
     }
 
+    fn has_running_drain(&self) -> bool {
+        let gateways = self.gateways.read();
+        let statuses = gateways.valid.values().filter_map(|gateway| gateway.status.as_ref());
+        statuses.flat_map(|status| &status.nodes).any(status::is_draining)
+    }
+
     /// Says whether every step succeeded.
     async fn keep(&self, family: Family, recorder: &Recorder) -> bool {
-        let uid = family.parent().and_then(ResourceExt::uid).unwrap_or_default();
-        let secret = Key::new(&self.secret_namespace, &names::key_secret(&uid));
-        let key = self.keys.read().valid.get(&secret).cloned();
-        let status = status::compute(&family, (&secret, key.as_ref()), &self.node_view(), Timestamp::now());
+        let (key, status) = self.observe(&family, &self.node_view());
         let mut done = true;
         for step in plan(&family, key.as_ref(), status) {
             let Err(error) = with_deadline(async { Ok(self.apply(&family, step, recorder).await?) }).await
             else {
                 continue;
             };
-            // Planned from a copy that the watch had yet to bring up to date.
-            let is_stale = matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if matches!(status.code, 404 | 409));
-            if !is_stale {
+            if !is_stale(&error) {
                 tracing::warn!(gateway = %family.key, "cannot update a gateway: {error:#}");
             }
             done = false;
@@ -159,17 +184,16 @@ impl Cluster {
                 let patch = json!({"metadata": {"resourceVersion": held.resource_version(), "finalizers": held.finalizers()}});
                 gateways.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
             }
-            (Step::CreateKey, _) => self
+            (Step::CreateKey { rotation }, _) => self
                 .secrets()
-                .create(&PostParams::default(), &keys::generate(&family.key, &uid))
+                .create(&PostParams::default(), &keys::generate(&family.key, &uid, rotation))
                 .await
                 .map(drop),
             (Step::LabelKey, _) => {
-                let patch = Patch::Merge(json!({"metadata": {"labels": keys::labels(&family.key)}}));
-                self.secrets()
-                    .patch_metadata(&names::key_secret(&uid), &PatchParams::default(), &patch)
-                    .await
-                    .map(drop)
+                self.patch_key(&uid, json!({"metadata": {"labels": keys::labels(&family.key)}})).await
+            }
+            (Step::RotateKey { rotation, resource_version }, _) => {
+                self.patch_key(&uid, keys::rotate(&rotation, &resource_version)).await
             }
             (Step::WriteBalancer(child), _) => self.write_child(&family.key, &child).await,
             (Step::WriteMachines(child), _) => self.write_child(&family.key, &child).await,
@@ -220,6 +244,11 @@ impl Cluster {
         Ok(())
     }
 
+    async fn patch_key(&self, gateway_uid: &str, patch: Value) -> kube::Result<()> {
+        let name = names::key_secret(gateway_uid);
+        self.secrets().patch_metadata(&name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+    }
+
     pub(super) async fn delete_key(&self, gateway_uid: &str) -> kube::Result<()> {
         match self.secrets().delete(&names::key_secret(gateway_uid), &DeleteParams::default()).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
@@ -229,27 +258,6 @@ impl Cluster {
 
     fn secrets(&self) -> Api<Secret> {
         Api::namespaced(self.client.clone(), &self.secret_namespace)
-    }
-
-    fn node_view(&self) -> status::Nodes {
-        let (reports, agents) = (self.reports.read(), self.agents.read());
-        let nodes = self.nodes.read();
-        let gateway_nodes =
-            nodes.valid.values().filter_map(|facts| Some((facts.gateway.as_ref()?, facts.ready)));
-        let view = |(node, ready): (&crate::provision::Node, bool)| {
-            let state = status::NodeState {
-                ready,
-                excluded: node.excluded,
-                agent_running: agents.valid.values().any(|name| *name == node.name),
-                report: reports
-                    .valid
-                    .get(&Key::new(&self.namespace, &node.name))
-                    .cloned()
-                    .unwrap_or_default(),
-            };
-            (node.name.clone(), state)
-        };
-        gateway_nodes.map(view).collect()
     }
 }
 

@@ -9,6 +9,7 @@ use egress_common::names;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use kube::core::ObjectMeta;
+use serde_json::{Value, json};
 use x25519_dalek::{PublicKey, StaticSecret};
 
 const MAX_LABEL_LENGTH: usize = 63;
@@ -20,6 +21,9 @@ pub struct Stored {
     pub public_key: Option<String>,
     /// Gateway agents watch by the label.
     pub labelled: bool,
+    /// The request for a new key that this one answers.
+    pub rotation: Option<String>,
+    pub resource_version: String,
 }
 
 pub fn read(secret: Secret) -> Option<Stored> {
@@ -30,25 +34,39 @@ pub fn read(secret: Secret) -> Option<Stored> {
     secret.name_any().starts_with(&names::key_secret("")).then(|| Stored {
         public_key: private_key().map(|bytes| STANDARD.encode(PublicKey::from(&StaticSecret::from(bytes)))),
         labelled: secret.labels().contains_key(names::OWNER_NAMESPACE_LABEL),
+        rotation: secret.annotations().get(names::ROTATE_KEY_ANNOTATION).cloned(),
+        resource_version: secret.resource_version().unwrap_or_default(),
     })
 }
 
 /// It has no owner, because an owner must be in the same namespace.
-pub fn generate(gateway: &Key, gateway_uid: &str) -> Secret {
-    let private = StaticSecret::random();
-    let entries = [
-        (names::PRIVATE_KEY_ENTRY.to_owned(), STANDARD.encode(private.as_bytes())),
-        (names::PUBLIC_KEY_ENTRY.to_owned(), STANDARD.encode(PublicKey::from(&private))),
-    ];
+pub fn generate(gateway: &Key, gateway_uid: &str, rotation: Option<String>) -> Secret {
     Secret {
         metadata: ObjectMeta {
             name: Some(names::key_secret(gateway_uid)),
             labels: Some(labels(gateway)),
+            annotations: rotation.map(|value| [(names::ROTATE_KEY_ANNOTATION.to_owned(), value)].into()),
             ..ObjectMeta::default()
         },
-        string_data: Some(entries.into()),
+        string_data: Some(new_entries()),
         ..Secret::default()
     }
+}
+
+/// A merge patch. The key and the request that it answers land together, so none is obeyed twice.
+pub fn rotate(rotation: &str, resource_version: &str) -> Value {
+    json!({
+        "metadata": {"resourceVersion": resource_version, "annotations": {names::ROTATE_KEY_ANNOTATION: rotation}},
+        "stringData": new_entries(),
+    })
+}
+
+fn new_entries() -> BTreeMap<String, String> {
+    let private = StaticSecret::random();
+    BTreeMap::from([
+        (names::PRIVATE_KEY_ENTRY.to_owned(), STANDARD.encode(private.as_bytes())),
+        (names::PUBLIC_KEY_ENTRY.to_owned(), STANDARD.encode(PublicKey::from(&private))),
+    ])
 }
 
 pub fn labels(gateway: &Key) -> BTreeMap<String, String> {

@@ -48,7 +48,7 @@ fn policies_pass_the_type_checker(cluster: &Cluster) {
         let checked = policies.iter().all(|policy| policy["status"]["typeChecking"].is_object());
         require(checked, "not all are checked yet").map(|()| policies)
     });
-    assert_eq!(policies.len(), 5);
+    assert_eq!(policies.len(), 6);
     for policy in policies {
         assert_eq!(policy["status"]["typeChecking"], json!({}), "{}", policy["metadata"]["name"]);
     }
@@ -305,7 +305,9 @@ fn policies_see_new_pods_after_a_reinstall_and_can_be_turned_off(cluster: &Clust
     let stolen = endpoint(cluster, "later", "c");
     eventually(|| refusal(agent.try_create(&stolen), "Pod later is not on the caller's node"));
 
-    cluster.helm(&["--set=nodeRestriction.enabled=false,schedulingGuard.enabled=false"]).unwrap();
+    cluster
+        .helm(&["--set=nodeRestriction.enabled=false,schedulingGuard.enabled=false,drain.guard=false"])
+        .unwrap();
     assert_eq!(cluster.kubectl(&["get", POLICIES, "-o=name"]), "");
 }
 

@@ -252,29 +252,42 @@ impl Cluster {
 
     /// Plays a gateway node that has joined, with its agent running and serving this gateway.
     pub fn play_node(&self, gateway: &Value) -> String {
-        let (status, node) = (&gateway["status"], &gateway["status"]["nodes"][0]);
-        let name = text(&node["name"]);
+        self.play_node_at(gateway, 0)
+    }
+
+    /// The same for any of the gateway's nodes. Its agent's pod is `agent-<index>`.
+    pub fn play_node_at(&self, gateway: &Value, index: usize) -> String {
+        let (name, agent) = (text(&gateway["status"]["nodes"][index]["name"]), format!("agent-{index}"));
         let ready = json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}});
-        let served = json!({
-            "staticGatewayConfiguration": format!("default/{}", text(&gateway["metadata"]["name"])), "secondaryIp": node["privateIp"],
-            "interfaceName": format!("wg-{}", status["gatewayServerProfile"]["port"]), "publicKey": status["gatewayServerProfile"]["publicKey"],
-        });
         self.apply(&[
-            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"kubernetes.azure.com/mode": "gateway"}}, "spec": {"podCIDRs": ["10.244.1.0/24"]}}),
+            json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"kubernetes.azure.com/mode": "gateway"}}, "spec": {"podCIDRs": [format!("10.244.{}.0/24", index + 1)]}}),
             json!({
-                "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "agent", "namespace": SYSTEM, "labels": {"app.kubernetes.io/component": "gateway-agent"}},
+                "apiVersion": "v1", "kind": "Pod", "metadata": {"name": agent, "namespace": SYSTEM, "labels": {"app.kubernetes.io/component": "gateway-agent"}},
                 "spec": {"nodeName": name, "serviceAccountName": "static-egress-gateway-agent", "containers": [{"name": "a", "image": "a"}]},
             }),
-            json!({"apiVersion": GROUP_VERSION, "kind": "GatewayStatus", "metadata": {"name": name, "namespace": SYSTEM}, "spec": {"readyGatewayConfigurations": [served]}}),
+            report(gateway, index, None),
         ]);
         self.patch(&["node", name, "--subresource=status"], ready.clone());
-        self.patch(&["pod", "agent", "-n", SYSTEM, "--subresource=status"], ready);
+        self.patch(&["pod", &agent, "-n", SYSTEM, "--subresource=status"], ready);
         name.to_owned()
     }
 }
 
 pub fn gateway(name: &str, spec: Value) -> Value {
     json!({"apiVersion": GROUP_VERSION, "kind": "StaticGatewayConfiguration", "metadata": {"name": name}, "spec": spec})
+}
+
+/// The GatewayStatus of a node that serves this gateway.
+pub fn report(gateway: &Value, index: usize, connections: Option<u32>) -> Value {
+    let (server, node) = (&gateway["status"]["gatewayServerProfile"], &gateway["status"]["nodes"][index]);
+    let mut served = json!({
+        "staticGatewayConfiguration": format!("default/{}", text(&gateway["metadata"]["name"])), "secondaryIp": node["privateIp"],
+        "interfaceName": format!("wg-{}", server["port"]), "publicKey": server["publicKey"],
+    });
+    if let Some(connections) = connections {
+        served["connections"] = json!(connections);
+    }
+    json!({"apiVersion": GROUP_VERSION, "kind": "GatewayStatus", "metadata": {"name": node["name"], "namespace": SYSTEM}, "spec": {"readyGatewayConfigurations": [served]}})
 }
 
 pub fn on_the_pool(name: &str) -> Value {

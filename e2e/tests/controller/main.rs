@@ -4,6 +4,7 @@
 mod admission;
 mod cluster;
 mod credentials;
+mod drain;
 mod gateways;
 mod leadership;
 #[path = "../support/mod.rs"]

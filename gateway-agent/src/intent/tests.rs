@@ -11,7 +11,10 @@ fn two_gateways() -> (Objects<Gateway>, Objects<Addresses>) {
     let (mut gateways, mut addresses) = (Objects::default(), Objects::default());
     for (index, uid) in [(0, "a"), (1, "b")] {
         let endpoint = SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 9), 6000 + u16::from(index));
-        gateways.valid.insert(name(uid), Gateway { uid: uid.to_owned(), endpoint });
+        gateways.valid.insert(
+            name(uid),
+            Gateway { uid: uid.to_owned(), endpoint, public_key: None, draining: false, drained: false },
+        );
         let secondary = Ipv4Addr::new(10, 0, 0, 20 + index);
         addresses.valid.insert(name(uid), Addresses { primary: Ipv4Addr::new(10, 0, 0, 4), secondary });
     }
@@ -47,5 +50,37 @@ fn a_gateway_that_cannot_be_read_is_unknown_and_the_other_is_served() {
     for (assignment, incomplete) in [(without_key, true), (malformed, true), (deleted, false)] {
         assert_eq!(assignment.intent.incomplete, incomplete);
         assert_eq!(assignment.intent.tunnels.keys().collect::<Vec<_>>(), [&6000]);
+    }
+}
+
+#[test]
+fn a_node_follows_only_its_own_drain_and_keeps_the_tunnel() {
+    let node: Node = serde_json::from_value(json!({"metadata": {"name": "own"}})).unwrap();
+    for (cordoned, reason, expected) in
+        [("own", "Draining", (1, 0)), ("own", DRAINED, (0, 1)), ("other", DRAINED, (0, 0))]
+    {
+        let entry =
+            json!({"name": cordoned, "reason": reason, "drain": {"startedAt": "2026-01-01T00:00:00Z"}});
+        let status = json!({"gatewayServerProfile": {"ip": "10.0.0.9", "port": 6000}, "nodes": [entry]});
+        let gateway = json!({"metadata": {"uid": "a"}, "spec": {}, "status": status});
+        let (mut gateways, addresses) = two_gateways();
+        gateways
+            .valid
+            .insert(name("a"), read_gateway(serde_json::from_value(gateway).unwrap(), &node).unwrap());
+
+        let Assignment { drains, intent, .. } =
+            assign(&gateways, &addresses, |_| Some(PrivateKey::generate()));
+        assert_eq!((drains.running.len(), drains.finished.len()), expected);
+        assert_eq!(intent.tunnels.len(), 2);
+    }
+}
+
+#[test]
+fn a_new_key_is_taken_only_once_the_status_shows_it() {
+    let ((mut gateways, addresses), new) = (two_gateways(), PrivateKey::generate());
+    for (told, served) in [(PrivateKey::generate(), false), (new.clone(), true)] {
+        gateways.valid.get_mut(&name("a")).unwrap().public_key = Some(told.public_key());
+        let intent = assign(&gateways, &addresses, |_| Some(new.clone())).intent;
+        assert_eq!((intent.tunnels.contains_key(&6000), intent.incomplete), (served, !served));
     }
 }

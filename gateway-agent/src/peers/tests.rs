@@ -130,3 +130,26 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_worker_gets_one_probe_peer_and_only_under_its_own_address() {
+    let (worker, mut world) = (Ipv4Addr::new(10, 0, 1, 4), World::default());
+    for (number, host, probe) in [(1, "10.0.1.4", 8), (2, "10.0.1.4", 8), (3, "10.0.1.5", 9)] {
+        let own = claim("a", &format!("10.244.0.{number}/32"), key(number), "node", number.into()).unwrap();
+        let pod = pod("node", json!({"hostIPs": [{"ip": host}]}));
+        world.add(&number.to_string(), Claim { probe: Some((key(probe), worker)), ..own }, Some(pod));
+    }
+    let [peers, _] = world.pass(|| true);
+    assert_eq!((peers.len(), peers[&key(8)]), (3, probe::address(worker, 0)));
+}
+
+#[test]
+fn a_deleted_endpoint_is_served_until_its_pod_has_ended() {
+    let mut world = World::default();
+    world.add("p", claim("a", "10.244.0.7/32", key(1), "node", 1).unwrap(), Some(running(VICTIM)));
+    world.pass(|| true);
+    world.claims.clear();
+    assert_eq!([world.pass(|| true)[0].len(), world.pass(|| false)[0].len()], [1, 1]);
+    world.pods.clear();
+    assert_eq!((world.pass(|| true)[0].len(), world.ledger.entries.len()), (0, 0));
+}

@@ -1,3 +1,5 @@
+use egress_common::api::GatewayNode;
+use k8s_openapi::jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -7,7 +9,11 @@ use super::*;
 struct World {
     family: Family,
     key: Option<u32>,
+    /// The request that the key's Secret records.
+    rotation: Option<String>,
+    agent_running: bool,
     made: u32,
+    requests: u32,
 }
 
 impl World {
@@ -18,13 +24,32 @@ impl World {
         Self {
             family: Family { key, gateway: Some(gateway), malformed: None, balancer: None, machines: None },
             key: None,
+            rotation: None,
+            agent_running: true,
             made: 0,
+            requests: 0,
         }
     }
 
     fn plan(&self) -> Vec<Step> {
-        let key = self.key.map(|key| keys::Stored { public_key: Some(key.to_string()), labelled: true });
-        plan(&self.family, key.as_ref(), None)
+        let key = self.key.map(|key| keys::Stored {
+            public_key: Some(key.to_string()),
+            labelled: true,
+            rotation: self.rotation.clone(),
+            resource_version: key.to_string(),
+        });
+        let reason = if self.agent_running { "Serving" } else { status::AGENT_NOT_RUNNING };
+        let nodes = vec![GatewayNode { reason: reason.to_owned(), ..Default::default() }];
+        plan(
+            &self.family,
+            key.as_ref(),
+            Some(StaticGatewayConfigurationStatus { nodes, ..Default::default() }),
+        )
+    }
+
+    fn awaits_rotation(&self) -> bool {
+        let wanted = self.family.gateway.as_ref().unwrap().annotations().get(names::ROTATE_KEY_ANNOTATION);
+        wanted.is_some() && wanted != self.rotation.as_ref()
     }
 
     fn apply(&mut self, step: Step) {
@@ -33,12 +58,17 @@ impl World {
             |metadata: &mut ObjectMeta| metadata.uid = metadata.uid.take().or(Some(self.made.to_string()));
         match step {
             Step::AddFinalizer(held) => self.family.gateway = Some(held),
-            Step::CreateKey => self.key = Some(self.made),
+            Step::CreateKey { rotation } => (self.key, self.rotation) = (Some(self.made), rotation),
+            Step::RotateKey { rotation, resource_version } => {
+                assert_eq!(self.key.unwrap().to_string(), resource_version);
+                (self.key, self.rotation) = (Some(self.made), Some(rotation));
+            }
             Step::WriteBalancer(child) => with_uid(self.family.balancer.insert(child).meta_mut()),
             Step::WriteMachines(child) => with_uid(self.family.machines.insert(child).meta_mut()),
             Step::Finish => self.key = None,
             Step::DeleteOrphans => panic!("the children of a live gateway were deleted"),
-            Step::LabelKey | Step::WriteStatus(_) => {}
+            Step::WriteStatus(status) => self.family.gateway.as_mut().unwrap().status = Some(status),
+            Step::LabelKey => {}
         }
     }
 
@@ -51,6 +81,16 @@ impl World {
             (3, Family { balancer: Some(child), .. }) => child.metadata.owner_references = None,
             (4, Family { gateway: Some(gateway), .. }) => gateway.metadata.finalizers = None,
             (5, Family { gateway: Some(gateway), .. }) => gateway.spec.egress.gateway_nodepool_name.push('x'),
+            (6, Family { gateway: Some(gateway), .. }) => {
+                self.requests += 1;
+                gateway
+                    .annotations_mut()
+                    .insert(names::ROTATE_KEY_ANNOTATION.to_owned(), self.requests.to_string());
+            }
+            (7, Family { gateway: Some(gateway), .. }) => gateway.metadata.annotations = None,
+            (8, _) => self.agent_running = false,
+            (9, _) => self.key = None,
+            (10 | u8::MAX, _) => self.agent_running = true,
             _ => {}
         }
     }
@@ -61,15 +101,18 @@ proptest! {
 
     /// The controller dies after `lives_for` steps of each pass.
     #[test]
-    fn a_live_gateway_keeps_its_key_and_is_never_released(passes in prop::collection::vec((0u8..9, 0usize..3), 0..30)) {
+    fn a_live_gateway_changes_its_key_only_on_request_and_is_never_released(passes in prop::collection::vec((0u8..14, 0usize..3), 0..30)) {
         let mut world = World::new();
         for (disturbance, lives_for) in passes.into_iter().chain([(u8::MAX, usize::MAX); 4]) {
-            let key = world.key;
             world.disturb(disturbance);
+            let (key, may_rotate) = (world.key, world.awaits_rotation() && world.agent_running);
             world.plan().into_iter().take(lives_for).for_each(|step| world.apply(step));
-            prop_assert!(key.is_none() || world.key == key);
+            prop_assert!(key.is_none() || world.key == key || may_rotate);
+            // Whatever made the new key, no request is left to make another.
+            prop_assert!(world.key == key || world.key.is_some() && !world.awaits_rotation());
             prop_assert!(world.family.to_provision().is_none_or(|gateway| !gateway.deleting));
         }
         prop_assert!(world.plan().is_empty() && world.key.is_some() && world.family.is_complete());
+        prop_assert!(!world.awaits_rotation());
     }
 }

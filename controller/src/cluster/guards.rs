@@ -1,0 +1,130 @@
+//! Makes `kubectl drain` wait for a gateway node's connections.
+//!
+//! It ignores the pods of DaemonSets, so each node that carries a gateway gets a pod of its own,
+//! which the chart's PodDisruptionBudget lets nobody evict. We delete it when the node may go.
+
+mod plan;
+
+use std::time::Duration;
+
+use anyhow::Context;
+use egress_common::api::StaticGatewayConfiguration;
+use egress_common::cache::{Cache, Key};
+use k8s_openapi::api::core::v1::{Pod, PodTemplate};
+use kube::api::{DeleteParams, PostParams, Preconditions};
+use kube::runtime::watcher::Config;
+use kube::{Api, Resource, ResourceExt};
+use plan::{Demand, Guard, Step};
+use tokio::time::sleep;
+use uuid::Uuid;
+
+use super::family::is_deleted;
+use super::{Cluster, is_stale, records, status, with_deadline};
+
+const TEMPLATE: &str = "static-egress-drain-guard";
+const SELECTOR: &str = "app.kubernetes.io/component=drain-guard";
+/// On a guard: the template that it was made from.
+const REVISION_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/template-revision";
+const MAX_NAME_LENGTH: usize = 253;
+/// Lets changes share a pass.
+const PAUSE: Duration = Duration::from_millis(100);
+/// Lets the watch show our writes, and keeps a guard that fails at once from making us spin.
+const PAUSE_AFTER_WRITES: Duration = Duration::from_secs(1);
+
+impl Cluster {
+    pub async fn keep_guards(mut self) {
+        let ours = Config::default().fields(&format!("metadata.name={TEMPLATE}"));
+        let (mut templates, mut guards) = tokio::join!(
+            Cache::<PodTemplate>::start(Api::namespaced(self.client.clone(), &self.namespace), ours, Some),
+            Cache::start(
+                Api::namespaced(self.client.clone(), &self.namespace),
+                Config::default().labels(SELECTOR),
+                read_guard
+            ),
+        );
+        loop {
+            let template = templates.read().valid.values().next().cloned();
+            let existing: Vec<Guard> = guards.read().valid.values().cloned().collect();
+            let nodes = self.node_view();
+            let wanted = template.as_ref().map(revision);
+            let steps = plan::plan(&self.demand(&nodes), &nodes, &existing, wanted.as_deref());
+            if steps.is_empty() {
+                tokio::select! {
+                    () = self.changed() => {}
+                    () = templates.changed() => {}
+                    () = guards.changed() => {}
+                }
+                sleep(PAUSE).await;
+                continue;
+            }
+            for step in steps {
+                if let Err(error) = with_deadline(self.apply_to_guard(&step, template.as_ref())).await
+                    && !is_stale(&error)
+                {
+                    tracing::warn!(?step, "cannot update a drain guard: {error:#}");
+                }
+            }
+            sleep(PAUSE_AFTER_WRITES).await;
+        }
+    }
+
+    fn demand(&self, nodes: &status::Nodes) -> Demand {
+        let mut demand = Demand::default();
+        let gateways: Vec<(Key, StaticGatewayConfiguration)> =
+            self.gateways.read().valid.clone().into_iter().collect();
+        for (key, gateway) in gateways.iter().filter(|(_, gateway)| !is_deleted(gateway.meta())) {
+            let due = self.family(key).and_then(|family| self.observe(&family, nodes).1);
+            demand.add(key, gateway.status.as_ref(), due.as_ref(), nodes);
+        }
+        let malformed: Vec<Key> = self.gateways.read().malformed.keys().cloned().collect();
+        for family in malformed.iter().filter_map(|key| self.family(key)) {
+            demand.in_doubt.extend(records::read(&family).machines.into_iter().map(|machine| machine.name));
+        }
+        demand
+    }
+
+    async fn apply_to_guard(&self, step: &Step, template: Option<&PodTemplate>) -> anyhow::Result<()> {
+        let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
+        if let Step::Delete(guard) | Step::Replace(guard) = step {
+            let same = Preconditions { uid: Some(guard.uid.clone()), resource_version: None };
+            pods.delete(&guard.name, &DeleteParams::default().preconditions(same)).await?;
+        }
+        if let Step::Create(node) | Step::Replace(Guard { node, .. }) = step {
+            let pod = template.and_then(|template| new_guard(template, node));
+            pods.create(&PostParams::default(), &pod.context("the PodTemplate is empty")?).await?;
+        }
+        Ok(())
+    }
+}
+
+fn revision(template: &PodTemplate) -> String {
+    format!("{}/{}", template.uid().unwrap_or_default(), template.metadata.generation.unwrap_or_default())
+}
+
+fn read_guard(pod: Pod) -> Option<Guard> {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    Some(Guard {
+        name: pod.name_any(),
+        uid: pod.uid()?,
+        node: pod.spec.as_ref()?.node_name.clone()?,
+        revision: pod.annotations().get(REVISION_ANNOTATION).cloned().unwrap_or_default(),
+        ended: matches!(phase, Some("Failed" | "Succeeded")),
+        leaving: is_deleted(pod.meta()),
+    })
+}
+
+/// Named after its node, so that no node gets two.
+fn new_guard(template: &PodTemplate, node: &str) -> Option<Pod> {
+    let pattern = template.template.clone()?;
+    let (mut metadata, mut spec) = (pattern.metadata.unwrap_or_default(), pattern.spec?);
+    let mut name = format!("{TEMPLATE}-{node}");
+    if name.len() > MAX_NAME_LENGTH {
+        name = format!("{TEMPLATE}-{}", Uuid::new_v3(&Uuid::NAMESPACE_DNS, node.as_bytes()));
+    }
+    metadata.name = Some(name);
+    metadata.annotations.get_or_insert_default().insert(REVISION_ANNOTATION.to_owned(), revision(template));
+    // Without a controller, kubectl drain would ask for --force, and nothing would collect the pod.
+    metadata.owner_references = Some(vec![template.controller_owner_ref(&())?]);
+    spec.node_name = Some(node.to_owned());
+    Some(Pod { metadata, spec: Some(spec), status: None })
+}

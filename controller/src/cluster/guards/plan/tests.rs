@@ -1,0 +1,79 @@
+use egress_common::api::{DRAINED, Machine, ReadyGateway};
+
+use super::*;
+use crate::cluster::status::NodeState;
+
+const SERVING: &str = "Serving";
+
+fn guard() -> Guard {
+    Guard { node: "a".to_owned(), revision: "1".to_owned(), ..Default::default() }
+}
+
+fn node(cordoned: bool) -> NodeState {
+    NodeState { ready: true, agent_running: true, cordoned, ..Default::default() }
+}
+
+/// For the node `a`. Each gateway gives the node's reason in its stored status, and in the one that is due.
+fn steps(state: NodeState, gateways: &[(&str, Option<&str>)], guards: &[Guard]) -> Vec<Step> {
+    let status = |reason: &str| {
+        let machine = Machine { name: "a".to_owned(), ..Default::default() };
+        let node = GatewayNode {
+            machine,
+            ready: reason == SERVING,
+            reason: reason.to_owned(),
+            ..Default::default()
+        };
+        StaticGatewayConfigurationStatus { nodes: vec![node], ..Default::default() }
+    };
+    let states = Nodes::from([("a".to_owned(), state)]);
+    let mut demand = Demand::default();
+    for &(stored, due) in gateways {
+        demand.add(&Key::new("team", "gw"), Some(&status(stored)), due.map(status).as_ref(), &states);
+    }
+    plan(&demand, &states, guards, Some("1"))
+}
+
+#[test]
+fn only_an_uncordoned_node_that_carries_a_gateway_gets_a_guard() {
+    for reason in [SERVING, AGENT_NOT_RUNNING] {
+        let gateways = [(reason, Some(reason))];
+        assert_eq!(steps(node(false), &gateways, &[]), [Step::Create("a".to_owned())]);
+        assert!(steps(node(false), &gateways, &[guard()]).is_empty());
+        assert!(steps(node(true), &gateways, &[]).is_empty());
+    }
+    assert!(steps(node(false), &[(PROVISIONING, Some(PROVISIONING))], &[]).is_empty());
+}
+
+#[test]
+fn a_guard_goes_only_when_no_gateway_can_need_its_node() {
+    let drained = (DRAINED, Some(DRAINED));
+    for gateways in [vec![], vec![drained], vec![("NodeNotReady", Some("NodeNotReady"))]] {
+        assert_eq!(steps(node(true), &gateways, &[guard()]), [Step::Delete(guard())]);
+    }
+    for other in
+        [(SERVING, Some(DRAINED)), (DRAINED, Some(SERVING)), (DRAINED, Some(PROVISIONING)), (DRAINED, None)]
+    {
+        assert!(steps(node(true), &[drained, other], &[guard()]).is_empty(), "{other:?}");
+    }
+}
+
+#[test]
+fn no_guard_goes_while_a_node_reports_another_key() {
+    let mut state = node(true);
+    state.report.ready_gateway_configurations.push(ReadyGateway {
+        static_gateway_configuration: "team/gw".to_owned(),
+        public_key: "old".to_owned(),
+        ..Default::default()
+    });
+    assert!(steps(state, &[(DRAINED, Some(DRAINED))], &[guard()]).is_empty());
+}
+
+#[test]
+fn a_failed_or_outdated_guard_is_replaced_unless_its_node_is_cordoned() {
+    let gateways = [(SERVING, Some(SERVING))];
+    for old in [Guard { ended: true, ..guard() }, Guard { revision: "0".to_owned(), ..guard() }] {
+        let guards = [old.clone()];
+        assert!(steps(node(true), &gateways, &guards).is_empty());
+        assert_eq!(steps(node(false), &gateways, &guards), [Step::Replace(old)]);
+    }
+}

@@ -1,0 +1,152 @@
+use egress_common::api::{Machine, ReadyGateway, ServerProfile, VmProfile};
+
+use super::*;
+use crate::cluster::status::nodes::{NodeState, node};
+use crate::provision::Record;
+
+const DEADLINE: i64 = 600;
+
+/// A gateway that the nodes `a` and `b` serve. `a` is cordoned.
+struct Pool {
+    key: &'static str,
+    states: Nodes,
+    status: Vec<GatewayNode>,
+}
+
+impl Pool {
+    fn new() -> Self {
+        let state = |name: &str| {
+            let mut state =
+                NodeState { ready: true, agent_running: true, cordoned: name == "a", ..Default::default() };
+            state.report.ready_gateway_configurations.push(ReadyGateway {
+                static_gateway_configuration: "team/gw".to_owned(),
+                interface_name: "wg-0".to_owned(),
+                public_key: "old".to_owned(),
+                ..Default::default()
+            });
+            (name.to_owned(), state)
+        };
+        Self { key: "old", states: ["a", "b"].map(state).into(), status: Vec::new() }
+    }
+
+    fn state(&mut self, name: &str) -> &mut NodeState {
+        self.states.get_mut(name).unwrap()
+    }
+
+    fn report(&mut self, name: &str) -> &mut ReadyGateway {
+        &mut self.state(name).report.ready_gateway_configurations[0]
+    }
+
+    /// Whether `a` is ready at this second, why, and the second at which its drain began.
+    fn at(&mut self, second: i64) -> (bool, &str, Option<i64>) {
+        let gateway = Key::new("team", "gw");
+        let record = Record { profiles: vec![VmProfile::default()], ..Default::default() };
+        let server = ServerProfile { public_key: self.key.to_owned(), ..Default::default() };
+        let mut nodes = ["a", "b"].map(|name| {
+            let machine = Machine { name: name.to_owned(), ..Default::default() };
+            node(&gateway, &record, &server, &machine, &self.states)
+        });
+        let clock = Clock {
+            now: Timestamp::from_second(second).unwrap(),
+            drain_deadline: Duration::from_secs(DEADLINE.unsigned_abs()),
+        };
+        apply(&gateway, self.key, &mut nodes, &self.status, &self.states, clock);
+        self.status = nodes.into();
+        let a = &self.status[0];
+        (a.ready, a.reason.as_str(), a.drain.as_ref().map(|drain| drain.started_at.0.as_second()))
+    }
+
+    fn drained() -> Self {
+        let mut pool = Self::new();
+        pool.at(0);
+        assert_eq!(pool.at(DEADLINE + 1), (false, DRAINED, Some(0)));
+        pool
+    }
+}
+
+#[test]
+fn a_drain_ends_once_pods_have_had_notice_and_no_connection_is_left() {
+    let mut pool = Pool::new();
+    pool.report("a").connections = Some(0);
+    assert_eq!(pool.at(0), (true, "Draining", Some(0)));
+    assert_eq!(pool.at(5), (true, "Draining", Some(0)));
+    for connections in [None, Some(3)] {
+        pool.report("a").connections = connections;
+        assert_eq!(pool.at(6), (true, "Draining", Some(0)));
+        assert_eq!(pool.status[0].drain.as_ref().unwrap().connections, connections);
+    }
+    pool.report("a").connections = Some(0);
+    assert_eq!(pool.at(6), (false, DRAINED, Some(0)));
+    assert!(pool.status[1].ready && pool.status[1].drain.is_none());
+}
+
+#[test]
+fn without_its_agent_a_node_drains_until_the_deadline() {
+    let mut pool = Pool::new();
+    pool.report("a").connections = Some(0);
+    pool.state("a").agent_running = false;
+    assert_eq!(pool.at(0), (false, AGENT_NOT_RUNNING, Some(0)));
+    assert_eq!(pool.at(DEADLINE), (false, AGENT_NOT_RUNNING, Some(0)));
+    assert_eq!(pool.at(DEADLINE + 1), (false, DRAINED, Some(0)));
+}
+
+#[test]
+fn a_dead_node_has_nothing_to_drain() {
+    let mut pool = Pool::new();
+    pool.state("a").ready = false;
+    assert_eq!(pool.at(0), (false, "NodeNotReady", None));
+}
+
+#[test]
+fn a_node_stays_drained_while_it_leaves_the_load_balancer_and_restarts() {
+    let mut pool = Pool::drained();
+    pool.state("a").report = Default::default();
+    assert_eq!(pool.at(700), (false, DRAINED, Some(0)));
+    pool.state("a").ready = false;
+    assert_eq!(pool.at(701), (false, DRAINED, Some(0)));
+}
+
+#[test]
+fn uncordoning_ends_a_drain_and_the_next_starts_afresh() {
+    let mut pool = Pool::drained();
+    for second in [700, 800] {
+        pool.state("a").cordoned = false;
+        assert_eq!(pool.at(second), (true, "Serving", None));
+        pool.state("a").cordoned = true;
+        assert_eq!(pool.at(second), (true, "Draining", Some(second)));
+    }
+}
+
+#[test]
+fn the_last_node_serves_even_if_it_was_drained() {
+    for mut pool in [Pool::new(), Pool::drained()] {
+        pool.state("b").ready = false;
+        assert_eq!(pool.at(700), (true, "LastNode", None));
+        (pool.state("b").ready, pool.state("b").cordoned) = (true, true);
+        assert_eq!(pool.at(701), (true, "LastNode", None));
+        pool.state("b").cordoned = false;
+        assert_eq!(pool.at(702), (true, "Draining", Some(702)));
+    }
+}
+
+#[test]
+fn a_new_key_neither_finishes_nor_undoes_a_drain() {
+    let mut pool = Pool::new();
+    pool.at(0);
+    pool.key = "new";
+    pool.report("a").connections = Some(0);
+    for name in ["b", "a"] {
+        assert_eq!(pool.at(700), (false, PROVISIONING, Some(0)));
+        pool.report(name).public_key = "new".to_owned();
+    }
+    assert_eq!(pool.at(701), (false, DRAINED, Some(0)));
+    pool.key = "newer";
+    assert_eq!(pool.at(702), (false, DRAINED, Some(0)));
+}
+
+#[test]
+fn a_restart_of_the_successors_agent_does_not_undo_a_drain() {
+    let mut pool = Pool::drained();
+    pool.state("b").agent_running = false;
+    assert_eq!(pool.at(700), (false, DRAINED, Some(0)));
+}
