@@ -4,8 +4,10 @@ mod attachment;
 mod endpoints;
 mod files;
 mod install;
+mod place;
 mod pods;
 mod presence;
+mod probing;
 mod residents;
 mod routing;
 mod server;
@@ -15,27 +17,34 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use egress_common::api::NodeProbe;
 use egress_common::cidr;
 use egress_common::process::Health;
-use egress_datapath::{Netns, WireGuard};
+use egress_datapath::{Netns, WireGuard, probe};
 use kube::Client;
 use tokio::sync::watch;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::timeout;
 
 use attachment::Store;
 use endpoints::Endpoints;
 use install::Installer;
-use pods::{Depth, Pods};
+use pods::Pods;
 use presence::Keeper;
-use routing::Routing;
+use routing::{Paths, Routing};
 
 use crate::node::Presence;
 use crate::uninstall;
 
 /// An unreachable API server must not hold up work on the node for long.
 const API_DEADLINE: Duration = Duration::from_secs(4);
-/// Finds what raises no event: a changed WireGuard peer, or a sandbox that went without a DEL.
-const AUDIT_INTERVAL: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum TunnelPath {
+    /// To a gateway node's own address, and through the load balancer only if no node answers.
+    Direct,
+    /// Always through the load balancer.
+    LoadBalancer,
+}
 
 /// Steers a node's pods into their static-egress gateway.
 #[derive(clap::Parser)]
@@ -61,6 +70,14 @@ pub struct Options {
     /// above which Azure may fragment.
     #[arg(long, default_value_t = 1340, value_parser = clap::value_parser!(u32).range(1280..=1420))]
     tunnel_mtu: u32,
+
+    /// How tunnels reach their gateway.
+    #[arg(long, value_enum, default_value = "direct")]
+    tunnel_path: TunnelPath,
+
+    /// Whether to look out for dead gateway nodes. Without it, pods wait for WireGuard's own timers.
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    tunnel_probing: bool,
 
     /// The name of the network configuration to write. It gets a + in front if another sorts first.
     #[arg(long, default_value = "01-egressgateway.conflist")]
@@ -93,34 +110,41 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::spawn(uninstall::follow(client.clone(), options.namespace.clone(), want));
     tokio::spawn(presence::mark_node(client.clone(), options.node_name.clone(), presence.clone()));
     let store = Store::open(options.socket.with_file_name("pods"))?;
-    let (mut routing, endpoints, residents) = tokio::join!(
-        Routing::watch(&client, &options.namespace, exceptions),
-        Endpoints::watch(&client, &options.node_name),
+    let host = Netns::current()?;
+    let (address, place) = tokio::select! {
+        found = place::watch(&client, &options.node_name) => found,
+        never = pods::repair_blindly(&store, &host, &options.wireguard) => match never {},
+    };
+    let direct = options.tunnel_path == TunnelPath::Direct;
+    let probes_nodes = direct && options.tunnel_probing;
+    let key = probing::key(&options.socket.with_file_name("probe.key"))?;
+    let identity = NodeProbe { public_key: key.public_key().to_string(), node_address: address.to_string() };
+    let (aim, targets) = watch::channel(Default::default());
+    let paths = Paths { direct, place, reports: probe::start(&host, (key, address), targets).await? };
+    let (routing, endpoints, residents) = tokio::join!(
+        Routing::watch(&client, &options.namespace, exceptions, paths),
+        Endpoints::watch(&client, &options.node_name, probes_nodes.then_some(identity)),
         residents::watch(&client, &options.node_name),
     );
+    if probes_nodes {
+        tokio::spawn(probing::keep_targets(store.clone(), routing.clone(), aim));
+    }
     tokio::spawn(endpoints.clone().keep_in_step(store.clone(), residents.clone()));
     tokio::spawn(residents::report_gaps(client.clone(), residents, store.clone()));
     let pods = Arc::new(Pods::new(pods::Setup {
         store,
         endpoints,
-        routing: routing.clone(),
-        host: Netns::current()?,
+        routing,
+        host,
         wireguard: options.wireguard,
         mtu: options.tunnel_mtu,
+        probing: options.tunnel_probing,
         client,
     }));
-    server::start(&options.socket, Arc::clone(&pods))?;
-    tokio::spawn(report_health(health, presence));
-
-    let mut next_audit = Instant::now();
-    loop {
-        if timeout_at(next_audit, routing.changed()).await.is_ok() && Instant::now() < next_audit {
-            pods.refresh(Depth::Changes).await;
-        } else {
-            pods.refresh(Depth::Audit).await;
-            next_audit = Instant::now() + AUDIT_INTERVAL;
-        }
-    }
+    pods.adopt()?;
+    server::start(&options.socket, pods)?;
+    report_health(health, presence).await;
+    anyhow::bail!("the CNI plugin is no longer kept")
 }
 
 async fn report_health(health: Health, mut presence: watch::Receiver<Presence>) {

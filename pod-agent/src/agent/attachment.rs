@@ -9,6 +9,7 @@ use anyhow::Context;
 use egress_common::cache::Key;
 use egress_datapath::pod::Steering;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::files;
 
@@ -29,22 +30,26 @@ pub struct Attachment {
 
 /// A root-only folder under `/var/run`: the files hold private keys, and go when the node restarts.
 #[derive(Clone)]
-pub struct Store(PathBuf);
+pub struct Store {
+    folder: PathBuf,
+    changes: watch::Sender<()>,
+}
 
 impl Store {
     pub fn open(folder: PathBuf) -> anyhow::Result<Self> {
         let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder);
         created.with_context(|| format!("cannot create {}", folder.display()))?;
         files::remove_unfinished(&folder)?;
-        Ok(Self(folder))
+        Ok(Self { folder, changes: watch::Sender::new(()) })
     }
 
     fn path(&self, sandbox_id: &str) -> PathBuf {
-        self.0.join(format!("{sandbox_id}.json"))
+        self.folder.join(format!("{sandbox_id}.json"))
     }
 
     pub fn sandbox_ids(&self) -> anyhow::Result<Vec<String>> {
-        let names = fs::read_dir(&self.0)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let names =
+            fs::read_dir(&self.folder)?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
         Ok(names.filter_map(|name| name.strip_suffix(".json").map(str::to_owned)).collect())
     }
 
@@ -65,11 +70,24 @@ impl Store {
     }
 
     pub fn save(&self, attachment: &Attachment) -> anyhow::Result<()> {
-        files::replace(&self.path(&attachment.sandbox_id), &serde_json::to_vec(attachment)?, 0o600)
+        files::replace(&self.path(&attachment.sandbox_id), &serde_json::to_vec(attachment)?, 0o600)?;
+        self.changes.send_replace(());
+        Ok(())
+    }
+
+    pub fn save_steering(&self, attachment: &Attachment, steering: &Steering) -> anyhow::Result<()> {
+        let new = Attachment { steering: steering.clone(), ..attachment.clone() };
+        if self.load(&new.sandbox_id)?.as_ref() == Some(&new) { Ok(()) } else { self.save(&new) }
+    }
+
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
     }
 
     pub fn remove(&self, sandbox_id: &str) -> anyhow::Result<()> {
-        files::remove(&self.path(sandbox_id))
+        files::remove(&self.path(sandbox_id))?;
+        self.changes.send_replace(());
+        Ok(())
     }
 }
 

@@ -1,10 +1,10 @@
 //! The PodEndpoints of this node's pods, by which gateway nodes learn their keys.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
-use egress_common::api::{PodEndpoint, PodEndpointSpec};
+use egress_common::api::{NodeProbe, PodEndpoint, PodEndpointSpec};
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{READY, Verdict};
 use egress_datapath::Backend;
@@ -14,7 +14,7 @@ use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::attachment::{Attachment, Store};
@@ -33,16 +33,31 @@ pub struct Endpoints {
     client: Client,
     node: String,
     stored: Cache<PodEndpoint>,
-    pod_left: Arc<Notify>,
+    probe: Option<NodeProbe>,
+    /// By sandbox id.
+    statuses: watch::Sender<BTreeMap<String, Status>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Status {
+    pub ready: Verdict,
+    pub backend: Backend,
+    pub node: String,
 }
 
 impl Endpoints {
-    pub async fn watch(client: &Client, node_name: &str) -> Self {
+    pub async fn watch(client: &Client, node_name: &str, probe: Option<NodeProbe>) -> Self {
         let ours = Config::default().labels(&format!("{NODE_LABEL}={}", label_value(node_name)));
         let node = node_name.to_owned();
         let is_ours = move |endpoint: PodEndpoint| (endpoint.spec.node_name == node).then_some(endpoint);
         let stored = Cache::start(Api::all(client.clone()), ours, is_ours).await;
-        Self { client: client.clone(), node: node_name.to_owned(), stored, pod_left: Arc::default() }
+        Self {
+            client: client.clone(),
+            node: node_name.to_owned(),
+            stored,
+            probe,
+            statuses: watch::Sender::default(),
+        }
     }
 
     /// Takes the name over from any earlier pod or sandbox that had it.
@@ -66,41 +81,48 @@ impl Endpoints {
         }
     }
 
-    pub async fn report(
-        &self,
-        attachment: &Attachment,
-        ready: &Verdict,
-        backend: Backend,
-    ) -> anyhow::Result<()> {
-        let stored = self.stored.read().valid.get(&attachment.pod).cloned();
-        let Some(stored) = stored.filter(|stored| belongs_to(stored, attachment)) else {
-            return Ok(());
-        };
-        let previous = stored.status.map(|status| status.conditions).unwrap_or_default();
-        if Verdict::find(&previous, READY).as_ref() == Some(ready) {
-            return Ok(());
-        }
-        let condition = ready.to_condition(READY, None, &previous, Timestamp::now());
-        let patch = Patch::Merge(
-            json!({"status": {"conditions": [condition], "wireguardBackend": backend.to_string()}}),
-        );
-        match self
-            .api(&attachment.pod)
-            .patch_status(&attachment.pod.name, &PatchParams::default(), &patch)
-            .await
-        {
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            patched => patched.map(drop).context("cannot write the PodEndpoint's status"),
-        }
+    /// `None` for a sandbox that has gone. Written in the background, so that neither a DEL nor a
+    /// failover waits for the API server.
+    pub fn note_status(&self, sandbox_id: &str, status: Option<Status>) {
+        self.statuses.send_if_modified(|statuses| match status {
+            Some(status) => statuses.insert(sandbox_id.to_owned(), status.clone()) != Some(status),
+            None => {
+                statuses.remove(sandbox_id);
+                true
+            }
+        });
     }
 
-    /// Has its endpoint withdrawn in the background, so that no DEL waits for the API server.
-    pub fn note_departure(&self) {
-        self.pod_left.notify_one();
+    async fn update(&self, attachment: &Attachment, stored: &PodEndpoint) -> anyhow::Result<()> {
+        let (api, name) = (self.api(&attachment.pod), &attachment.pod.name);
+        // With the version, so that a successor's endpoint is left alone.
+        let mut patch = json!({"metadata": {"resourceVersion": stored.resource_version()}});
+        let old = stored.status.clone().unwrap_or_default();
+        let is_news = |new: &Status| {
+            new.node != old.gateway_node || Verdict::find(&old.conditions, READY).as_ref() != Some(&new.ready)
+        };
+        let news = self.statuses.borrow().get(&attachment.sandbox_id).cloned().filter(is_news);
+        let written = if stored.spec.probe != self.probe {
+            patch["spec"] = json!({"probe": self.probe});
+            api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await
+        } else if let Some(Status { ready, backend, node }) = news {
+            let condition = ready.to_condition(READY, None, &old.conditions, Timestamp::now());
+            patch["status"] = json!({"conditions": [condition], "wireguardBackend": backend.to_string(), "gatewayNode": node});
+            api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await
+        } else {
+            return Ok(());
+        };
+        match written {
+            Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(()),
+            written => {
+                written.map(drop).with_context(|| format!("cannot update the PodEndpoint {}", attachment.pod))
+            }
+        }
     }
 
     /// Brings back endpoints that someone deleted, and deletes those whose sandbox has gone.
     pub async fn keep_in_step(mut self, store: Store, mut residents: Cache<Resident>) {
+        let mut statuses = self.statuses.subscribe();
         loop {
             if let Err(error) = self.bring_in_step(&store, &residents).await {
                 tracing::warn!("{error:#}");
@@ -110,7 +132,7 @@ impl Endpoints {
             tokio::select! {
                 () = self.stored.changed() => {}
                 () = residents.changed() => {}
-                () = self.pod_left.notified() => {}
+                Ok(()) = statuses.changed() => {}
             }
             sleep(PAUSE).await;
         }
@@ -137,12 +159,15 @@ impl Endpoints {
             }
         }
         for (pod, endpoint) in &stored {
-            // A running pod's tunnel works even if its file has been lost.
-            let is_needed = attachments
+            let owner = attachments
                 .iter()
-                .any(|attachment| attachment.pod == *pod && belongs_to(endpoint, attachment))
+                .find(|attachment| attachment.pod == *pod && belongs_to(endpoint, attachment));
+            // A running pod's tunnel works even if its file has been lost.
+            let is_in_use =
                 || endpoint.owner_references().iter().any(|owner| is_running(pod, &owner.uid) == Some(true));
-            if !is_needed {
+            if let Some(attachment) = owner {
+                outcome = outcome.and(with_api_deadline(self.update(attachment, endpoint)).await);
+            } else if !is_in_use() {
                 outcome = outcome.and(with_api_deadline(self.withdraw(pod, endpoint)).await);
             }
         }
@@ -178,6 +203,7 @@ impl Endpoints {
             pod_ip_address: format!("{}/32", attachment.steering.address),
             pod_public_key: attachment.steering.key.public_key().to_string(),
             node_name: self.node.clone(),
+            probe: self.probe.clone(),
         };
         let mut endpoint = PodEndpoint::new(&attachment.pod.name, spec);
         endpoint.labels_mut().insert(NODE_LABEL.to_owned(), label_value(&self.node).to_owned());

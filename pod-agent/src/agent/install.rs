@@ -10,7 +10,7 @@ use anyhow::{Context, ensure};
 use serde_json::Value;
 
 use super::{Options, files};
-use crate::plugin::NAME;
+use crate::plugin::{ANNOTATIONS_CAPABILITY, NAME};
 
 /// Sorts before digits and letters. Our file gets it when another would come first.
 const FIRST: char = '+';
@@ -67,8 +67,10 @@ impl Installer {
 
         let current = self.read(&name).ok();
         let earlier = current.clone().or_else(|| self.read(&spare).ok()).unwrap_or_default();
-        let wanted = chain::extend(&self.read(source)?, &earlier, &self.socket)
-            .with_context(|| format!("cannot extend {source}"))?;
+        let wanted = chain::extend(&self.read(source)?, &earlier, &self.socket, |name| {
+            self.binary_folder.join(name).exists()
+        })
+        .with_context(|| format!("cannot extend {source}"))?;
         if current.as_ref() != Some(&wanted) {
             files::replace(&self.folder.join(&name), &serde_json::to_vec_pretty(&wanted)?, 0o644)?;
             tracing::info!(source, name, "chained the CNI plugin");
@@ -86,6 +88,10 @@ impl Installer {
         if chain::is_multus(&used) {
             let text = used.to_string();
             let delegates = text.contains(NAME) || text.contains(&self.file_name);
+            ensure!(
+                text.contains(ANNOTATIONS_CAPABILITY),
+                "{name} lacks the capability {ANNOTATIONS_CAPABILITY}: restart Multus on this node"
+            );
             ensure!(delegates, "Multus does not hand pods to {}: restart it on this node", self.file_name);
         } else {
             ensure!(chain::has_our_plugin(&used), "the runtime uses {name}, which lacks {NAME}");
@@ -95,6 +101,9 @@ impl Installer {
 
     /// Says whether there was one.
     pub fn remove_configuration(&self) -> anyhow::Result<bool> {
+        if let Some(name) = self.other_that_mentions(&self.file_name)? {
+            anyhow::bail!("{name} still names {}", self.file_name);
+        }
         let paths = self.own_names().map(|name| self.folder.join(name));
         let existed = paths.iter().any(|path| path.exists());
         paths.iter().try_for_each(|path| files::remove(path))?;
@@ -102,12 +111,16 @@ impl Installer {
     }
 
     pub fn remove_binary(&self) -> anyhow::Result<()> {
-        // Multus may have copied our entry into a file of its own, and then every pod needs the binary.
-        let names_it = |name: &String| self.read(name).is_ok_and(|found| found.to_string().contains(NAME));
-        if let Some(name) = self.configurations()?.into_iter().find(names_it) {
+        if let Some(name) = self.other_that_mentions(NAME)? {
             anyhow::bail!("{name} still names {NAME}");
         }
         files::remove(&self.binary_folder.join(NAME))
+    }
+
+    /// Multus copies or names our file in one of its own, and then every pod needs what it names.
+    fn other_that_mentions(&self, word: &str) -> anyhow::Result<Option<String>> {
+        let mentions = |name: &String| self.read(name).is_ok_and(|found| found.to_string().contains(word));
+        Ok(self.configurations()?.into_iter().filter(|name| !self.own_names().contains(name)).find(mentions))
     }
 
     fn install_binary(&mut self) -> anyhow::Result<()> {

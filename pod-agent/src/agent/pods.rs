@@ -1,40 +1,34 @@
 //! The life of each steered pod: attaching it, keeping it right, and letting it go.
 
+mod tending;
+
 use std::collections::{BTreeMap, BTreeSet};
+use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
 use egress_common::names::GATEWAY_ANNOTATION;
 use egress_datapath::pod::{self, Steering};
-use egress_datapath::{Monitor, Netns, PrivateKey, WireGuard};
-use futures::StreamExt;
+use egress_datapath::{Netns, PrivateKey, WireGuard};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::attachment::{Attachment, Store};
 use super::endpoints::Endpoints;
-use super::routing::{Routing, Unroutable};
+use super::routing::Routing;
 use super::with_api_deadline;
 use crate::protocol::{ADD_DEADLINE, Reply, Sandbox};
 
 /// Short, because only a failed ADD shows the user an event that says what the pod is waiting for.
 const GATEWAY_WAIT: Duration = Duration::from_secs(5);
-const REPAIR_PAUSE: Duration = Duration::from_millis(50);
-const REPAIR_RETRY: Duration = Duration::from_secs(1);
-const PARALLEL_PODS: usize = 8;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Depth {
-    /// Only pods whose steering has changed.
-    Changes,
-    /// Every pod, against the kernel and the API server.
-    Audit,
-}
+/// Parts of the usual names of runtime classes that write straight to the pod's link.
+const OWN_NETWORK_STACKS: [&str; 3] = ["kata", "gvisor", "runsc"];
+const BLIND_REPAIR_INTERVAL: Duration = Duration::from_secs(3);
 
 pub struct Setup {
     pub client: Client,
@@ -44,18 +38,19 @@ pub struct Setup {
     pub host: Netns,
     pub wireguard: WireGuard,
     pub mtu: u32,
+    pub probing: bool,
 }
 
 pub struct Pods {
     setup: Setup,
     locks: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
-    /// Dropping one ends the task that watches that sandbox's namespace.
-    guards: Mutex<BTreeMap<String, oneshot::Sender<()>>>,
+    /// Dropping one ends the task that tends that sandbox.
+    tended: Mutex<BTreeMap<String, oneshot::Sender<()>>>,
 }
 
 impl Pods {
     pub fn new(setup: Setup) -> Self {
-        Self { setup, locks: Mutex::default(), guards: Mutex::default() }
+        Self { setup, locks: Mutex::default(), tended: Mutex::default() }
     }
 
     /// Returns once the gateway has answered, so that the pod's first connection works.
@@ -65,7 +60,13 @@ impl Pods {
         let _turn = turn.context("earlier work on the sandbox has not ended")?;
         if let Some(attachment) = self.setup.store.load(&sandbox.sandbox_id)? {
             // A repeated ADD is never undone: the pod may be running.
-            return self.attach(&attachment, deadline).await.map(|()| Reply::Steered);
+            let network = self.open(&attachment).await?.context("the pod's network namespace is gone")?;
+            network.converge(&attachment.steering).await?;
+            ensure!(
+                network.is_connected(attachment.steering.lane).await?,
+                self.setup.routing.why_not_ready(&attachment.gateway)
+            );
+            return Ok(Reply::Steered);
         }
         let Some((gateway, pod_uid)) = self.chosen_gateway(sandbox).await? else {
             return Ok(Reply::NotSteered);
@@ -82,13 +83,13 @@ impl Pods {
         if let Err(error) = self.attach(&attachment, deadline).await {
             if let Err(error) = self.undo(&attachment).await {
                 tracing::warn!(pod = %attachment.pod, "cannot undo a failed ADD: {error:#}");
+                // So that it is collected once its namespace has gone.
+                self.tend(attachment.sandbox_id);
             }
             return Err(error);
         }
         tracing::debug!(pod = %attachment.pod, gateway = %attachment.gateway, "steering");
-        // Catches a change that came meanwhile and writes the status, without making the pod wait.
-        let pods = Arc::clone(self);
-        tokio::spawn(async move { pods.refresh_one(&attachment.sandbox_id, Depth::Audit).await });
+        self.tend(attachment.sandbox_id);
         Ok(Reply::Steered)
     }
 
@@ -135,106 +136,30 @@ impl Pods {
         outcome
     }
 
-    pub async fn refresh(self: &Arc<Self>, depth: Depth) {
-        match self.setup.store.sandbox_ids() {
-            Ok(ids) => {
-                let each = futures::stream::iter(&ids);
-                each.for_each_concurrent(PARALLEL_PODS, |id| self.refresh_one(id, depth)).await;
-            }
-            Err(error) => tracing::error!("cannot list the steered pods: {error:#}"),
-        }
-    }
-
-    async fn refresh_one(self: &Arc<Self>, sandbox_id: &str, depth: Depth) {
-        // An ADD can take many seconds, and refreshes its pod when it ends.
-        let Ok(turn) = timeout(Duration::from_secs(1), self.lock(sandbox_id).lock_owned()).await else {
-            return;
-        };
-        let refresh = async {
-            let Some((attachment, network)) = self.keep_right(sandbox_id, depth).await? else {
-                return Ok(());
-            };
-            let (ready, backend) = (readiness(&attachment, &network).await?, network.backend().await?);
-            // A repair must not wait for the API server.
-            drop((turn, network));
-            with_api_deadline(self.setup.endpoints.report(&attachment, &ready, backend)).await
-        };
-        if let Err(error) = refresh.await {
-            tracing::warn!(sandbox_id, "cannot bring a pod up to date: {error:#}");
-        }
-    }
-
-    /// `None` if the pod has gone, or needed no look.
-    async fn keep_right(
-        self: &Arc<Self>,
-        sandbox_id: &str,
-        depth: Depth,
-    ) -> anyhow::Result<Option<(Attachment, pod::Sandbox)>> {
-        let Some(mut attachment) = self.setup.store.load(sandbox_id)? else {
-            return Ok(None);
-        };
-        let old = attachment.steering.clone();
-        attachment.steering =
-            match self.setup.routing.steering(&attachment.gateway, old.address, old.key.clone(), old.mtu) {
-                Ok(steering) => steering,
-                // What was meant for the gateway is dropped until it returns.
-                Err(Unroutable::NotFound(_)) => Steering { gateway: None, ..old.clone() },
-                Err(Unroutable::Unknown(_)) => old.clone(),
-            };
-        if attachment.steering != old {
-            self.setup.store.save(&attachment)?;
-        } else if depth == Depth::Changes {
-            return Ok(None);
-        }
-        let Some(netns) = Netns::open(&attachment.netns)? else {
-            return self.forget(sandbox_id).await.map(|()| None);
-        };
-        // Before looking, so that no change falls between the two.
-        if !self.guards().contains_key(sandbox_id) {
-            self.guard(sandbox_id, Monitor::open(&netns).await?);
-        }
-        let network = pod::Sandbox::open(&self.setup.host, &netns, sandbox_id, &self.setup.wireguard).await?;
-        network.converge(&attachment.steering).await?;
-        Ok(Some((attachment, network)))
-    }
-
-    /// Repairs the pod whenever its namespace changes, until the pod is forgotten.
-    fn guard(self: &Arc<Self>, sandbox_id: &str, mut monitor: Monitor) {
-        let (held, mut released) = oneshot::channel();
-        self.guards().insert(sandbox_id.to_owned(), held);
-        let (pods, sandbox_id) = (Arc::clone(self), sandbox_id.to_owned());
-        tokio::spawn(async move {
-            loop {
-                tokio::select! {
-                    () = monitor.changed() => {}
-                    _ = &mut released => return,
-                }
-                let turn = pods.lock(&sandbox_id).lock_owned().await;
-                let repaired = pods.keep_right(&sandbox_id, Depth::Audit).await.map(drop);
-                drop(turn);
-                if let Err(error) = &repaired {
-                    tracing::warn!(sandbox_id, "cannot repair a pod: {error:#}");
-                }
-                // Our own changes are events too, so a step that keeps failing would never rest.
-                sleep(if repaired.is_ok() { REPAIR_PAUSE } else { REPAIR_RETRY }).await;
-            }
-        });
+    /// Takes up the pods that an earlier agent steered.
+    pub fn adopt(self: &Arc<Self>) -> anyhow::Result<()> {
+        self.setup.store.sandbox_ids()?.into_iter().for_each(|sandbox_id| self.tend(sandbox_id));
+        Ok(())
     }
 
     /// The gateway that the pod names, and the pod's UID.
     async fn chosen_gateway(&self, sandbox: &Sandbox) -> anyhow::Result<Option<(Key, String)>> {
         let api = Api::<Pod>::namespaced(self.setup.client.clone(), &sandbox.pod.namespace);
-        let pod = with_api_deadline(async {
-            api.get_metadata(&sandbox.pod.name).await.context("cannot read the pod")
-        })
-        .await?;
-        let Some(name) = pod.annotations().get(GATEWAY_ANNOTATION).map(|name| name.trim()) else {
-            return Ok(None);
-        };
+        let pod =
+            with_api_deadline(async { api.get(&sandbox.pod.name).await.context("cannot read the pod") })
+                .await?;
         let uid = pod.uid().unwrap_or_default();
         ensure!(
             sandbox.pod_uid.as_ref().is_none_or(|given| *given == uid),
             "the pod has been replaced by another of its name"
+        );
+        let Some(name) = pod.annotations().get(GATEWAY_ANNOTATION).map(|name| name.trim()) else {
+            return Ok(None);
+        };
+        let class = pod.spec.as_ref().and_then(|spec| spec.runtime_class_name.as_deref()).unwrap_or_default();
+        ensure!(
+            !OWN_NETWORK_STACKS.iter().any(|runtime| class.contains(runtime)),
+            "the runtime class {class} has a network stack of its own, which would bypass the gateway"
         );
         ensure!(
             !name.is_empty() && !name.contains('/'),
@@ -248,10 +173,23 @@ impl Pods {
         let mut routing = self.setup.routing.clone();
         let deadline = Instant::now() + GATEWAY_WAIT;
         loop {
-            let why_not = match routing.steering(gateway, address, PrivateKey::generate(), self.setup.mtu) {
-                Ok(steering) if steering.gateway.is_some() => return Ok(steering),
+            let why_not = match routing.ranges(gateway) {
+                Ok((tunnelled, direct)) if routing.ways(gateway).is_some() => {
+                    let (key, mtu) = (PrivateKey::generate(), self.setup.mtu);
+                    let (lane, old_lanes) = Default::default();
+                    return Ok(Steering {
+                        address,
+                        key,
+                        mtu,
+                        tunnelled,
+                        direct,
+                        gateway: None,
+                        lane,
+                        old_lanes,
+                    });
+                }
                 Ok(_) => routing.why_not_ready(gateway),
-                Err(unroutable) => unroutable.to_string(),
+                Err(why_not) => why_not,
             };
             if timeout_at(deadline, routing.changed()).await.is_err() {
                 bail!(why_not);
@@ -262,19 +200,15 @@ impl Pods {
     /// Saved first, so that a crash at any later point leaves something to clean up by.
     async fn attach(&self, attachment: &Attachment, deadline: Instant) -> anyhow::Result<()> {
         self.setup.store.save(attachment)?;
-        let set_up = async {
-            with_api_deadline(self.setup.endpoints.publish(attachment)).await?;
-            let network = self.open(attachment).await?;
-            let network = network.with_context(|| {
-                format!("there is no network namespace at {}", attachment.netns.display())
-            })?;
-            network.converge(&attachment.steering).await.map(|_| network)
-        };
-        let network = timeout_at(deadline, set_up).await.context("setting the tunnel up took too long")??;
-        let gateway = attachment.steering.gateway.context("the gateway has no frontend")?;
-        timeout_at(deadline, network.shake_hands(&gateway))
+        with_api_deadline(self.setup.endpoints.publish(attachment)).await?;
+        let network = self.open(attachment).await?;
+        let network = network
+            .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?;
+        let (routing, mut steering) = (&self.setup.routing, attachment.steering.clone());
+        let save = |steering: &Steering| self.setup.store.save_steering(attachment, steering);
+        timeout_at(deadline, pod::board(&network, &mut steering, || routing.ways(&attachment.gateway), &save))
             .await
-            .map_err(|_| anyhow!(self.setup.routing.why_not_ready(&attachment.gateway)))?
+            .map_err(|_| anyhow!(routing.why_not_ready(&attachment.gateway)))?
     }
 
     async fn undo(&self, attachment: &Attachment) -> anyhow::Result<()> {
@@ -286,15 +220,15 @@ impl Pods {
 
     /// Removes all that a sandbox has outside its own namespace.
     async fn forget(&self, sandbox_id: &str) -> anyhow::Result<()> {
-        self.guards().remove(sandbox_id);
+        self.tended().remove(sandbox_id);
         pod::discard(&self.setup.host, sandbox_id, &self.setup.wireguard).await?;
         self.setup.store.remove(sandbox_id)?;
-        self.setup.endpoints.note_departure();
+        self.setup.endpoints.note_status(sandbox_id, None);
         Ok(())
     }
 
-    fn guards(&self) -> MutexGuard<'_, BTreeMap<String, oneshot::Sender<()>>> {
-        self.guards.lock().unwrap_or_else(PoisonError::into_inner)
+    fn tended(&self) -> MutexGuard<'_, BTreeMap<String, oneshot::Sender<()>>> {
+        self.tended.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn open(&self, attachment: &Attachment) -> anyhow::Result<Option<pod::Sandbox>> {
@@ -316,15 +250,19 @@ impl Pods {
     }
 }
 
-async fn readiness(attachment: &Attachment, network: &pod::Sandbox) -> anyhow::Result<Verdict> {
-    Ok(if attachment.steering.gateway.is_none() {
-        Verdict::no(
-            "GatewayUnavailable",
-            "The gateway is gone or has no frontend. Traffic for it is dropped.",
-        )
-    } else if network.has_shaken_hands().await? {
-        Verdict::yes("Connected", "")
-    } else {
-        Verdict::no("NoHandshake", "The gateway has not answered yet. Check its Ready condition.")
-    })
+/// Keeps the pods as they were last steered, for as long as the API server cannot be read.
+pub async fn repair_blindly(store: &Store, host: &Netns, wireguard: &WireGuard) -> Infallible {
+    loop {
+        tokio::time::sleep(BLIND_REPAIR_INTERVAL).await;
+        for attachment in store.load_all().unwrap_or_default() {
+            let repair = async {
+                let Some(netns) = Netns::open(&attachment.netns)? else { return Ok(0) };
+                let network = pod::Sandbox::open(host, &netns, &attachment.sandbox_id, wireguard).await?;
+                network.converge(&attachment.steering).await
+            };
+            if let Err(error) = repair.await {
+                tracing::warn!(pod = %attachment.pod, "cannot repair a pod: {error:#}");
+            }
+        }
+    }
 }

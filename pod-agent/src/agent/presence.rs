@@ -20,6 +20,7 @@ use crate::node::{Marks, Presence};
 /// For when the node has no inotify watch to spare, and to retry what failed.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// This many losses of our file within the window mean that something removes it on sight.
 const FIGHT: (usize, Duration) = (5, Duration::from_secs(15));
 /// Lets the runtime notice that the configuration has gone, before the binary does.
@@ -54,7 +55,9 @@ impl Keeper {
 
     async fn run(mut self, mut wanted: watch::Receiver<bool>, presence: watch::Sender<Presence>) {
         loop {
-            sleep(if self.is_fighting() { RECHECK_INTERVAL } else { PAUSE }).await;
+            // A write that fails, as on a full disk, is an event too.
+            let pause = if self.complaint.is_some() { RETRY_PAUSE } else { PAUSE };
+            sleep(if self.is_fighting() { RECHECK_INTERVAL } else { pause }).await;
             tokio::select! {
                 Some(()) = self.folders_changed() => {}
                 Ok(()) = wanted.changed() => {}

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout};
 use super::attachment::Store;
 use super::with_api_deadline;
 
-const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// A pod that has ended shows as running for a moment after its tunnel has gone.
 const NO_TUNNEL_GRACE: Duration = Duration::from_secs(10);
 /// Events expire after an hour.
@@ -96,7 +96,8 @@ pub async fn report_gaps(client: Client, mut residents: Cache<Resident>, store: 
                 }
             }
         }
-        let _ = timeout(CHECK_INTERVAL, residents.changed()).await;
+        let next = due.values().min().map_or(REPEAT_INTERVAL, |at| *at - Instant::now());
+        let _ = timeout(next.max(RETRY_INTERVAL), residents.changed()).await;
     }
 }
 

@@ -12,7 +12,12 @@ const INHERITED: &str = "inherited";
 
 /// `current` is our file as it is now. Other installers, such as Istio's, add their plugin to the
 /// first file in the folder, and pods that use no gateway depend on that too.
-pub fn extend(cluster: &Value, current: &Value, socket: &Path) -> anyhow::Result<Value> {
+pub fn extend(
+    cluster: &Value,
+    current: &Value,
+    socket: &Path,
+    has_binary: impl Fn(&str) -> bool,
+) -> anyhow::Result<Value> {
     let mut list = as_list(cluster);
     let is_known = |version: &Value| VERSIONS.iter().any(|known| version == known);
     if let Some(Value::Array(versions)) = list.get_mut("cniVersions") {
@@ -36,6 +41,12 @@ pub fn extend(cluster: &Value, current: &Value, socket: &Path) -> anyhow::Result
 
     let ours = plugins(current).iter().find(|plugin| plugin["type"] == NAME);
     if let Some(earlier) = ours.and_then(|ours| ours[INHERITED].as_array()) {
+        // Its owner has since moved to our file, and left its entry in the cluster's when it went.
+        let is_uninstalled = |plugin: &Value| {
+            earlier.get(1..).is_some_and(|later| later.contains(&plugin["type"]))
+                && plugin["type"].as_str().is_some_and(|name| !has_binary(name))
+        };
+        chained.retain(|plugin| !is_uninstalled(plugin));
         for (place, plugin) in plugins(current).iter().enumerate() {
             let kind = &plugin["type"];
             if kind != NAME && !earlier.contains(kind) && !inherited.contains(kind) {

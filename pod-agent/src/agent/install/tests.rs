@@ -53,7 +53,9 @@ impl Node {
             socket: "/run/agent.sock".into(),
         };
         let mut node = Self { folder, installer };
-        node.write("packaged", "binary");
+        for binary in ["packaged", "portmap", "bandwidth"] {
+            node.write(binary, "binary");
+        }
         node.write("00-old.conflist.bak", "");
         node.write(name, configuration);
         node.installer.install().unwrap();
@@ -164,6 +166,19 @@ fn a_plugin_that_another_installer_adds_to_our_file_stays() {
 }
 
 #[test]
+fn a_later_plugin_whose_binary_has_been_removed_is_left_out_until_it_returns() {
+    let mut node = Node::with_azure_cni();
+    node.remove("portmap");
+    for _ in 0..2 {
+        node.installer.install().unwrap();
+        assert_eq!(node.chain(), "azure-vnet egress-cni");
+    }
+    node.write("portmap", "binary");
+    node.installer.install().unwrap();
+    assert_eq!(node.chain(), "azure-vnet portmap egress-cni");
+}
+
+#[test]
 fn multus_is_never_copied_and_must_delegate_to_us() {
     let mut node = Node::with_azure_cni();
     let multus = |delegate: Value| json!({"cniVersion": "0.3.1", "name": "m", "type": "multus", "delegates": [delegate]});
@@ -185,12 +200,12 @@ proptest! {
     #[test]
     fn any_file_is_refused_or_extended_once_and_for_all(plugins in testing::json(), current in testing::json()) {
         let socket = Path::new("/s");
-        prop_assert!(chain::extend(&plugins, &current, socket).is_err());
+        prop_assert!(chain::extend(&plugins, &current, socket, |_| true).is_err());
         let cluster = json!({"cniVersion": "1.0.0", "cniVersions": ["1.1.0", "2.0.0"], "plugins": plugins});
-        if let Ok(extended) = chain::extend(&cluster, &current, socket) {
+        if let Ok(extended) = chain::extend(&cluster, &current, socket, |_| true) {
             let ours = extended["plugins"].as_array().unwrap().iter().filter(|plugin| plugin["type"] == NAME);
             prop_assert_eq!((ours.count(), &extended["cniVersions"]), (1, &json!(["1.1.0"])));
-            prop_assert_eq!(&chain::extend(&cluster, &extended, socket).unwrap(), &extended);
+            prop_assert_eq!(&chain::extend(&cluster, &extended, socket, |_| true).unwrap(), &extended);
         }
     }
 }

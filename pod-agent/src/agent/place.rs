@@ -1,0 +1,42 @@
+//! Where this node is.
+
+use std::net::Ipv4Addr;
+
+use egress_common::cache::Cache;
+use k8s_openapi::api::core::v1::Node;
+use kube::runtime::watcher::Config;
+use kube::{Api, Client, ResourceExt};
+
+const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Place {
+    pub address: Ipv4Addr,
+    /// As Azure numbers it.
+    pub zone: Option<String>,
+}
+
+/// Returns once the node has its address, which a cloud provider sets late.
+pub async fn watch(client: &Client, node_name: &str) -> (Ipv4Addr, Cache<Place>) {
+    let only_ours = Config::default().fields(&format!("metadata.name={node_name}"));
+    let mut places = Cache::start(Api::all(client.clone()), only_ours, |node| read(&node)).await;
+    loop {
+        let address = places.read().valid.values().next().map(|place| place.address);
+        if let Some(address) = address {
+            return (address, places);
+        }
+        tracing::info!("waiting for the node to get an IPv4 address");
+        places.changed().await;
+    }
+}
+
+/// The label is `eastus2-1` in a zone, and a fault domain's bare number outside one.
+fn read(node: &Node) -> Option<Place> {
+    let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    Some(Place {
+        address: addresses
+            .filter(|entry| entry.type_ == "InternalIP")
+            .find_map(|entry| entry.address.parse().ok())?,
+        zone: node.labels().get(ZONE_LABEL).and_then(|label| Some(label.rsplit_once('-')?.1.to_owned())),
+    })
+}

@@ -1,0 +1,48 @@
+//! Has the nodes of each gateway probed for as long as one of this node's pods uses it.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use egress_datapath::PrivateKey;
+use egress_datapath::probe::{Target, Targets};
+use tokio::sync::watch;
+
+use super::attachment::Store;
+use super::files;
+use super::routing::Routing;
+
+/// Many pods move at once in a failover, and share one look.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// Kept on the node, so that gateways know it after a restart of the agent.
+pub fn key(path: &Path) -> anyhow::Result<PrivateKey> {
+    if let Some(key) = fs::read_to_string(path).ok().and_then(|text| text.parse().ok()) {
+        return Ok(key);
+    }
+    let key = PrivateKey::generate();
+    files::replace(path, String::from(key.clone()).as_bytes(), 0o600)?;
+    Ok(key)
+}
+
+pub async fn keep_targets(store: Store, mut routing: Routing, targets: watch::Sender<Targets>) {
+    let mut changes = store.changes();
+    loop {
+        let mut new = Targets::new();
+        for attachment in store.load_all().unwrap_or_default() {
+            let Some(ways) = routing.ways(&attachment.gateway) else { continue };
+            // A node that the status no longer lists may still have connections.
+            let lanes = attachment.steering.lanes().map(|(_, way)| way);
+            let all = ways.nodes.iter().map(|node| node.endpoint).chain(lanes).chain([ways.balancer]);
+            new.extend(
+                all.map(|way| (way, Target { gateway: ways.public_key, is_balancer: way == ways.balancer })),
+            );
+        }
+        targets.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);
+        tokio::time::sleep(PAUSE).await;
+        tokio::select! {
+            () = routing.changed() => {}
+            Ok(()) = changes.changed() => {}
+        }
+    }
+}
