@@ -3,7 +3,7 @@ TIERS := lint unit datapath controller kind
 # Too slow for every run.
 MORE_TIERS := pools simulation
 
-.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) soak images crds
+.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) soak bench images crds
 
 demo:
 	@e2e/demo
@@ -14,8 +14,8 @@ test:
 $(addprefix test-,$(TIERS) $(MORE_TIERS)): test-%:
 	@scripts/test.sh $*
 
-soak:
-	@scripts/test.sh soak
+soak bench:
+	@scripts/test.sh $@
 
 images:
 	@scripts/build-images.sh

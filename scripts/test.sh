@@ -15,14 +15,15 @@ run_tests() { CARGO_MANIFEST_DIR=$ROOT/e2e "$(test_binary "$1")" "${@:2}"; }
 
 tier_lint() {
   local generated
+  # A folder of its own has a lock of its own, so other tiers need not wait for it.
+  local checks=(--locked --workspace --all-targets --target-dir "$CARGO_TARGET_DIR/lint")
   cargo fmt --all --check
-  cargo check --locked --workspace --all-targets
-  cargo clippy --locked --workspace --all-targets -- -D warnings
+  cargo check "${checks[@]}"
+  cargo clippy "${checks[@]}" -- -D warnings
   grep -rlE '^(#!/bin/(ba)?sh|#!/usr/bin/env bash|# shellcheck shell)' .ci e2e scripts |
     xargs shellcheck --external-sources
   cargo deny --locked --log-level error check licenses bans sources
   helm lint --strict --kube-version "$KUBERNETES_VERSION" charts/static-egress
-  cargo build --locked --workspace --all-targets
   generated=$(mktemp -d)
   "$CARGO_TARGET_DIR/debug/examples/crdgen" "$generated"
   diff -r "$generated" charts/static-egress/crds || die "the chart's CRDs are out of date: run make crds"
@@ -37,14 +38,15 @@ tier_datapath() {
   local binary
   binary=$(test_binary datapath)
   say "data path, on the userspace engine"
-  WIREGUARD_BACKEND=userspace "$binary" --test-threads=4
+  WIREGUARD_BACKEND=userspace "$binary" --test-threads=6
   export WIREGUARD_BACKEND=kernel
   if unshare --net ip link add probe type wireguard 2>/dev/null; then
     say "data path, on this kernel's WireGuard"
     "$binary"
   else
     say "data path, on Debian's kernel under QEMU, because this one has no WireGuard"
-    VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 VM_TIMEOUT=900 scripts/in-vm.sh "$binary" --test-threads=4
+    # The number of ranges has nothing to do with the back end, and is slow to emulate.
+    VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 VM_TIMEOUT=900 scripts/in-vm.sh "$binary" --test-threads=4 --skip capacity::
   fi
 }
 
@@ -61,30 +63,68 @@ tier_simulation() {
 
 tier_controller() { run_tests controller; }
 
-# in_lab POOL TEST-ARGUMENT...: in a lab of its own, so that one that is being explored is left alone.
-# The user's Docker holds only one.
-in_lab() {
+# A lab of its own, so that one that is being explored is left alone. The user's Docker holds only one.
+start_lab() {
   export LAB_STATE=$CACHE/test-lab
-  trap 'e2e/lab down' EXIT
   say "end to end, with a pool of the kind $1"
+  has_lab=yes
   e2e/lab down
   e2e/lab up --pool "$1" --set gatewayControllerManager.azureSyncSeconds=5
-  run_tests kind --test-threads=1 "${@:2}"
 }
 
-tier_kind() { in_lab uniform; }
+tier_kind() {
+  local sharing=(tenants:: traffic:: waiting::)
+  start_lab uniform
+  run_tests kind --test-threads=4 "${sharing[@]}"
+  run_tests kind --test-threads=1 "${sharing[@]/#/--skip=}"
+}
 
 tier_pools() {
   local pool
-  for pool in ${POOLS:-flex vms availability-set standalone}; do in_lab "$pool" pools::; done
+  for pool in ${POOLS:-flex vms availability-set standalone}; do
+    start_lab "$pool"
+    run_tests kind --test-threads=1 pools::
+  done
 }
 
-tier_soak() { in_lab uniform --ignored --nocapture soak::; }
+tier_soak() {
+  start_lab uniform
+  run_tests kind --test-threads=1 --ignored --nocapture soak::
+}
 
+tier_bench() {
+  start_lab uniform
+  run_tests kind --test-threads=1 --ignored --nocapture bench::
+}
+
+clean_up() {
+  [[ -z ${background:-} ]] || kill -- "-$background" 2>/dev/null || true
+  [[ -z ${has_lab:-} ]] || e2e/lab down
+  rm -f "${background_log:-}"
+}
+
+trap clean_up EXIT
 scripts/install-tools.sh
 cargo build --locked --workspace --all-targets
-for tier; do
+tiers=("$@")
+# These two need only a CPU, and get what the others leave while they wait.
+if [[ $* == "lint unit "* ]]; then
+  background_log=$(mktemp)
+  set -m
+  nice -n 19 "$ROOT/scripts/test.sh" lint unit </dev/null &>"$background_log" &
+  background=$!
+  set +m
+  tiers=("${@:3}")
+fi
+for tier in "${tiers[@]}"; do
   say "== $tier"
   "tier_$tier"
 done
+if [[ -n ${background:-} ]]; then
+  status=0
+  wait "$background" || status=$?
+  background=""
+  cat "$background_log"
+  ((status == 0)) || exit "$status"
+fi
 say "passed: $*"

@@ -52,16 +52,14 @@ fn no_gateway_pod_starts_on_a_new_node_before_the_plugin_even_if_it_tolerates_ev
     test.await_event("plain", "GatewayTunnelMissing");
 }
 
-/// With P7, whose chart value makes the upgrade.
+/// With P7. The two values restart the controller and both agents.
 #[test]
-fn the_files_never_go_in_an_upgrade_and_come_back_when_others_remove_them() {
+fn an_upgrade_disturbs_no_pod_or_file_and_files_that_others_remove_come_back() {
     let test = Test::start("upgrade");
-    test.start_pods(&[test.gateway("gw", json!({})), test.pod("pod", Some("gw"))]);
-    // busybox's ip prints the route, and sends nothing.
-    let link_to = |address: &str| {
-        let route = test.kubectl(&["exec", "pod", "--", "ip", "route", "get", address]);
-        route.split_whitespace().skip_while(|word| *word != "dev").nth(1).unwrap().to_owned()
-    };
+    test.apply(&[test.gateway("gw", json!({}))]);
+    test.prefix("gw");
+    test.start_pods(&[test.pod("pod", Some("gw"))]);
+    let link_to = |address: &str| test.link_to("pod", address);
     let node = test.get(&format!("node/{}", test.names("gatewayNodes")[0]));
     let (node_address, its_pods) =
         (text(&node["status"]["addresses"][0]["address"]), text(&node["spec"]["podCIDR"]));
@@ -70,7 +68,11 @@ fn the_files_never_go_in_an_upgrade_and_come_back_when_others_remove_them() {
     {
         assert_eq!(link_to(address), "eth0", "{address}");
     }
-    assert_eq!(link_to("192.0.2.1"), "wg0");
+    // One that an earlier run in this lab is unlikely to have set.
+    let number = std::process::id() % 250;
+    let exception = format!("192.0.2.{number}");
+    assert!(link_to(&exception).starts_with("wg"));
+    let (stream, node_before) = (test.stream("pod"), test.node_of("pod"));
 
     let watch = format!(
         "touch /tmp/watching; : >/tmp/gaps; while [ -e /tmp/watching ]; do
@@ -80,10 +82,15 @@ fn the_files_never_go_in_an_upgrade_and_come_back_when_others_remove_them() {
     lab(&["run", "docker", "exec", "-d", test.worker(), "bash", "-c", &watch]);
     let binary = || on(test.worker(), &format!("stat -c '%i %z' {PLUGIN}"));
     let before = binary();
-    let settings = ["--reuse-values", "--wait", "--set", "gatewayCNIManager.exceptionCidrs={192.0.2.0/24}"];
+    let values =
+        format!("gatewayCNIManager.exceptionCidrs={{{exception}}},drain.deadlineSeconds={}", 601 + number);
+    let settings = ["--reuse-values", "--wait", "--set", &values];
     test.helm("upgrade", &[&[chart().as_str()], &settings[..]].concat(), "");
-    eventually(|| require(link_to("192.0.2.1") == "eth0", "still in the tunnel"));
+    eventually(|| require(link_to(&exception) == "eth0", "still in the tunnel"));
+    test.await_rollouts(&["controller", "gateway-agent", "pod-agent"]);
     assert_ne!(binary(), before);
+    stream.echoes();
+    assert_eq!(test.node_of("pod"), node_before);
     assert_eq!(on(test.worker(), "rm /tmp/watching; cat /tmp/gaps"), "");
 
     on(
@@ -131,20 +138,4 @@ fn uninstalling_removes_the_plugin_and_our_taint_and_keeps_every_gateway_and_pre
 
     test.start_pods(&[test.pod_running("again", Some("gw"), &test.first_act())]);
     assert!(prefix.contains(&test.first_seen_from("again")));
-}
-
-/// P12.
-#[test]
-fn a_pod_that_is_not_covered_is_told_why() {
-    let test = Test::start("uncovered");
-    let [mut on_host, mut misspelt] = [test.pod("on-host", Some("gw")), test.pod("misspelt", None)];
-    on_host["spec"]["hostNetwork"] = json!(true);
-    misspelt["metadata"]["annotations"] = json!({"kubernetes.azure.com/static-gateway-configuraton": "gw"});
-    test.apply(&[on_host, misspelt, test.pod("lost", Some("none"))]);
-    test.await_event("on-host", "a hostNetwork pod cannot use a gateway");
-    test.await_event(
-        "misspelt",
-        &format!("static-gateway-configuraton, but needs the annotation {GATEWAY_ANNOTATION}"),
-    );
-    test.await_event("lost", &format!("the gateway {}/none does not exist", test.namespace));
 }

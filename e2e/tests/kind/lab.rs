@@ -244,3 +244,23 @@ impl Drop for Test {
 pub fn addresses(status: &Value, field: &str) -> BTreeSet<Ipv4Addr> {
     items(&status["nodes"]).iter().map(|node| text(&node[field]).parse().unwrap()).collect()
 }
+
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+/// A lab command that is reversed when this is dropped, also if the test fails.
+pub struct Undo(Vec<String>);
+
+impl Undo {
+    pub fn after(command: &[&str], (word, opposite): (&str, &str)) -> Self {
+        lab(command);
+        Self(command.iter().map(|found| if *found == word { opposite } else { found }.to_owned()).collect())
+    }
+}
+
+impl Drop for Undo {
+    fn drop(&mut self) {
+        lab(&Vec::from_iter(self.0.iter().map(String::as_str)));
+    }
+}

@@ -38,29 +38,13 @@ fn deleting_everything_leaves_azure_and_the_nodes_as_they_were() {
     });
 }
 
-/// P4.
-#[test]
-fn a_pod_waits_for_its_gateway_and_says_why() {
-    let test = Test::start("wait");
-    test.apply(&[test.pod_running("early", Some("gw"), &test.first_act())]);
-    test.await_event("early", &format!("the gateway {}/gw does not exist", test.namespace));
-    test.apply(&[test.gateway("gw", json!({})), test.pod_running("together", Some("gw"), &test.first_act())]);
-    let prefix = test.prefix("gw");
-    assert!(["early", "together"].iter().all(|pod| prefix.contains(&test.first_seen_from(pod))));
-}
-
 #[test]
 fn a_connection_outlives_a_restart_of_the_controller_and_both_agents() {
     let test = Test::start("restart");
     test.apply(&[test.gateway("gw", json!({}))]);
     let prefix = test.prefix("gw");
-    let stream = format!("touch /tmp/in; tail -f /tmp/in | nc {} 7 >/tmp/out & true", test.partner);
-    test.start_pods(&[test.pod_running("pod", Some("gw"), &stream)]);
-    let echoes = |word: &str| {
-        test.kubectl(&["exec", "pod", "--", "sh", "-c", &format!("echo {word} >>/tmp/in")]);
-        eventually(|| test.try_kubectl(&["exec", "pod", "--", "grep", word, "/tmp/out"], ""));
-    };
-    echoes("before");
+    test.start_pods(&[test.pod("pod", Some("gw"))]);
+    let (stream, node) = (test.stream("pod"), test.node_of("pod"));
 
     let calls_before = lab(&["arm-log"]).lines().count();
     test.system(&["rollout", "restart", "daemonset/static-egress-gateway-probe"]);
@@ -74,7 +58,8 @@ fn a_connection_outlives_a_restart_of_the_controller_and_both_agents() {
     eventually(|| {
         require(lab(&["arm-log"]).lines().count() > calls_before, "the new controller has not read Azure")
     });
-    echoes("after");
+    stream.echoes();
+    assert_eq!(test.node_of("pod"), node);
     assert!(lab(&["arm-log"]).lines().skip(calls_before).all(|line| line.contains(r#""method":"GET""#)));
 
     // The new agent still looks after the pod.

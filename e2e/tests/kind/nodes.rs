@@ -102,7 +102,14 @@ impl Test {
         on(self.worker(), &find).trim().to_owned()
     }
 
-    /// Waits until the worker, each gateway node and the API server hold state for exactly these pods.
+    /// The link by which a pod would send. Nothing is sent.
+    pub fn link_to(&self, pod: &str, address: impl ToString) -> String {
+        let route = self.kubectl(&["exec", pod, "--", "ip", "route", "get", &address.to_string()]);
+        route.split_whitespace().skip_while(|word| *word != "dev").nth(1).unwrap().to_owned()
+    }
+
+    /// Waits until the worker, each gateway node and the API server hold state for exactly these pods,
+    /// besides the port and the peer of the worker's probes.
     pub fn await_state_of(&self, pods: &[&str]) {
         let mut expected: Vec<_> = pods.iter().map(|pod| self.pod_address(pod)).collect();
         expected.sort();
@@ -119,16 +126,17 @@ impl Test {
             let files =
                 r#"find /var/run/static-egress/pods -type f -exec grep -ohP '"address":"\K[^"]*' {} +"#;
             holds("files", try_on(self.worker(), files)?.lines().collect())?;
-            let ports = try_on(self.worker(), "ss -Hlun4 src 0.0.0.0 | wc -l; ip -o link | grep -c ': wg' || true")?;
+            let ports =
+                try_on(self.worker(), "ss -Hlun4 src 0.0.0.0 | wc -l; ip -o link | grep -c ': wg' || true")?;
             require(
-                ports == format!("{}\n0\n", pods.len()),
+                ports == format!("{}\n0\n", pods.len() + 1),
                 format!("UDP ports, and links on the host: {ports}"),
             )?;
             for node in self.names("gatewayNodes") {
-                let routes = format!("ip -n {GATEWAY_NAMESPACE} route | awk '/ wg-/ {{print $1}}'");
+                let routes = format!("ip -n {GATEWAY_NAMESPACE} route | awk '/^10.* wg-/ {{print $1}}'");
                 holds("routes", try_on(node, &routes)?.lines().collect())?;
                 let peers = format!(
-                    "ip netns exec {GATEWAY_NAMESPACE} wg show all allowed-ips | cut -f3 | cut -d/ -f1"
+                    "ip netns exec {GATEWAY_NAMESPACE} wg show all allowed-ips | cut -f3 | cut -d/ -f1 | grep -v ^24"
                 );
                 holds("peers", try_on(node, &peers)?.lines().collect())?;
             }
@@ -139,4 +147,9 @@ impl Test {
 
 pub fn chart() -> String {
     format!("{}/../charts/static-egress", std::env::var("CARGO_MANIFEST_DIR").unwrap())
+}
+
+pub fn freeze_api_server() -> Undo {
+    let pid = on(CONTROL_PLANE, "pidof kube-apiserver");
+    Undo::after(&["run", "docker", "exec", CONTROL_PLANE, "kill", "-STOP", pid.trim()], ("-STOP", "-CONT"))
 }

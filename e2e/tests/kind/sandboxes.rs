@@ -82,9 +82,9 @@ fn late_repeated_and_failing_calls_harm_no_other_pod_and_leave_nothing() {
 
     cni(&test, "ADD", "collected", "collected", "10.244.200.2").unwrap();
     cni(&test, "GC", "collected", "", "").unwrap();
-    assert!(contents(&test, "collected").contains("wg0"));
+    assert!(contents(&test, "collected").contains("wg"));
     cni(&test, "GC", "another", "", "").unwrap();
-    assert!(!contents(&test, "collected").contains("wg0"));
+    assert!(!contents(&test, "collected").contains("wg"));
     on(test.worker(), "for id in old unanswered collected; do ip netns delete $id; done");
     cni(&test, "DEL", "collected", "collected", "").unwrap();
     test.await_state_of(&["heir"]);

@@ -17,10 +17,6 @@ const BATCH: u64 = 100;
 const BATCH_DEADLINE: Duration = Duration::from_secs(900);
 const REPAIR_TRIALS: usize = 20;
 
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
-
 #[test]
 #[ignore = "make soak"]
 fn pods_come_and_go_while_everything_is_killed_at_random() {

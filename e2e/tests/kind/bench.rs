@@ -1,0 +1,97 @@
+//! `make bench`. It prints a table, and fails if a target is missed.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::lab::*;
+use crate::nodes::*;
+
+/// For the load balancer, or the worker's probes, to see that the last trial's node is back.
+const BALANCER_REST: Duration = Duration::from_secs(6);
+const DIRECT_REST: Duration = Duration::from_secs(2);
+const IDLE_SECONDS: u64 = 30;
+
+fn configure(test: &Test, path: &str, probing: bool) {
+    let settings = format!("tunnel.path={path},tunnel.probing={probing}");
+    test.helm("upgrade", &[&chart(), "--reuse-values", "--wait", "--set", &settings], "");
+    test.await_rollouts(&["pod-agent"]);
+}
+
+/// Milliseconds from just before the cut of an idle pod's node until a new connection is made.
+/// The pod starts one every 50 ms. Sorted.
+fn failover_times(test: &Test, path: &str, probing: bool, trials: u64) -> Vec<u64> {
+    configure(test, path, probing);
+    test.start_pods(&[test.pod("pod", Some("gw"))]);
+    let namespace = test.namespace_of("pod");
+    let client = format!(
+        "rm -f /tmp/connected; until [ -s /tmp/connected ]; do
+            (exec 3<>/dev/tcp/{}/80 && date +%s%3N >>/tmp/connected) 2>/dev/null & sleep 0.05
+        done; kill $(jobs -p) 2>/dev/null; head -1 /tmp/connected",
+        test.partner
+    );
+    let trial = |_| {
+        sleep(if path == "Direct" { DIRECT_REST } else { BALANCER_REST });
+        let node = test.node_with(eventually(|| test.try_seen_from_namespace(&namespace)));
+        let cut: u64 =
+            on("egress-azure", &format!("date +%s%3N; fake-azure cut {node}")).trim().parse().unwrap();
+        let connected =
+            try_on(test.worker(), &format!("ip netns exec {namespace} timeout 90 bash -c '{client}'"));
+        lab(&["node", "restore", &node]);
+        connected.unwrap().trim().parse::<u64>().unwrap() - cut
+    };
+    let mut times: Vec<_> = (0..trials).map(trial).collect();
+    test.kubectl(&["delete", "pod/pod"]);
+    times.sort();
+    println!(
+        "| {path}, probing {probing} | {trials} | {} | {} | {} |",
+        rank(&times, 50),
+        rank(&times, 95),
+        rank(&times, 100)
+    );
+    times
+}
+
+fn rank(sorted: &[u64], percent: usize) -> u64 {
+    sorted[(sorted.len() * percent).div_ceil(100) - 1]
+}
+
+#[test]
+#[ignore = "make bench"]
+fn failover() {
+    let test = Test::start("bench");
+    // Or a node's return would move the pod again, and each trial would have to wait that out.
+    arm("PUT", "/fake/switches", json!({"unverified": {"udpFlowsStick": true}}));
+    test.apply(&[test.gateway("gw", json!({}))]);
+    test.prefix("gw");
+    let trials = setting("TRIALS", 20);
+    println!("\n| Path | Trials | Median ms | 95th percentile ms | Longest ms |");
+    let baseline = failover_times(&test, "LoadBalancer", false, trials);
+    failover_times(&test, "LoadBalancer", true, trials.div_ceil(4));
+    let ours = failover_times(&test, "Direct", true, trials);
+    let ratios = [50, 95].map(|percent| rank(&baseline, percent) as f64 / rank(&ours, percent) as f64);
+    println!("faster than the baseline, at the median and the 95th percentile: {ratios:.1?}");
+    assert!(rank(&ours, 95) < 1000 && ratios.iter().all(|ratio| *ratio >= 15.0));
+}
+
+#[test]
+#[ignore = "make bench"]
+fn idle_cost_with_100_pods() {
+    let test = Test::start("idle");
+    test.apply(&[test.gateway("gw", json!({}))]);
+    test.prefix("gw");
+    for batch in 0..5 {
+        test.start_pods(&Vec::from_iter(
+            (0..20).map(|index| test.pod(&format!("pod{batch}-{index}"), Some("gw"))),
+        ));
+    }
+    // A tick is a hundredth of a second.
+    let script = format!(
+        "pid=$(pidof egress-pod-agent); ticks() {{ cut -d' ' -f14-17 /proc/$pid/stat | tr ' ' +; }}
+        sleep 20; before=$(ticks); sleep {IDLE_SECONDS}; echo $(($(ticks) - (before)))"
+    );
+    let percent = on(test.worker(), &script).trim().parse::<f64>().unwrap() / IDLE_SECONDS as f64;
+    println!("\nthe idle pod agent, with its probes and all that it runs: {percent:.2}% of a core");
+    assert!(percent < 1.0);
+}

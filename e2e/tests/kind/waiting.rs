@@ -1,0 +1,56 @@
+//! Pods whose gateway is not there, or cannot be theirs.
+
+use egress_common::names::GATEWAY_ANNOTATION;
+use serde_json::json;
+
+use crate::lab::*;
+
+/// P4.
+#[test]
+fn a_pod_waits_for_its_gateway_and_says_why() {
+    let test = Test::start("wait");
+    test.apply(&[test.pod_running("early", Some("gw"), &test.first_act())]);
+    test.await_event("early", &format!("the gateway {}/gw does not exist", test.namespace));
+    test.apply(&[test.gateway("gw", json!({})), test.pod_running("together", Some("gw"), &test.first_act())]);
+    let prefix = test.prefix("gw");
+    assert!(["early", "together"].iter().all(|pod| prefix.contains(&test.first_seen_from(pod))));
+}
+
+/// P12.
+#[test]
+fn a_pod_that_is_not_covered_is_told_why() {
+    let test = Test::start("uncovered");
+    let [mut on_host, mut misspelt] = [test.pod("on-host", Some("gw")), test.pod("misspelt", None)];
+    on_host["spec"]["hostNetwork"] = json!(true);
+    misspelt["metadata"]["annotations"] = json!({"kubernetes.azure.com/static-gateway-configuraton": "gw"});
+    // The handler is the ordinary one. Only the name is Kata's.
+    let mut isolated = test.pod("isolated", Some("gw"));
+    isolated["spec"]["runtimeClassName"] = json!("kata-vm-isolation");
+    let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "kata-vm-isolation"}, "handler": "runc"});
+    test.apply(&[class]);
+    eventually(|| test.try_kubectl(&["apply", "-f", "-"], &isolated.to_string()));
+    test.apply(&[on_host, misspelt, test.pod("lost", Some("none"))]);
+    test.await_event("isolated", "would bypass the gateway");
+    test.await_event("on-host", "a hostNetwork pod cannot use a gateway");
+    test.await_event(
+        "misspelt",
+        &format!("static-gateway-configuraton, but needs the annotation {GATEWAY_ANNOTATION}"),
+    );
+    test.await_event("lost", &format!("the gateway {}/none does not exist", test.namespace));
+}
+
+/// P13.
+#[test]
+fn a_deleted_gateways_traffic_is_dropped_and_resumes_when_it_returns() {
+    let test = Test::start("return");
+    let insist = format!("while :; do curl -sm1 {}; sleep 0.1; done >/dev/null & true", test.partner);
+    test.start_pods(&[test.gateway("gw", json!({})), test.pod_running("pod", Some("gw"), &insist)]);
+    test.kubectl(&["delete", "sgc/gw"]);
+    eventually(|| {
+        require(condition(&test.get("podendpoint/pod"), "Ready")["reason"] == "GatewayUnavailable", "ready")
+    });
+    assert!(test.fetch("pod", test.partner).is_err());
+
+    test.apply(&[test.gateway("gw", json!({}))]);
+    assert!(test.prefix("gw").contains(&eventually(|| test.try_seen_from("pod", test.partner))));
+}
