@@ -2,7 +2,7 @@
 //!
 //! The routes that the cluster's CNI made are left alone. A table of our own, consulted before
 //! them, sends traffic into a [`Lane`]; an nftables table drops that traffic on any other link.
-//! Either one alone prevents a leak.
+//! Either one alone prevents a leak of IPv4. IPv6 has only the second.
 
 mod choice;
 mod lane;

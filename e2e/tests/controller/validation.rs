@@ -77,6 +77,7 @@ fn the_api_server_and_helm_refuse_invalid_input_and_name_the_field() {
 
     for (setting, complaint) in [
         ("tunnel.mtu=9000", "mtu"),
+        ("schedulingGuard.enabled=null", "enabled"),
         ("gatewayCNIManager.exceptionCIDRs={10.0.0.0/8}", "exceptionCIDRs"),
         ("gatewayCNIManager.exceptionCidrs={nonsense}", "exceptionCidrs"),
         ("gatewayControllerManager.replicas=2,gatewayControllerManager.leaderElect=false", "leaderElect"),

@@ -75,7 +75,7 @@ fn run_batch(test: &Test, prefixes: &[(&str, Ipv4Net); 2], batch: &str) {
             json!(["sh", "-c", format!("curl -sSm10 {host} >/dev/termination-log 2>&1; true")]);
         pod["spec"]["restartPolicy"] = json!("Never");
         pod["spec"]["automountServiceAccountToken"] = json!(false);
-        let spec = json!({"completions": count, "parallelism": count / 5, "template": pod});
+        let spec = json!({"completions": count, "parallelism": count / 5, "template": {"metadata": pod["metadata"], "spec": pod["spec"]}});
         json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": format!("{}-{batch}", gateway.unwrap_or("plain"))}, "spec": spec})
     };
     let jobs = [
