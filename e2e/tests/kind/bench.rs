@@ -62,14 +62,15 @@ fn rank(sorted: &[u64], percent: usize) -> u64 {
 fn failover() {
     let test = Test::start("bench");
     // Or a node's return would move the pod again, and each trial would have to wait that out.
-    arm("PUT", "/fake/switches", json!({"unverified": {"udpFlowsStick": true}}));
+    try_lab(&["arm", "PUT", "/fake/switches"], r#"{"unverified": {"udpFlowsStick": true}}"#).unwrap();
     test.apply(&[test.gateway("gw", json!({}))]);
     test.prefix("gw");
     let trials = setting("TRIALS", 20);
     println!("\n| Path | Trials | Median ms | 95th percentile ms | Longest ms |");
-    let baseline = failover_times(&test, "LoadBalancer", false, trials);
-    failover_times(&test, "LoadBalancer", true, trials.div_ceil(4));
     let ours = failover_times(&test, "Direct", true, trials);
+    failover_times(&test, "LoadBalancer", true, trials.div_ceil(4));
+    let baseline = failover_times(&test, "LoadBalancer", false, trials);
+    configure(&test, "Direct", true);
     let ratios = [50, 95].map(|percent| rank(&baseline, percent) as f64 / rank(&ours, percent) as f64);
     println!("faster than the baseline, at the median and the 95th percentile: {ratios:.1?}");
     assert!(rank(&ours, 95) < 1000 && ratios.iter().all(|ratio| *ratio >= 15.0));
