@@ -76,12 +76,13 @@ tier_kind() {
   local sharing=(tenants:: traffic:: waiting::)
   start_lab uniform
   run_tests kind --test-threads=4 "${sharing[@]}"
-  run_tests kind --test-threads=1 "${sharing[@]/#/--skip=}"
+  # The pools tier has these, and the unit tier has them without traffic.
+  run_tests kind --test-threads=1 "${sharing[@]/#/--skip=}" --skip=pools::{a_machine,a_running,scaling}
 }
 
 tier_pools() {
   local pool
-  for pool in ${POOLS:-flex vms availability-set standalone}; do
+  for pool in ${POOLS:-uniform flex vms availability-set standalone}; do
     start_lab "$pool"
     run_tests kind --test-threads=1 pools::
   done

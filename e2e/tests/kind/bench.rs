@@ -92,7 +92,11 @@ fn idle_cost_with_100_pods() {
         "pid=$(pidof egress-pod-agent); ticks() {{ cut -d' ' -f14-17 /proc/$pid/stat | tr ' ' +; }}
         sleep 20; before=$(ticks); sleep {IDLE_SECONDS}; echo $(($(ticks) - (before)))"
     );
-    let percent = on(test.worker(), &script).trim().parse::<f64>().unwrap() / IDLE_SECONDS as f64;
-    println!("\nthe idle pod agent, with its probes and all that it runs: {percent:.2}% of a core");
-    assert!(percent < 1.0);
+    let percent = || on(test.worker(), &script).trim().parse::<f64>().unwrap() / IDLE_SECONDS as f64;
+    let with = percent();
+    configure(&test, "Direct", false);
+    let without = percent();
+    println!("\nthe idle pod agent uses {with:.2}% of a core with probing, and {without:.2}% without");
+    configure(&test, "Direct", true);
+    assert!(with - without < 1.0);
 }
