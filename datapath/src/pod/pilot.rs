@@ -90,7 +90,7 @@ impl Pilot {
     pub fn tick(&self, steering: &Steering, ways: &Ways) -> Duration {
         let is_vouched_for =
             current(steering).is_some_and(|way| way != ways.balancer && ways.health(way).answers());
-        let is_calm = is_vouched_for
+        let is_calm = (is_vouched_for || self.traffic.is_none())
             && steering.old_lanes.is_empty()
             && self.stuck_since.is_none()
             && !self.traffic.as_ref().is_some_and(Traffic::is_in_doubt);
