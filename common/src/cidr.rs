@@ -39,7 +39,6 @@ fn parse(entry: &str) -> Result<IpNet, InvalidCidr> {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -59,7 +58,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(crate::testing::seeded())]
 
         #[test]
         fn any_text_is_read_as_a_masked_range_or_named_in_the_refusal(text in "[0-9a-f.:/ +-]{0,20}|\\PC{0,8}") {

@@ -7,4 +7,8 @@ pub mod cidr;
 pub mod cluster_ranges;
 pub mod conditions;
 pub mod names;
+pub mod policy;
 pub mod process;
+pub mod selection;
+#[cfg(test)]
+mod testing;

@@ -1,7 +1,12 @@
 //! Names that are part of the product's interface. Most are kube-egress-gateway's, and must stay so.
 
-/// On a pod: the gateway that it leaves by.
+/// On a pod: the gateway that it leaves by, as `name` or `namespace/name`. On a namespace: its pods' default.
 pub const GATEWAY_ANNOTATION: &str = "kubernetes.azure.com/static-gateway-configuration";
+
+/// On a pod: a selector or a default chose it when it was created, so it must not start without the pod agent.
+pub const SELECTED_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/selected";
+/// On the chart's pods, which no gateway may capture. It counts only in the chart's namespace.
+pub const OWN_POD_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/own-pod";
 
 /// A node with any one of these labels is a gateway node.
 pub const GATEWAY_NODE_LABELS: [(&str, &str); 2] =

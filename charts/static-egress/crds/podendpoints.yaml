@@ -39,6 +39,13 @@ spec:
               nodeName:
                 description: The pod's node. Gateways ignore the endpoint unless a pod of its name is there.
                 type: string
+              otherGateways:
+                description: >-
+                  Gateways on which the pod still has connections, or to which it is about to
+                  move.
+                items:
+                  type: string
+                type: array
               podIpAddress:
                 description: The pod's IPv4 address, as a /32.
                 type: string
@@ -59,7 +66,9 @@ spec:
                     type: string
                 type: object
               staticGatewayConfiguration:
-                description: The gateway, in the pod's namespace.
+                description: |-
+                  The gateway of the pod's new connections, as name or namespace/name. Empty if the pod has left
+                  it, and only waits for its last connections to end.
                 type: string
             type: object
           status:

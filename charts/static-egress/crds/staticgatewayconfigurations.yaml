@@ -32,11 +32,58 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: "A gateway: fixed outbound addresses for the pods that name it."
+        description: "A gateway: fixed outbound addresses for the pods that name it, or that it selects."
         properties:
           spec:
             description: Where a gateway runs and where its addresses come from.
             properties:
+              allowedNamespaces:
+                description: |-
+                  Other namespaces whose pods may name this gateway. An empty selector allows them all.
+                  Without one, none may.
+                properties:
+                  matchExpressions:
+                    description: Requirements that must all hold.
+                    items:
+                      properties:
+                        key:
+                          description: The label.
+                          type: string
+                        operator:
+                          description: How the label relates to the values.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: For In and NotIn.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 256
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that must all be there, with these values.
+                    type: object
+                type: object
+                x-kubernetes-map-type: atomic
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - message: a selector has only matchLabels and matchExpressions
+                  rule: "size(dyn(self)) == (has(self.matchLabels) ? 1 : 0) + (has(self.matchExpressions) ? 1 : 0)"
               defaultRoute:
                 default: staticEgressGateway
                 description: |-
@@ -86,6 +133,53 @@ spec:
                     maxLength: 256
                     type: string
                 type: object
+              podSelector:
+                description: |-
+                  Pods of the gateway's own namespace that use it without naming it. An empty selector
+                  selects them all. A pod's own annotation wins, and so does an older gateway's selector.
+                properties:
+                  matchExpressions:
+                    description: Requirements that must all hold.
+                    items:
+                      properties:
+                        key:
+                          description: The label.
+                          type: string
+                        operator:
+                          description: How the label relates to the values.
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          description: For In and NotIn.
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: In and NotIn need values, and the other operators take none
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 256
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    description: Labels that must all be there, with these values.
+                    type: object
+                type: object
+                x-kubernetes-map-type: atomic
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - message: a selector has only matchLabels and matchExpressions
+                  rule: "size(dyn(self)) == (has(self.matchLabels) ? 1 : 0) + (has(self.matchExpressions) ? 1 : 0)"
               provisionPublicIps:
                 default: true
                 description: |-

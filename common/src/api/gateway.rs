@@ -1,5 +1,5 @@
 use k8s_openapi::api::core::v1::ObjectReference;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ pub const DRAINED: &str = "Drained";
     group = "egressgateway.kubernetes.azure.com",
     version = "v1alpha1",
     kind = "StaticGatewayConfiguration",
-    doc = "A gateway: fixed outbound addresses for the pods that name it.",
+    doc = "A gateway: fixed outbound addresses for the pods that name it, or that it selects.",
     namespaced,
     shortname = "sgc",
     status = "StaticGatewayConfigurationStatus",
@@ -40,6 +40,18 @@ pub struct StaticGatewayConfigurationSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     #[schemars(transform = validation::cidr_list)]
     pub exclude_cidrs: Vec<String>,
+
+    /// Pods of the gateway's own namespace that use it without naming it. An empty selector
+    /// selects them all. A pod's own annotation wins, and so does an older gateway's selector.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "validation::label_selector")]
+    pub pod_selector: Option<LabelSelector>,
+
+    /// Other namespaces whose pods may name this gateway. An empty selector allows them all.
+    /// Without one, none may.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(schema_with = "validation::label_selector")]
+    pub allowed_namespaces: Option<LabelSelector>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

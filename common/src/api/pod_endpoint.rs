@@ -23,9 +23,14 @@ use super::is_default;
 )]
 #[serde(default, rename_all = "camelCase")]
 pub struct PodEndpointSpec {
-    /// The gateway, in the pod's namespace.
+    /// The gateway of the pod's new connections, as name or namespace/name. Empty if the pod has left
+    /// it, and only waits for its last connections to end.
     #[serde(skip_serializing_if = "is_default")]
     pub static_gateway_configuration: String,
+
+    /// Gateways on which the pod still has connections, or to which it is about to move.
+    #[serde(skip_serializing_if = "is_default")]
+    pub other_gateways: Vec<String>,
 
     /// The pod's IPv4 address, as a /32.
     #[serde(skip_serializing_if = "is_default")]

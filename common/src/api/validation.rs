@@ -1,10 +1,11 @@
 //! The rules by which the API server refuses an invalid gateway.
 
 use kube::core::{Message, Rule};
-use schemars::Schema;
+use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 const MAX_EXCLUDE_CIDRS: usize = 8192;
+const MAX_SELECTOR_EXPRESSIONS: usize = 256;
 
 pub(super) fn gateway_spec(schema: &mut Schema) {
     let set = |path: &str| format!("(has(self.{path}) && self.{path}.trim() != '')");
@@ -89,4 +90,46 @@ pub(super) fn cidr_list(schema: &mut Schema) {
         "items".to_owned(),
         json!({"type": "string", "maxLength": 64, "x-kubernetes-validations": [rule]}),
     );
+}
+
+/// Unknown fields are kept so that they can be refused. Helm would drop them, and what is left of
+/// `{app: web}` selects everything.
+pub(super) fn label_selector(_: &mut SchemaGenerator) -> Schema {
+    let only_known = Rule::new(
+        "size(dyn(self)) == (has(self.matchLabels) ? 1 : 0) + (has(self.matchExpressions) ? 1 : 0)",
+    );
+    let values_fit =
+        Rule::new("(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)");
+    json_schema!({
+        "type": "object",
+        "x-kubernetes-map-type": "atomic",
+        "x-kubernetes-preserve-unknown-fields": true,
+        "x-kubernetes-validations": [only_known.message("a selector has only matchLabels and matchExpressions")],
+        "properties": {
+            "matchLabels": {
+                "description": "Labels that must all be there, with these values.",
+                "type": "object",
+                "additionalProperties": {"type": "string"},
+            },
+            "matchExpressions": {
+                "description": "Requirements that must all hold.",
+                "type": "array",
+                "maxItems": MAX_SELECTOR_EXPRESSIONS,
+                "items": {
+                    "type": "object",
+                    "required": ["key", "operator"],
+                    "x-kubernetes-validations": [values_fit.message("In and NotIn need values, and the other operators take none")],
+                    "properties": {
+                        "key": {"description": "The label.", "type": "string"},
+                        "operator": {
+                            "description": "How the label relates to the values.",
+                            "type": "string",
+                            "enum": ["In", "NotIn", "Exists", "DoesNotExist"],
+                        },
+                        "values": {"description": "For In and NotIn.", "type": "array", "items": {"type": "string"}},
+                    },
+                },
+            },
+        },
+    })
 }

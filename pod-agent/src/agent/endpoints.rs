@@ -202,6 +202,7 @@ impl Endpoints {
             static_gateway_configuration: attachment.gateway.name.clone(),
             pod_ip_address: format!("{}/32", attachment.steering.address),
             pod_public_key: attachment.steering.key.public_key().to_string(),
+            other_gateways: Vec::new(),
             node_name: self.node.clone(),
             probe: self.probe.clone(),
         };

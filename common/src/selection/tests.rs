@@ -1,0 +1,87 @@
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::testing::seeded;
+
+fn offer(name: &str, second: i64, spec: Value) -> (Key, Offer) {
+    let created = Timestamp::from_second(second).unwrap().to_string();
+    let gateway = json!({"metadata": {"creationTimestamp": created}, "spec": spec});
+    (parse_reference("team", name), Offer::of(&serde_json::from_value(gateway).unwrap()))
+}
+
+fn pod(annotations: Value, spec: Value) -> Pod {
+    let metadata = json!({"namespace": "team", "labels": {"app": "web"}, "annotations": annotations});
+    serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap()
+}
+
+fn tenant(labels: Value, annotations: Value) -> Tenant {
+    let namespace = json!({"metadata": {"name": "team", "labels": labels, "annotations": annotations}});
+    Tenant::of(&serde_json::from_value(namespace).unwrap())
+}
+
+#[test]
+fn the_annotation_wins_then_the_oldest_selector_then_the_default() {
+    let web = json!({"podSelector": {"matchLabels": {"app": "web"}}});
+    let mut offers = BTreeMap::from([
+        offer("a-young", 3, web.clone()),
+        offer("old", 2, json!({"podSelector": {}})),
+        offer("same-second", 2, web.clone()),
+        offer(
+            "others",
+            1,
+            json!({"podSelector": {"matchExpressions": [{"key": "app", "operator": "DoesNotExist"}]}}),
+        ),
+        offer("silent", 1, json!({})),
+        offer("foreign/gw", 0, web),
+    ]);
+    let tenant = tenant(json!({}), json!({GATEWAY_ANNOTATION: "shared/default"}));
+    let choose = |annotations: Value, offers: &BTreeMap<Key, Offer>| {
+        let choice =
+            Candidate::of(&pod(annotations, Value::Null), "ours").choose(Some(&tenant), offers).unwrap();
+        let overruled = Vec::from_iter(choice.overruled.iter().map(|key| key.name.as_str())).join(" ");
+        format!("{} {:?} [{overruled}]", choice.gateway, choice.source)
+    };
+    let named = json!({GATEWAY_ANNOTATION: " a-young "});
+    assert_eq!(choose(named, &offers), "team/a-young Annotation [old same-second]");
+    assert_eq!(choose(json!({}), &offers), "team/old PodSelector [same-second a-young]");
+    offers.retain(|_, offer| offer.created < Timestamp::from_second(2).ok());
+    assert_eq!(choose(json!({}), &offers), "shared/default NamespaceDefault []");
+    assert_eq!(Candidate::of(&pod(json!({}), Value::Null), "ours").choose(None, &offers), None);
+}
+
+#[test]
+fn our_own_pods_and_those_on_the_hosts_network_are_never_chosen() {
+    let offers = BTreeMap::from([offer("all", 1, json!({"podSelector": {}}))]);
+    let is_chosen =
+        |pod: &Pod, own_namespace| Candidate::of(pod, own_namespace).choose(None, &offers).is_some();
+    let marked = pod(json!({OWN_POD_ANNOTATION: "true"}), Value::Null);
+    assert_eq!([is_chosen(&marked, "team"), is_chosen(&marked, "ours")], [false, true]);
+    assert!(!is_chosen(&pod(json!({}), json!({"hostNetwork": true, "containers": []})), "ours"));
+}
+
+#[test]
+fn only_its_own_namespace_needs_no_consent() {
+    let gold = tenant(json!({"tier": "gold"}), json!({}));
+    for (allowed, expected) in [
+        (Value::Null, false),
+        (json!({}), true),
+        (json!({"matchLabels": {"tier": "gold"}}), true),
+        (json!({"matchExpressions": [{"key": "tier", "operator": "NotIn", "values": ["gold"]}]}), false),
+    ] {
+        let (key, offer) = offer("shared/gw", 1, json!({"allowedNamespaces": allowed}));
+        assert_eq!(offer.consents(&key, "team", Some(&gold)), expected, "{allowed}");
+        assert!(offer.consents(&key, "shared", None) && !offer.consents(&key, "team", None));
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_reference_is_read_back(text in "[ab /]{0,6}") {
+        let gateway = parse_reference("a", &text);
+        prop_assert_eq!(parse_reference("a", &write_reference("a", &gateway)), gateway.clone());
+        prop_assert_eq!(is_well_formed(&gateway), text.split('/').count() < 3 && text.split('/').all(|part| !part.trim().is_empty()));
+    }
+}
