@@ -37,15 +37,20 @@ drain:
   # Makes `kubectl drain` wait for them, by a pod on each gateway node that cannot be evicted.
   guard: true
 
+networkPolicy:
+  # Applies pods' egress NetworkPolicy to their tunnelled traffic, which the cluster's own CNI cannot see.
+  # While it is off, a pod whose policy is bypassed gets a warning event.
+  enforce: false
+
 nodeRestriction:
   # Admission policies that let each agent write only what belongs to its own node. See docs/security.md.
   enabled: true
 
 schedulingGuard:
-  # Keeps annotated pods off nodes where the CNI plugin is not in place, by giving them a nodeSelector.
+  # Keeps a gateway's pods off nodes where the CNI plugin is not in place, by giving them a nodeSelector.
   # That needs an API server with MutatingAdmissionPolicy.
   enabled: true
-  # What happens to an annotated pod that still lacks the nodeSelector: Warn or Deny.
+  # What happens to such a pod that still lacks the nodeSelector: Warn or Deny.
   unguardedPods: Warn
 
 # The controller.

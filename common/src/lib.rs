@@ -9,6 +9,7 @@ pub mod conditions;
 pub mod names;
 pub mod policy;
 pub mod process;
+pub mod routes;
 pub mod selection;
 #[cfg(test)]
 mod testing;

@@ -81,7 +81,15 @@ impl Health {
             false => (StatusCode::SERVICE_UNAVAILABLE, "not ready"),
         };
         let routes = Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readyz));
-        serve(port, routes).await?;
+        // On a node, kube-egress-gateway's daemon holds the port until the takeover is complete.
+        if let Err(error) = serve(port, routes.clone()).await {
+            tracing::warn!("{error:#}; waiting for it");
+            tokio::spawn(async move {
+                while serve(port, routes.clone()).await.is_err() {
+                    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+                }
+            });
+        }
         Ok(health)
     }
 

@@ -5,10 +5,11 @@ use anyhow::Context;
 use crate::netlink::Netlink;
 use crate::state::{Link, Observed, Step, Sysctl, TunnelName};
 use crate::wireguard::Control;
-use crate::{Netns, WireGuard, conntrack, firewall, nft};
+use crate::{Memory, Netns, WireGuard, conntrack, firewall, nft};
 
 /// How often a pass is tried. Someone may be changing the namespace between our look and our steps.
 const ATTEMPTS: usize = 3;
+const IPV6_OFF_ON_NEW_LINKS: &str = "/proc/sys/net/ipv6/conf/default/disable_ipv6";
 
 pub async fn with_retries<T, F>(pass: impl Fn() -> F) -> anyhow::Result<T>
 where
@@ -27,22 +28,32 @@ where
 pub struct Site {
     pub netns: Netns,
     netlink: Netlink,
+    pub memory: Memory,
 }
 
 impl Site {
     pub async fn open(netns: &Netns) -> anyhow::Result<Self> {
-        Ok(Self { netns: netns.clone(), netlink: Netlink::open(netns).await? })
+        Ok(Self { netns: netns.clone(), netlink: Netlink::open(netns).await?, memory: Memory::default() })
     }
 
     /// All but WireGuard devices and other software's chains.
     pub async fn observe(&self) -> anyhow::Result<Observed> {
         let mut observed = self.netlink.observe().await?;
-        let read_files = self.netns.run(|| {
+        let memory = self.memory.clone();
+        let read_files = self.netns.run(move || {
             let read =
                 |sysctl: Sysctl| Ok((sysctl, std::fs::read_to_string(sysctl.path())?.trim().to_owned()));
-            Ok((nft::list()?, Sysctl::ALL.into_iter().map(read).collect::<anyhow::Result<_>>()?))
+            let takes_ipv6 =
+                std::fs::read_to_string(IPV6_OFF_ON_NEW_LINKS).is_ok_and(|off| off.trim() == "0");
+            Ok((
+                memory.list()?,
+                Sysctl::ALL.into_iter().map(read).collect::<anyhow::Result<_>>()?,
+                takes_ipv6,
+            ))
         });
-        (observed.table, observed.sysctls) = read_files.await?;
+        let takes_ipv6;
+        (observed.table, observed.sysctls, takes_ipv6) = read_files.await?;
+        observed.has_ipv6 &= takes_ipv6;
         Ok(observed)
     }
 
@@ -137,6 +148,7 @@ impl Site {
                 host.netlink.create_veth(on_host, link).await?;
                 host.netlink.move_link(link, &self.netns, link).await
             }
+            Step::Claim(link) => self.netlink.claim(link).await,
             Step::DeleteLink(link) => self.netlink.delete_link(link).await,
             Step::BringUp { link, mtu } => self.netlink.bring_up(link, *mtu).await,
             Step::AddAddress(address) => self.netlink.add_address(address).await,
@@ -149,13 +161,13 @@ impl Site {
                 self.netns.run(move || Ok(std::fs::write(sysctl.path(), value)?)).await
             }
             Step::SetTable(table) => {
-                let table = table.clone();
-                self.netns.run(move || table.apply()).await
+                let (table, memory) = (table.clone(), self.memory.clone());
+                self.netns.run(move || memory.apply(&table)).await
             }
             Step::DeleteTable => self.netns.run(nft::delete).await,
-            Step::Forget(addresses) => {
-                let addresses = addresses.clone();
-                self.netns.run(move || conntrack::forget(&addresses)).await
+            Step::Forget(addresses, spared) => {
+                let (addresses, spared) = (addresses.clone(), spared.clone());
+                self.netns.run(move || conntrack::forget(&addresses, &spared)).await
             }
             &Step::Reset(mark) => self.netns.run(move || crate::pod::reset(mark)).await,
             Step::AddPass(place, direction) => {
@@ -181,7 +193,7 @@ fn describe(step: &Step) -> String {
             format!("cannot change the peers of {}", tunnel.link)
         }
         Step::SetTable(_) => "cannot write the nftables table".to_owned(),
-        Step::Forget(_) => "cannot forget old connections".to_owned(),
+        Step::Forget(..) => "cannot forget old connections".to_owned(),
         Step::AddPass(place, _) | Step::RemovePass(place, _) => {
             format!("cannot change the host's forward chain in {place:?}")
         }

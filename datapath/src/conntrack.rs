@@ -2,21 +2,30 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 
 use anyhow::Context;
 use netlink_packet_netfilter::conntrack::{
-    ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol, Tuple,
+    ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol, Status,
+    TCPFlags, Tuple,
 };
-use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-};
+use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
 use rtnetlink::packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload, Nla, parse_u32_be,
+    DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, Nla, parse_u32_be,
 };
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
+use crate::netfilter;
+
+const IPV4: NetfilterProtoFamily = NetfilterProtoFamily::IPv4;
+const CTA_MARK_MASK: u16 = 21;
+const TCP_ESTABLISHED: u8 = 3;
+/// Checks no window, whose scale was agreed before tracking began.
+const TCP_BE_LIBERAL: u8 = 8;
+/// The kernel's defaults for flows that have been answered.
+const TCP_TIMEOUT_SECONDS: u32 = 432_000;
+const UDP_TIMEOUT_SECONDS: u32 = 120;
 const IPCTNL_MSG_CT_GET_STATS_CPU: u8 = 4;
 const CTA_STATS_INSERT_FAILED: u16 = 9;
 
@@ -33,6 +42,8 @@ pub struct Connection {
     pub is_tcp: bool,
     /// Whether anything could still be lost with it. A ping is over when it is answered.
     pub is_open: bool,
+    /// Its destination has answered, and is not this namespace itself.
+    pub is_answered_from_afar: bool,
     identity: ConntrackAttribute,
 }
 
@@ -44,7 +55,7 @@ impl Table {
     }
 
     pub fn each(&self, mut visit: impl FnMut(Connection)) -> anyhow::Result<()> {
-        let listed = ask(&self.0, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, |reply| {
+        let listed = ask(&self.0, IPV4, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, |reply| {
             if let ConntrackMessage::New(attributes) = reply
                 && let Some(connection) = read_connection(attributes)
             {
@@ -61,17 +72,57 @@ impl Table {
     }
 
     pub fn delete(&self, connection: &Connection) -> anyhow::Result<()> {
-        self.change(ConntrackMessage::Delete(vec![connection.identity.clone()]))
+        self.change(IPV4, ConntrackMessage::Delete(vec![connection.identity.clone()]))
             .context("cannot delete a connection")
     }
 
     pub fn set_mark(&self, connection: &Connection, mark: u32) -> anyhow::Result<()> {
         let attributes = vec![connection.identity.clone(), ConntrackAttribute::CtaMark(mark)];
-        self.change(ConntrackMessage::New(attributes)).context("cannot mark a connection")
+        self.change(IPV4, ConntrackMessage::New(attributes)).context("cannot mark a connection")
     }
 
-    fn change(&self, request: ConntrackMessage) -> io::Result<()> {
-        match ask(&self.0, request, NLM_F_ACK, drop) {
+    /// Adds bits to the mark of an open TCP or UDP connection, and starts to track it if need be.
+    pub fn pick_up(
+        &self,
+        is_tcp: bool,
+        local: SocketAddr,
+        remote: SocketAddr,
+        bits: u32,
+    ) -> anyhow::Result<()> {
+        let family = if local.is_ipv4() { IPV4 } else { NetfilterProtoFamily::IPv6 };
+        let (protocol, timeout) =
+            if is_tcp { (Protocol::Tcp, TCP_TIMEOUT_SECONDS) } else { (Protocol::Udp, UDP_TIMEOUT_SECONDS) };
+        let marking = vec![
+            ConntrackAttribute::CtaTupleOrig(write_tuple(protocol, local, remote)),
+            ConntrackAttribute::CtaMark(bits),
+            ConntrackAttribute::Other(DefaultNla::new(CTA_MARK_MASK, bits.to_be_bytes().into())),
+        ];
+        let mut whole = marking.clone();
+        whole.extend([
+            ConntrackAttribute::CtaTupleReply(write_tuple(protocol, remote, local)),
+            ConntrackAttribute::CtaStatus(Status::Confirmed | Status::SeenReply | Status::Assured),
+            ConntrackAttribute::CtaTimeout(timeout),
+        ]);
+        if is_tcp {
+            let liberal = TCPFlags::parse(&[TCP_BE_LIBERAL; 2])?;
+            whole.push(ConntrackAttribute::CtaProtoInfo(vec![ProtoInfo::TCP(vec![
+                ProtoInfoTCP::State(TCP_ESTABLISHED),
+                ProtoInfoTCP::OriginalFlags(liberal.clone()),
+                ProtoInfoTCP::ReplyFlags(liberal),
+            ])]));
+        }
+        match ask(&self.0, family, ConntrackMessage::New(whole), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL, drop)
+        {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                self.change(family, ConntrackMessage::New(marking))
+            }
+            other => other,
+        }
+        .context("cannot track an open connection")
+    }
+
+    fn change(&self, family: NetfilterProtoFamily, request: ConntrackMessage) -> io::Result<()> {
+        match ask(&self.0, family, request, NLM_F_ACK, drop) {
             // It ended by itself.
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
             other => other,
@@ -79,11 +130,14 @@ impl Table {
     }
 }
 
-/// Deletes every connection that came from one of these addresses, or was translated to one.
-pub fn forget(addresses: &BTreeSet<Ipv4Addr>) -> anyhow::Result<()> {
+/// Deletes every connection that came from one of these addresses, or was translated to one, unless
+/// its source and translation are `spared`.
+pub fn forget(addresses: &BTreeSet<Ipv4Addr>, spared: &BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> anyhow::Result<()> {
     let table = Table::open()?;
-    let doomed =
-        table.list(|found| addresses.contains(found.source.ip()) || addresses.contains(&found.translated))?;
+    let doomed = table.list(|found| {
+        (addresses.contains(found.source.ip()) || addresses.contains(&found.translated))
+            && !spared.contains(&(*found.source.ip(), found.translated))
+    })?;
     doomed.iter().try_for_each(|connection| table.delete(connection))
 }
 
@@ -93,7 +147,7 @@ pub fn failed_inserts() -> anyhow::Result<u64> {
     let request =
         ConntrackMessage::Other { message_type: IPCTNL_MSG_CT_GET_STATS_CPU, attributes: Vec::new() };
     let mut total = 0;
-    ask(&Socket::new(NETLINK_NETFILTER)?, request, NLM_F_DUMP, |one_cpu| {
+    ask(&Socket::new(NETLINK_NETFILTER)?, IPV4, request, NLM_F_DUMP, |one_cpu| {
         let ConntrackMessage::Other { attributes, .. } = one_cpu else { return };
         for attribute in attributes.iter().filter(|attribute| attribute.kind() == CTA_STATS_INSERT_FAILED) {
             let mut value = vec![0; attribute.value_len()];
@@ -106,11 +160,12 @@ pub fn failed_inserts() -> anyhow::Result<u64> {
 }
 
 fn read_connection(attributes: Vec<ConntrackAttribute>) -> Option<Connection> {
-    let (mut original, mut translated, mut mark, mut has_ended) = (None, None, 0, false);
+    let (mut original, mut reply, mut mark, mut has_ended, mut is_answered) = (None, None, 0, false, false);
     for attribute in attributes {
         match &attribute {
             ConntrackAttribute::CtaTupleOrig(parts) => original = Some((read_tuple(parts), attribute)),
-            ConntrackAttribute::CtaTupleReply(parts) => translated = Some(*read_tuple(parts).1.ip()),
+            ConntrackAttribute::CtaTupleReply(parts) => reply = Some(read_tuple(parts)),
+            ConntrackAttribute::CtaStatus(status) => is_answered = status.contains(Status::SeenReply),
             ConntrackAttribute::CtaMark(value) => mark = *value,
             ConntrackAttribute::CtaProtoInfo(infos) => {
                 let is_end =
@@ -124,7 +179,19 @@ fn read_connection(attributes: Vec<ConntrackAttribute>) -> Option<Connection> {
     }
     let ((source, destination, protocol), identity) = original?;
     let (is_tcp, is_open) = (protocol == Some(Protocol::Tcp), !has_ended && protocol != Some(Protocol::Icmp));
-    Some(Connection { source, destination, translated: translated?, mark, is_tcp, is_open, identity })
+    let (answerer, translated, _) = reply?;
+    let is_local = answerer.ip().is_loopback() || answerer.ip() == source.ip();
+    let (translated, is_answered_from_afar) = (*translated.ip(), is_answered && !is_local);
+    Some(Connection {
+        source,
+        destination,
+        translated,
+        mark,
+        is_tcp,
+        is_open,
+        is_answered_from_afar,
+        identity,
+    })
 }
 
 /// Source, destination and protocol.
@@ -152,36 +219,22 @@ fn read_tuple(parts: &[Tuple]) -> (SocketAddrV4, SocketAddrV4, Option<Protocol>)
 
 fn ask(
     socket: &Socket,
+    family: NetfilterProtoFamily,
     request: ConntrackMessage,
     flags: u16,
     mut each_reply: impl FnMut(ConntrackMessage),
 ) -> io::Result<()> {
-    let header = NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0);
-    let mut message = NetlinkMessage::from(NetfilterMessage::new(header, request));
-    message.header.flags = NLM_F_REQUEST | flags;
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-    socket.send(&bytes, 0)?;
-    loop {
-        let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = datagram.as_slice();
-        while !rest.is_empty() {
-            let reply = NetlinkMessage::<NetfilterMessage>::deserialize(rest).map_err(io::Error::other)?;
-            rest = rest.get((reply.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
-            match reply.payload {
-                NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
-                NetlinkPayload::Done(done) if done.code < 0 => {
-                    return Err(io::Error::from_raw_os_error(done.code.saturating_neg()));
-                }
-                NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(()),
-                NetlinkPayload::InnerMessage(message) => {
-                    if let NetfilterMessageInner::Conntrack(inner) = message.inner {
-                        each_reply(inner);
-                    }
-                }
-                _ => {}
-            }
+    netfilter::ask(socket, family, request.into(), flags, |reply| {
+        if let NetfilterMessageInner::Conntrack(reply) = reply {
+            each_reply(reply);
         }
-    }
+    })
+}
+
+fn write_tuple(protocol: Protocol, source: SocketAddr, destination: SocketAddr) -> Vec<Tuple> {
+    let ports = [ProtoTuple::SourcePort(source.port()), ProtoTuple::DestinationPort(destination.port())];
+    vec![
+        Tuple::Ip(vec![IPTuple::SourceAddress(source.ip()), IPTuple::DestinationAddress(destination.ip())]),
+        Tuple::Proto([ProtoTuple::Protocol(protocol)].into_iter().chain(ports).collect()),
+    ]
 }

@@ -33,6 +33,13 @@ pub(crate) fn device_socket(name: &str) -> PathBuf {
     PathBuf::from(format!("/var/run/wireguard/{name}.sock"))
 }
 
+/// Lets a device that other software made be configured under a name of ours.
+pub(crate) fn alias(existing: &str, name: &str) -> anyhow::Result<()> {
+    let _ = fs::remove_file(device_socket(name));
+    std::os::unix::fs::symlink(device_socket(existing), device_socket(name))
+        .with_context(|| format!("cannot name the WireGuard device {existing}"))
+}
+
 pub(crate) async fn create(socket: &Path, name: &str) -> anyhow::Result<()> {
     ask(socket, &format!("create {name}")).await
 }

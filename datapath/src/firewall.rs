@@ -2,15 +2,14 @@
 //! default needs accept rules of ours in it. Everything here blocks, and acts on the thread's namespace.
 
 use std::collections::BTreeSet;
-use std::io::ErrorKind;
 use std::process::Command;
 
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
 use crate::gateway::HOST_VETH;
-use crate::nft;
 use crate::nft::words::{is, meta, then};
+use crate::{iptables, nft};
 
 const COMMENT: &str = nft::NAME;
 const LEGACY_CHAIN: &str = "FORWARD";
@@ -80,7 +79,7 @@ pub fn list(which: Which) -> anyhow::Result<Vec<ForwardChain>> {
             found.passes = read_passes(&serde_json::from_str(&reply).context("nft printed invalid JSON")?);
         }
     }
-    if has_legacy_filter()? {
+    if iptables::has_legacy_table("filter")? {
         chains.push(read_legacy(&iptables_legacy("-S", &[LEGACY_CHAIN])?));
     }
     Ok(chains)
@@ -104,14 +103,6 @@ pub fn delete(place: &Place, pass: Pass) -> anyhow::Result<()> {
     };
     let rule = json!({"family": family, "table": table, "chain": chain, "handle": pass.handle});
     nft::run(&[json!({"delete": {"rule": rule}})]).map(drop)
-}
-
-/// Asking iptables-legacy would create the table, and tools that pick a mode would then see it.
-fn has_legacy_filter() -> anyhow::Result<bool> {
-    match std::fs::read_to_string("/proc/thread-self/net/ip_tables_names") {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-        names => Ok(names?.lines().any(|name| name == "filter")),
-    }
 }
 
 fn iptables_legacy(verb: &str, arguments: &[&str]) -> anyhow::Result<String> {

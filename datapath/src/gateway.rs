@@ -3,11 +3,13 @@
 
 mod plan;
 mod rules;
+mod upstream;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
+use anyhow::Context;
 use ipnet::Ipv4Net;
 
 use crate::apply::{Site, with_retries};
@@ -41,7 +43,8 @@ pub struct Tunnel {
     pub frontend: Ipv4Addr,
     /// The address that pods' traffic is translated to.
     pub secondary: Ipv4Addr,
-    /// With the workers that probe the tunnel. No address may appear twice on a node.
+    /// With the workers that probe the tunnel. No address may have two keys on a node, but a pod
+    /// that is changing gateways is in both their tunnels.
     pub pods: BTreeMap<PublicKey, Ipv4Addr>,
 }
 
@@ -62,6 +65,16 @@ pub struct Drops {
     pub forbidden: u64,
     /// Would have opened a connection for which the gateway's address had no port left.
     pub no_source_port: u64,
+}
+
+/// The context of an error that says nothing about the tunnels: they are as they were.
+#[derive(Debug)]
+pub struct Unseen;
+
+impl std::fmt::Display for Unseen {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("cannot look at the node")
+    }
 }
 
 pub fn link_name(port: u16) -> String {
@@ -129,11 +142,12 @@ impl Node {
             Some(namespace) => namespace,
             None => Netns::create(&self.namespace_path).await?,
         };
-        let (host, inner) = (Site::open(&self.host).await?, Site::open(&namespace).await?);
+        let (host, inner) =
+            tokio::try_join!(Site::open(&self.host), Site::open(&namespace)).context(Unseen)?;
         let steps = plan::serve(
             intent,
-            host.observe_with_chains(Which::Dropping).await?,
-            inner.observe_with_devices(|link, _| port_of(link).map(tunnel_name)).await?,
+            host.observe_with_chains(Which::Dropping).await.context(Unseen)?,
+            inner.observe_with_devices(|link, _| port_of(link).map(tunnel_name)).await.context(Unseen)?,
         )?;
 
         let mut outcome = Outcome { steps: steps.len(), ..Outcome::default() };

@@ -10,10 +10,12 @@ pub mod engine;
 mod firewall;
 pub mod gateway;
 mod hash;
+mod iptables;
 mod keys;
 #[cfg(test)]
 mod model;
 mod monitor;
+mod netfilter;
 mod netlink;
 mod netns;
 mod nft;
@@ -26,4 +28,5 @@ mod wireguard;
 pub use keys::{PrivateKey, PublicKey};
 pub use monitor::Monitor;
 pub use netns::Netns;
+pub use nft::Memory;
 pub use wireguard::{Backend, BackendChoice, WireGuard};

@@ -76,6 +76,7 @@ pub fn apply(world: &mut Observed, step: &Step) {
             world.devices.get_mut(&tunnel.link).unwrap().peers.retain(|key, _| !keys.contains(key));
         }
         Step::CreateVeth { link, .. } => add_link(world, link, None),
+        Step::Claim(link) => world.links.get_mut(&link).unwrap().ours = true,
         Step::DeleteLink(link) => world.forget_link(&link),
         Step::BringUp { link, mtu } => {
             let link = world.links.get_mut(&link).unwrap();
@@ -97,7 +98,7 @@ pub fn apply(world: &mut Observed, step: &Step) {
         Step::SetSysctl(sysctl, value) => drop(world.sysctls.insert(sysctl, value.to_owned())),
         Step::SetTable(table) => world.table = Some(table.listing()),
         Step::DeleteTable => world.table = None,
-        Step::Rebind(_) | Step::Forget(_) | Step::Reset(_) => {}
+        Step::Rebind(_) | Step::Forget(..) | Step::Reset(_) => {}
         Step::AddPass(place, direction) => {
             assert!(forward_chain(world, &place).passes.insert(Pass { direction, handle: 0 }));
         }

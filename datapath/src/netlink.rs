@@ -1,13 +1,13 @@
 //! Links, addresses, routes and rules over rtnetlink.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use anyhow::Context;
 use futures::TryStreamExt;
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 use netlink_packet_route::AddressFamily;
-use netlink_packet_route::address::{AddressAttribute, AddressMessage};
+use netlink_packet_route::address::{AddressAttribute, AddressMessage, AddressScope};
 use netlink_packet_route::link::{InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkMessage};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteScope, RouteType,
@@ -20,7 +20,7 @@ use rtnetlink::{
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
-use crate::state::{Address, Link, Observed, Route, Rule};
+use crate::state::{Address, Link, MAIN_TABLE, Observed, Route, Rule};
 use crate::{Backend, Netns};
 
 const ALIAS: &str = "static-egress";
@@ -60,15 +60,20 @@ impl Netlink {
         let mut addresses = self.handle.address().get().execute();
         while let Some(message) = addresses.try_next().await.context("cannot list addresses")? {
             observed.addresses.extend(read_address(&message, &names));
+            observed.has_ipv6 |= message.header.family == AddressFamily::Inet6
+                && message.header.scope == AddressScope::Universe;
         }
-        let all_routes = RouteMessageBuilder::<Ipv4Addr>::new().build();
-        let mut routes = self.handle.route().get(all_routes).execute();
-        while let Some(message) = routes.try_next().await.context("cannot list routes")? {
-            observed.routes.extend(read_route(&message, &names));
-        }
-        let mut rules = self.handle.rule().get(IpVersion::V4).execute();
-        while let Some(message) = rules.try_next().await.context("cannot list rules")? {
-            observed.rules.extend(read_rule(&message));
+        let ipv4 = (IpVersion::V4, RouteMessageBuilder::<Ipv4Addr>::new().build());
+        let ipv6 = observed.has_ipv6.then(|| (IpVersion::V6, RouteMessageBuilder::<Ipv6Addr>::new().build()));
+        for (version, all_routes) in [ipv4].into_iter().chain(ipv6) {
+            let mut routes = self.handle.route().get(all_routes).execute();
+            while let Some(message) = routes.try_next().await.context("cannot list routes")? {
+                observed.routes.extend(read_route(&message, &names));
+            }
+            let mut rules = self.handle.rule().get(version).execute();
+            while let Some(message) = rules.try_next().await.context("cannot list rules")? {
+                observed.rules.extend(read_rule(&message));
+            }
         }
         Ok(observed)
     }
@@ -117,6 +122,12 @@ impl Netlink {
         Ok(self.handle.link().set(link.build()).execute().await?)
     }
 
+    pub async fn claim(&self, name: &str) -> anyhow::Result<()> {
+        let link = LinkUnspec::new_with_index(self.index(name).await?);
+        let link = link.append_extra_attribute(LinkAttribute::IfAlias(ALIAS.to_owned()));
+        Ok(self.handle.link().set(link.build()).execute().await?)
+    }
+
     pub async fn bring_up(&self, name: &str, mtu: u32) -> anyhow::Result<()> {
         let link = LinkUnspec::new_with_index(self.index(name).await?).mtu(mtu).up();
         Ok(self.handle.link().set(link.build()).execute().await?)
@@ -162,15 +173,15 @@ impl Netlink {
     }
 
     async fn route_message(&self, route: &Route) -> anyhow::Result<RouteMessage> {
-        let mut builder = RouteMessageBuilder::<Ipv4Addr>::new()
+        let mut builder = RouteMessageBuilder::<IpAddr>::new()
             .table_id(route.table)
-            .destination_prefix(route.destination.network(), route.destination.prefix_len());
+            .destination_prefix(route.destination.network(), route.destination.prefix_len())?;
         builder = match &route.link {
             Some(link) => builder.output_interface(self.route_link(link).await?),
             None => builder.kind(RouteType::Throw),
         };
         if let Some(via) = route.via {
-            builder = builder.gateway(via);
+            builder = builder.gateway(via.into())?;
         }
         Ok(builder.build())
     }
@@ -200,7 +211,7 @@ fn unless_gone(reply: Result<(), rtnetlink::Error>) -> anyhow::Result<()> {
 
 fn rule_message(rule: Rule) -> RuleMessage {
     let mut message = RuleMessage::default();
-    message.header.family = AddressFamily::Inet;
+    message.header.family = if rule.ipv6 { AddressFamily::Inet6 } else { AddressFamily::Inet };
     message.header.action = RuleAction::ToTable;
     message.header.flags.set(RuleFlags::Invert, rule.inverted);
     message.attributes = vec![
@@ -249,11 +260,15 @@ fn read_address(message: &AddressMessage, links: &BTreeMap<u32, String>) -> Opti
 
 fn read_route(message: &RouteMessage, links: &BTreeMap<u32, String>) -> Option<Route> {
     let mut table = u32::from(message.header.table);
-    let (mut destination, mut link, mut via) = (Ipv4Addr::UNSPECIFIED, None, None);
+    let ipv6 = message.header.address_family == AddressFamily::Inet6;
+    let mut destination: IpAddr =
+        if ipv6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+    let (mut link, mut via) = (None, None);
     for attribute in &message.attributes {
         match attribute {
             RouteAttribute::Table(value) => table = *value,
-            RouteAttribute::Destination(RouteAddress::Inet(value)) => destination = *value,
+            RouteAttribute::Destination(RouteAddress::Inet(value)) => destination = (*value).into(),
+            RouteAttribute::Destination(RouteAddress::Inet6(value)) => destination = (*value).into(),
             RouteAttribute::Gateway(RouteAddress::Inet(value)) => via = Some(*value),
             RouteAttribute::Oif(index) => link = links.get(index).cloned(),
             _ => {}
@@ -264,8 +279,8 @@ fn read_route(message: &RouteMessage, links: &BTreeMap<u32, String>) -> Option<R
         RouteType::Throw => None,
         _ => return None,
     };
-    let destination = Ipv4Net::new(destination, message.header.destination_prefix_length).ok()?;
-    Some(Route { table, destination, link, via })
+    let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
+    (!(ipv6 && table == MAIN_TABLE)).then_some(Route { table, destination, link, via })
 }
 
 fn read_rule(message: &RuleMessage) -> Option<Rule> {
@@ -280,5 +295,6 @@ fn read_rule(message: &RuleMessage) -> Option<Rule> {
         }
     }
     let inverted = message.header.flags.contains(RuleFlags::Invert);
-    Some(Rule { priority, table: table?, mark: mark?, mask, inverted })
+    let ipv6 = message.header.family == AddressFamily::Inet6;
+    Some(Rule { priority, table: table?, mark: mark?, mask, inverted, ipv6 })
 }

@@ -1,11 +1,15 @@
 //! Our one nftables table in a namespace: described whole, and replaced in one transaction.
 
+mod memory;
+
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use anyhow::Context;
 use nftables::helper::{self, DEFAULT_ARGS, DEFAULT_NFT, NftablesError};
 use serde_json::{Value, json};
+
+pub use memory::Memory;
 
 const FAMILY: &str = "inet";
 pub const NAME: &str = "static-egress";
@@ -78,7 +82,7 @@ impl Table {
 
     /// The ranges must not overlap.
     pub fn ranges(self, name: &'static str, of: &str, ranges: impl Iterator<Item = ipnet::IpNet>) -> Self {
-        let elements = ranges.map(|net| json!({"prefix": {"addr": net.network(), "len": net.prefix_len()}}));
+        let elements = ranges.map(words::prefix);
         self.declare("set", name, json!({"type": of, "flags": ["interval"]}), elements)
     }
 
@@ -124,7 +128,6 @@ impl Table {
     }
 
     /// What [`list`] would return once this table is applied.
-    #[cfg(test)]
     pub fn listing(&self) -> Listing {
         let entries = self.sets.iter().flat_map(|set| &set.elements);
         Listing { fingerprint: self.fingerprint(), mappings: entries.filter_map(read_mapping).collect() }
@@ -132,7 +135,7 @@ impl Table {
 
     /// Flushes rather than deletes: a deleted chain stays hooked, and empty, for a moment after
     /// the transaction, and its policy would drop live traffic.
-    pub fn apply(&self) -> anyhow::Result<()> {
+    fn apply(&self) -> anyhow::Result<()> {
         let digest = self.digest();
         let mut commands = vec![json!({"add": the_table()}), json!({"flush": the_table()})];
         for name in &self.counters {
@@ -163,7 +166,7 @@ pub fn delete() -> anyhow::Result<()> {
     run(&[json!({"add": the_table()}), json!({"delete": the_table()})]).map(drop)
 }
 
-pub fn list() -> anyhow::Result<Option<Listing>> {
+fn list() -> anyhow::Result<Option<Listing>> {
     Ok(query(&["list", "table", FAMILY, NAME])?.as_ref().map(read_listing))
 }
 
@@ -252,6 +255,11 @@ pub mod words {
 
     pub fn field(protocol: &str, field: &str) -> Value {
         json!({"payload": {"protocol": protocol, "field": field}})
+    }
+
+    pub fn prefix(range: impl Into<ipnet::IpNet>) -> Value {
+        let range = range.into();
+        json!({"prefix": {"addr": range.network(), "len": range.prefix_len()}})
     }
 
     pub fn is(left: Value, right: impl Serialize) -> Value {

@@ -7,10 +7,15 @@ const TCP: u8 = 6;
 const HEADER_LENGTH: u8 = 20;
 
 pub fn echo_request(from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
+    ipv4(from, to, ICMP, echo())
+}
+
+/// With no IP header.
+pub fn echo() -> [u8; 8] {
     let mut echo = [8, 0, 0, 0, 0, 1, 0, 1];
     let sum = checksum(&echo);
     echo[2..4].copy_from_slice(&sum);
-    ipv4(from, to, ICMP, echo)
+    echo
 }
 
 pub fn is_echo_reply(packet: &[u8]) -> bool {

@@ -2,83 +2,43 @@
 //!
 //! The routes that the cluster's CNI made are left alone. A table of our own, consulted before
 //! them, sends traffic into a [`Lane`]; an nftables table drops that traffic on any other link.
-//! Either one alone prevents a leak of IPv4. IPv6 has only the second.
+//! Either one alone prevents a leak.
 
 mod choice;
 mod lane;
+mod locate;
 mod pilot;
 mod plan;
 mod reset;
 mod rules;
+mod sockets;
+mod steering;
 mod traffic;
+mod upstream;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
-use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::Duration;
 
-use ipnet::IpNet;
-use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use crate::apply::{Site, with_retries};
 use crate::netlink::Netlink;
 use crate::state::{Observed, Step, TunnelName};
-use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard, conntrack, hash};
+use crate::{Backend, Memory, Netns, WireGuard, conntrack, hash};
 pub use choice::{Duty, Node, Ways};
 pub use lane::Lane;
 pub use pilot::{Pilot, Save, board};
 pub(crate) use reset::reset;
+pub use steering::{Gateway, OtherLane, Permit, Steering};
 
 /// The first lane's name inside the pod.
 pub const LINK: &str = "wg0";
 
-/// Set on connections that came in by the pod's own network. A single bit, because service meshes
-/// use the low ones.
-const INBOUND_MARK: u32 = 0x0020_0000;
-
-/// How a pod's traffic should be steered.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Steering {
-    pub address: Ipv4Addr,
-    pub key: PrivateKey,
-    pub mtu: u32,
-    /// Destinations that leave by the gateway or not at all. IPv6 among them is rejected.
-    pub tunnelled: Vec<IpNet>,
-    /// Destinations that stay on the pod's own network, even if they are in `tunnelled`.
-    pub direct: Vec<IpNet>,
-    /// Where new connections go. While this is `None`, tunnelled traffic is dropped.
-    pub gateway: Option<Gateway>,
-    /// The lane that leads there.
-    #[serde(default)]
-    pub lane: Lane,
-    /// Other nodes of the gateway, on which the pod may still have connections.
-    #[serde(default)]
-    pub old_lanes: BTreeMap<Lane, SocketAddrV4>,
-}
-
-impl Steering {
-    /// Those that lead somewhere, the current one first.
-    pub fn lanes(&self) -> impl Iterator<Item = (Lane, SocketAddrV4)> {
-        self.wanted_lanes().filter_map(|(lane, gateway)| Some((lane, gateway?.endpoint)))
-    }
-
-    fn wanted_lanes(&self) -> impl Iterator<Item = (Lane, Option<Gateway>)> {
-        let old = self.old_lanes.iter().filter(|(lane, _)| **lane != self.lane);
-        let old =
-            old.filter_map(|(lane, &endpoint)| Some((*lane, Some(Gateway { endpoint, ..self.gateway? }))));
-        [(self.lane, self.gateway)].into_iter().chain(old)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Gateway {
-    pub public_key: PublicKey,
-    pub endpoint: SocketAddrV4,
-}
+/// Set on connections that have had a packet come in by the pod's own network, and so stay there.
+/// A single bit, because service meshes use the low ones.
+const DIRECT_MARK: u32 = 0x0020_0000;
 
 /// Frees what a sandbox may hold outside its namespace, which need not exist any more: a link that
 /// a crash left before it was moved, and the userspace engine's device.
@@ -123,6 +83,23 @@ impl Sandbox {
             tunnel: first_tunnel(sandbox_id),
             wireguard: wireguard.clone(),
         })
+    }
+
+    /// Spares work if the same `memory` is given each time that this pod is opened.
+    pub fn remembering(mut self, memory: &Memory) -> Self {
+        self.pod.memory = memory.clone();
+        self
+    }
+
+    /// Keeps the connections of a running pod on its own network, whatever is tunnelled later.
+    /// Does nothing, and returns `false`, if the pod has a tunnel: any of them may be the tunnel's.
+    pub async fn keep_open_connections(&self) -> anyhow::Result<bool> {
+        if self.pod.observe().await?.links.values().any(|link| link.ours) {
+            return Ok(false);
+        }
+        // First, so that the table marks those that are opened meanwhile.
+        self.apply(vec![Step::SetTable(rules::table(&[], &[], None))]).await?;
+        self.pod.netns.run(|| sockets::mark_all(|_, _| DIRECT_MARK)).await.map(|()| true)
     }
 
     /// Returns how many steps it took.
@@ -173,9 +150,13 @@ impl Sandbox {
     /// gateway before our key does. From the second retry on the port is new too, which the load
     /// balancer may hash to another node.
     pub async fn shake_hands(&self, gateway: &Gateway) -> anyhow::Result<()> {
+        self.shake_hands_on(Lane::default(), gateway).await
+    }
+
+    pub async fn shake_hands_on(&self, lane: Lane, gateway: &Gateway) -> anyhow::Result<()> {
         let (mut patience, mut retried) = (Duration::from_millis(300), false);
-        while !self.await_handshake(Lane::default(), patience).await? {
-            self.greet(Lane::default(), gateway, retried).await?;
+        while !self.await_handshake(lane, patience).await? {
+            self.greet(lane, gateway, retried).await?;
             (patience, retried) = (Duration::from_secs(2).min(patience * 3 / 2), true);
         }
         Ok(())
@@ -202,7 +183,7 @@ impl Sandbox {
         Ok(true)
     }
 
-    async fn reset_connections(&self, lane: Lane) -> anyhow::Result<()> {
+    pub async fn reset_connections(&self, lane: Lane) -> anyhow::Result<()> {
         self.apply(vec![Step::Reset(lane.mark())]).await.map(drop)
     }
 

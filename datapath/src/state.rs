@@ -1,9 +1,9 @@
 //! A network namespace as planners see it, and the steps by which they change it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use ipnet::Ipv4Net;
+use ipnet::{IpNet, Ipv4Net};
 
 use crate::firewall::{Direction, ForwardChain, Pass, Place};
 use crate::nft::{Listing, Table};
@@ -11,13 +11,15 @@ use crate::{Backend, PrivateKey, PublicKey};
 
 pub const MAIN_TABLE: u32 = 254;
 
-/// IPv4 only: tunnels carry nothing else.
+/// Of IPv6 it has only rules, and the routes of tables that were added: tunnels carry none.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
     pub links: BTreeMap<String, Link>,
     pub addresses: BTreeSet<Address>,
     pub routes: BTreeSet<Route>,
     pub rules: BTreeSet<Rule>,
+    /// It has an IPv6 address that reaches beyond its link, and a new link would take IPv6 routes.
+    pub has_ipv6: bool,
     /// Our own nftables table.
     pub table: Option<Listing>,
     pub sysctls: BTreeMap<Sysctl, String>,
@@ -54,7 +56,7 @@ impl Address {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Route {
     pub table: u32,
-    pub destination: Ipv4Net,
+    pub destination: IpNet,
     /// `None` throws the lookup back to the next rule.
     pub link: Option<String>,
     pub via: Option<Ipv4Addr>,
@@ -62,7 +64,20 @@ pub struct Route {
 
 impl Route {
     pub fn to_host(address: Ipv4Addr, link: &str) -> Self {
-        Self { table: MAIN_TABLE, destination: address.into(), link: Some(link.to_owned()), via: None }
+        Self {
+            table: MAIN_TABLE,
+            destination: Ipv4Net::from(address).into(),
+            link: Some(link.to_owned()),
+            via: None,
+        }
+    }
+
+    /// The IPv4 address at which its destination starts.
+    pub fn host(&self) -> Option<Ipv4Addr> {
+        match self.destination.addr() {
+            IpAddr::V4(address) => Some(address),
+            IpAddr::V6(_) => None,
+        }
     }
 }
 
@@ -74,6 +89,7 @@ pub struct Rule {
     pub mark: u32,
     pub mask: u32,
     pub inverted: bool,
+    pub ipv6: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -134,6 +150,8 @@ pub enum Step {
         link: &'static str,
         on_host: &'static str,
     },
+    /// Marks a link that other software made as ours.
+    Claim(String),
     DeleteLink(String),
     BringUp {
         link: String,
@@ -149,8 +167,9 @@ pub enum Step {
     SetSysctl(Sysctl, &'static str),
     SetTable(Table),
     DeleteTable,
-    /// Ends the tracked connections that came from these addresses, or were translated to them.
-    Forget(BTreeSet<Ipv4Addr>),
+    /// Ends the tracked connections that came from these addresses, or were translated to them,
+    /// except those with one of these pairs of source and translation.
+    Forget(BTreeSet<Ipv4Addr>, BTreeSet<(Ipv4Addr, Ipv4Addr)>),
     /// Resets the connections that have this lane's mark.
     Reset(u32),
     AddPass(Place, Direction),
@@ -177,6 +196,14 @@ impl Observed {
 
     pub fn set_route(&self, route: Route) -> Option<Step> {
         (!self.routes.contains(&route)).then_some(Step::SetRoute(route))
+    }
+
+    pub fn add_rule(&self, rule: Rule) -> Option<Step> {
+        (!self.rules.contains(&rule)).then_some(Step::AddRule(rule))
+    }
+
+    pub fn remove_rule(&self, rule: Rule) -> Option<Step> {
+        self.rules.contains(&rule).then_some(Step::RemoveRule(rule))
     }
 
     pub fn set_sysctl(&self, sysctl: Sysctl, value: &'static str) -> Option<Step> {

@@ -105,6 +105,10 @@ impl Control {
         })
     }
 
+    pub async fn private_key(&self) -> anyhow::Result<Option<PrivateKey>> {
+        Ok(self.read().await?.private_key.map(PrivateKey))
+    }
+
     pub async fn has_shaken_hands(&self) -> anyhow::Result<bool> {
         let never = std::time::SystemTime::UNIX_EPOCH;
         let peers = self.read().await?.peers;

@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use egress_common::api::{DRAINED, GatewayVMConfiguration, StaticGatewayConfiguration};
 use egress_common::cache::{Cache, Key, Objects};
+use egress_common::selection::{Offer, Tenant};
 use egress_common::{cluster_ranges, names};
 use egress_datapath::gateway::{Intent, Tunnel};
 use egress_datapath::{PrivateKey, PublicKey};
@@ -24,6 +25,19 @@ pub struct Assignment {
     /// Gateways that cannot be served, with the reason.
     pub refused: BTreeMap<Key, String>,
     pub drains: Drains,
+    /// For each gateway in `intent`, the other namespaces that it consents to.
+    pub guests: BTreeMap<Key, BTreeSet<String>>,
+}
+
+impl Assignment {
+    /// The port of a gateway that this node serves to pods of that namespace.
+    pub fn port_for(&self, gateway: &Key, namespace: &str) -> Option<u16> {
+        let is_guest = || self.guests.get(gateway).is_some_and(|guests| guests.contains(namespace));
+        self.gateways
+            .get(gateway)
+            .filter(|_| gateway.namespace == namespace || is_guest())
+            .map(|(_, port)| *port)
+    }
 }
 
 /// The UIDs of the gateways that are leaving this node.
@@ -41,6 +55,7 @@ struct Gateway {
     public_key: Option<PublicKey>,
     draining: bool,
     drained: bool,
+    offer: Offer,
 }
 
 #[derive(Debug, PartialEq)]
@@ -51,11 +66,13 @@ struct Addresses {
 
 pub struct Inputs {
     gateways: Cache<Gateway>,
-    addresses: Cache<Addresses>,
+    /// `None` where the status tells of a pool that this node is not in.
+    addresses: Cache<Option<Addresses>>,
+    tenants: Cache<Tenant>,
     keys: Cache<PrivateKey>,
     cluster: Cache<Vec<IpNet>>,
     /// The cluster's own ranges when they were last known.
-    cluster_ranges: Vec<IpNet>,
+    cluster_ranges: Option<Vec<IpNet>>,
     exceptions: Vec<IpNet>,
     secret_namespace: String,
 }
@@ -71,20 +88,24 @@ impl Inputs {
     ) -> Self {
         let (node, same_node) = (node.clone(), node.clone());
         let key_secrets = Config::default().labels(names::OWNER_NAMESPACE_LABEL);
-        let (gateways, addresses, keys, cluster) = tokio::join!(
+        let (gateways, addresses, tenants, keys, cluster) = tokio::join!(
             Cache::start(Api::all(client.clone()), Config::default(), move |gateway| read_gateway(
                 gateway, &same_node
             )),
             Cache::start(Api::all(client.clone()), Config::default(), move |vms| read_addresses(vms, &node)),
+            Cache::start(Api::all(client.clone()), Config::default(), |namespace| Some(Tenant::of(
+                &namespace
+            ))),
             Cache::start(Api::namespaced(client.clone(), secret_namespace), key_secrets, read_key),
             cluster_ranges::watch(client, namespace),
         );
         Self {
             gateways,
             addresses,
+            tenants,
             keys,
             cluster,
-            cluster_ranges: Vec::new(),
+            cluster_ranges: None,
             exceptions,
             secret_namespace: secret_namespace.to_owned(),
         }
@@ -94,25 +115,48 @@ impl Inputs {
         tokio::select! {
             () = self.gateways.changed() => {}
             () = self.addresses.changed() => {}
+            () = self.tenants.changed() => {}
             () = self.keys.changed() => {}
             () = self.cluster.changed() => {}
         }
     }
 
-    /// With no pods yet.
-    pub fn assignment(&mut self) -> Assignment {
+    /// With no pods yet. `is_served` says whether the node has been serving the gateway with this UID.
+    pub fn assignment(&mut self, is_served: impl Fn(&str) -> bool) -> Assignment {
         if let Some(ranges) = self.cluster.read().valid.values().next() {
-            self.cluster_ranges.clone_from(ranges);
+            self.cluster_ranges = Some(ranges.clone());
         }
         let keys = self.keys.read();
         let key_of =
             |uid: &str| keys.valid.get(&Key::new(&self.secret_namespace, &names::key_secret(uid))).cloned();
-        let mut assignment = assign(&self.gateways.read(), &self.addresses.read(), key_of);
-        let v4 = |range: &IpNet| if let IpNet::V4(range) = range { Some(*range) } else { None };
-        assignment.intent.forbidden =
-            self.cluster_ranges.iter().chain(&self.exceptions).filter_map(v4).collect();
+        let gateways = self.gateways.read();
+        let mut assignment = assign(&gateways, &self.addresses.read(), key_of, is_served);
+        forbid(&mut assignment, self.cluster_ranges.as_deref(), &self.exceptions);
+        let tenants = self.tenants.read();
+        for (name, gateway) in
+            gateways.valid.iter().filter(|(name, _)| assignment.gateways.contains_key(name))
+        {
+            let guests = tenants
+                .valid
+                .iter()
+                .filter(|(key, tenant)| gateway.offer.consents(name, &key.name, Some(tenant)));
+            assignment.guests.insert(name.clone(), guests.map(|(key, _)| key.name.clone()).collect());
+        }
         assignment
     }
+}
+
+/// Without the cluster's ranges a tunnel would be opened to them, so all are left as they are.
+fn forbid(assignment: &mut Assignment, cluster: Option<&[IpNet]>, exceptions: &[IpNet]) {
+    let Some(cluster) = cluster else {
+        let why = "the controller has not published the cluster's address ranges";
+        let gateways = std::mem::take(&mut assignment.gateways);
+        assignment.unknown.extend(gateways.into_keys().map(|name| (name, why.to_owned())));
+        assignment.intent = Intent { incomplete: !assignment.unknown.is_empty(), ..Intent::default() };
+        return;
+    };
+    let v4 = |range: &IpNet| if let IpNet::V4(range) = range { Some(*range) } else { None };
+    assignment.intent.forbidden = cluster.iter().chain(exceptions).filter_map(v4).collect();
 }
 
 /// This node's entry in a list. `identify` gives an entry's node name and primary address.
@@ -124,6 +168,7 @@ fn find_own<'a, T>(entries: &'a [T], node: &Node, identify: fn(&T) -> [&String; 
 }
 
 fn read_gateway(gateway: StaticGatewayConfiguration, node: &Node) -> Option<Gateway> {
+    let offer = Offer::of(&gateway);
     let status = gateway.status?;
     let own = find_own(&status.nodes, node, |entry| [&entry.machine.name, &entry.machine.primary_ip]);
     gateway.metadata.deletion_timestamp.is_none().then_some(Gateway {
@@ -132,16 +177,22 @@ fn read_gateway(gateway: StaticGatewayConfiguration, node: &Node) -> Option<Gate
         public_key: status.gateway_server_profile.public_key.parse().ok(),
         draining: own.is_some_and(|own| own.drain.is_some()),
         drained: own.is_some_and(|own| own.reason == DRAINED),
+        offer,
     })
 }
 
-fn read_addresses(vms: GatewayVMConfiguration, node: &Node) -> Option<Addresses> {
-    let profiles = vms.status?.gateway_vm_profiles;
-    let profile = find_own(&profiles, node, |profile| [&profile.node_name, &profile.primary_ip])?;
-    Some(Addresses {
-        primary: profile.primary_ip.parse().ok()?,
-        secondary: profile.secondary_ip.parse().ok()?,
-    })
+/// `None` if the status does not tell where the gateway is.
+fn read_addresses(vms: GatewayVMConfiguration, node: &Node) -> Option<Option<Addresses>> {
+    let status =
+        vms.status.filter(|status| status.pool.is_some() || !status.gateway_vm_profiles.is_empty())?;
+    let own =
+        find_own(&status.gateway_vm_profiles, node, |profile| [&profile.node_name, &profile.primary_ip]);
+    Some(own.and_then(|profile| {
+        Some(Addresses {
+            primary: profile.primary_ip.parse().ok()?,
+            secondary: profile.secondary_ip.parse().ok()?,
+        })
+    }))
 }
 
 fn read_key(secret: Secret) -> Option<PrivateKey> {
@@ -150,11 +201,15 @@ fn read_key(secret: Secret) -> Option<PrivateKey> {
 
 fn assign(
     gateways: &Objects<Gateway>,
-    addresses: &Objects<Addresses>,
+    addresses: &Objects<Option<Addresses>>,
     key_of: impl Fn(&str) -> Option<PrivateKey>,
+    is_served: impl Fn(&str) -> bool,
 ) -> Assignment {
     let mut assignment = Assignment::default();
-    for gateway in gateways.valid.values() {
+    for (name, gateway) in &gateways.valid {
+        if !addresses.valid.contains_key(name) && is_served(&gateway.uid) {
+            assignment.unknown.insert(name.clone(), "its GatewayVMConfiguration has no status".to_owned());
+        }
         if gateway.drained {
             assignment.drains.finished.insert(gateway.uid.clone());
         } else if gateway.draining {
@@ -164,7 +219,7 @@ fn assign(
     for (name, error) in &addresses.malformed {
         assignment.unknown.insert(name.clone(), format!("its GatewayVMConfiguration is malformed: {error}"));
     }
-    for (name, addresses) in &addresses.valid {
+    for (name, addresses) in addresses.valid.iter().filter_map(|(name, own)| Some((name, own.as_ref()?))) {
         let Some(gateway) = gateways.valid.get(name) else {
             if let Some(error) = gateways.malformed.get(name) {
                 assignment.unknown.insert(name.clone(), format!("it is malformed: {error}"));

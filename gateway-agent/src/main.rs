@@ -22,7 +22,7 @@ use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use intent::Inputs;
 use peers::Peers;
@@ -32,6 +32,8 @@ use service::Service;
 const RESYNC_INTERVAL: Duration = Duration::from_secs(5);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const REPAIR_PAUSE: Duration = Duration::from_millis(50);
+/// kube-egress-gateway's daemon puts its rules back for as long as it runs.
+const RETIREMENT_INTERVAL: Duration = Duration::from_secs(30);
 const EXHAUSTION_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Sets up WireGuard, routes and SNAT on a static-egress gateway node.
@@ -97,13 +99,18 @@ async fn run(options: Options) -> anyhow::Result<()> {
     let key = Key::new(&options.namespace, &options.node_name);
     let mut reporter = Some(report::run(client, key, published, board.clone(), Arc::clone(&datapath)));
     let mut host_events = Monitor::open(&datapath.host).await?;
-    let mut in_doubt = peers.check().await;
+    let (mut in_doubt, mut next_retirement) = (peers.check().await, Instant::now());
     loop {
         // Anew for each pass, because it would keep a deleted namespace, and its ports, alive.
         let mut inner_events = watch_namespace(&datapath).await;
-        let mut assignment = inputs.assignment();
+        let mut assignment = inputs.assignment(|uid| board.has(uid));
         peers.admit(&mut assignment);
+        let serves_all = !assignment.intent.incomplete && !assignment.intent.tunnels.is_empty();
         let succeeded = service.converge(&datapath, &board, assignment).await;
+        if succeeded && serves_all && Instant::now() >= next_retirement {
+            next_retirement = Instant::now() + RETIREMENT_INTERVAL;
+            tokio::spawn(retire_upstream(Arc::clone(&datapath)));
+        }
         publish.send_if_modified(|old| std::mem::replace(old, service.clone()) != service);
         if let Some(reporter) = reporter.take() {
             tokio::spawn(reporter);
@@ -125,6 +132,14 @@ async fn run(options: Options) -> anyhow::Result<()> {
             () = sleep(if succeeded && !in_doubt { RESYNC_INTERVAL } else { RETRY_INTERVAL }) => {}
         }
         in_doubt = peers.check().await;
+    }
+}
+
+async fn retire_upstream(datapath: Arc<gateway::Node>) {
+    match datapath.retire_upstream().await {
+        Ok(true) => tracing::info!("removed kube-egress-gateway's iptables rules"),
+        Ok(false) => {}
+        Err(error) => tracing::warn!("cannot remove kube-egress-gateway's iptables rules: {error:#}"),
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use egress_common::api::PodEndpoint;
 use egress_common::cache::{Cache, Key};
+use egress_common::selection::parse_reference;
 use egress_datapath::{PublicKey, probe};
 use futures::StreamExt;
 use ipnet::Ipv4Net;
@@ -28,7 +29,9 @@ const BACKLOG_PER_PASS: usize = 128;
 
 #[derive(Clone, Debug, PartialEq)]
 struct Claim {
-    gateway: Key,
+    gateways: Vec<Key>,
+    /// The pod has left its gateways, and only waits for its connections to end.
+    is_leaving: bool,
     address: Ipv4Addr,
     key: PublicKey,
     created: Option<Timestamp>,
@@ -36,6 +39,13 @@ struct Claim {
     pod_uid: Option<String>,
     /// The key of its node's probes, and that node's address.
     probe: Option<(PublicKey, Ipv4Addr)>,
+}
+
+impl Claim {
+    /// No two pods can have one of these.
+    fn seats(&self) -> impl Iterator<Item = (&Key, PublicKey)> {
+        self.gateways.iter().map(|gateway| (gateway, self.key))
+    }
 }
 
 /// In rising order of right to a contested address or key.
@@ -114,17 +124,22 @@ impl Ledger {
     fn follow(&mut self, claims: &BTreeMap<Key, Claim>) -> Vec<(Key, Claim)> {
         self.entries.retain(|name, (old, standing)| {
             let Some(new) = claims.get(name) else {
-                return old.node.is_some() && *standing != Standing::Baseless;
+                return old.node.is_some() && !old.is_leaving && *standing != Standing::Baseless;
             };
-            old.created = new.created;
-            // The pod goes on being served while its node's new probe is checked.
-            if old.probe != new.probe && *standing != Standing::Baseless {
+            (old.created, old.is_leaving) = (new.created, new.is_leaving);
+            old.gateways.clone_from(&new.gateways);
+            // The pod goes on being served while its node's new probe, or its takeover, is checked.
+            let is_taken_over = old.node.is_none() && new.node.is_some();
+            if (old.probe != new.probe || is_taken_over) && *standing != Standing::Baseless {
                 (old.probe, *standing) = (new.probe, Standing::Presumed);
+                if is_taken_over {
+                    (old.node, old.pod_uid) = (new.node.clone(), new.pod_uid.clone());
+                }
             }
             old == new
         });
         let addresses = repeated(claims.values().map(|claim| claim.address));
-        let keys = repeated(claims.values().map(|claim| (&claim.gateway, claim.key)));
+        let keys = repeated(claims.values().flat_map(Claim::seats));
         self.contested.clear();
         let vanished = self.entries.iter().filter(|(name, _)| !claims.contains_key(name));
         let mut urgent: Vec<_> = vanished.map(|(name, (claim, _))| (name.clone(), claim.clone())).collect();
@@ -132,7 +147,7 @@ impl Ledger {
         let mut backlog = Vec::new();
         for (name, claim) in claims {
             let is_contested =
-                addresses.contains(&claim.address) || keys.contains(&(&claim.gateway, claim.key));
+                addresses.contains(&claim.address) || claim.seats().any(|seat| keys.contains(&seat));
             self.contested.extend(is_contested.then(|| name.clone()));
             let entry = || (name.clone(), claim.clone());
             match self.entries.get_mut(name).map(|(_, standing)| standing) {
@@ -161,32 +176,36 @@ impl Ledger {
     /// Between equals, a key stays with its first holder, and an address goes to its latest, because
     /// addresses are reused.
     fn admit(&self, assignment: &mut Assignment) {
-        let counts =
-            |(claim, standing): &&(Claim, Standing)| claim.node.is_none() || *standing > Standing::Baseless;
-        let mut claims: Vec<_> = self.entries.values().filter(counts).collect();
-        claims.sort_by_key(|(claim, standing)| (std::cmp::Reverse(*standing), claim.created));
+        let mut claims = Vec::new();
+        for (name, (claim, standing)) in &self.entries {
+            if claim.node.is_none() || *standing > Standing::Baseless {
+                let ports =
+                    claim.gateways.iter().filter_map(|gateway| assignment.port_for(gateway, &name.namespace));
+                claims.push((claim, *standing, ports.collect::<Vec<_>>()));
+            }
+        }
+        claims.sort_by_key(|(claim, standing, _)| (std::cmp::Reverse(*standing), claim.created));
         let mut keys = BTreeSet::new();
-        claims.retain(|(claim, _)| keys.insert((&claim.gateway, claim.key)));
-        claims.sort_by_key(|(claim, standing)| (*standing, claim.created));
+        claims.iter_mut().for_each(|(claim, _, ports)| ports.retain(|port| keys.insert((*port, claim.key))));
+        claims.retain(|(.., ports)| !ports.is_empty());
+        claims.sort_by_key(|(claim, standing, _)| (*standing, claim.created));
 
         let tunnels = &mut assignment.intent.tunnels;
         let mut taken: BTreeSet<_> =
             tunnels.values().flat_map(|tunnel| [tunnel.primary, tunnel.frontend, tunnel.secondary]).collect();
-        for (claim, _) in claims.iter().rev() {
-            let port = assignment.gateways.get(&claim.gateway).map(|(_, port)| port);
-            if let Some(tunnel) = port.and_then(|port| tunnels.get_mut(port))
-                && taken.insert(claim.address)
-            {
-                tunnel.pods.insert(claim.key, claim.address);
+        for (claim, _, ports) in claims.iter().rev().filter(|(claim, ..)| taken.insert(claim.address)) {
+            for port in ports {
+                tunnels.entry(*port).and_modify(|tunnel| _ = tunnel.pods.insert(claim.key, claim.address));
             }
         }
-        for (claim, _) in claims.iter().rev() {
-            if let (Some((key, node)), Some((_, port))) =
-                (claim.probe, assignment.gateways.get(&claim.gateway))
-                && let Some(tunnel) = tunnels.get_mut(port).filter(|tunnel| !tunnel.pods.contains_key(&key))
-                && taken.insert(probe::address(node, *port))
-            {
-                tunnel.pods.insert(key, probe::address(node, *port));
+        let probes = claims.iter().rev().filter_map(|(claim, _, ports)| Some((claim.probe?, ports)));
+        for ((key, node), ports) in probes {
+            for port in ports {
+                if let Some(tunnel) = tunnels.get_mut(port).filter(|tunnel| !tunnel.pods.contains_key(&key))
+                    && taken.insert(probe::address(node, *port))
+                {
+                    tunnel.pods.insert(key, probe::address(node, *port));
+                }
             }
         }
     }
@@ -212,8 +231,12 @@ fn read_claim(endpoint: PodEndpoint) -> Option<Claim> {
         tracing::warn!(%name, "ignoring a PodEndpoint without one IPv4 address as a /32 and a valid key");
         return None;
     };
+    let current = &endpoint.spec.static_gateway_configuration;
+    let named = endpoint.spec.other_gateways.iter().chain([current]).filter(|text| !text.is_empty());
+    let gateways: BTreeSet<_> = named.map(|text| parse_reference(&name.namespace, text)).collect();
     Some(Claim {
-        gateway: Key::new(&name.namespace, &endpoint.spec.static_gateway_configuration),
+        gateways: gateways.into_iter().collect(),
+        is_leaving: current.is_empty(),
         address,
         key,
         created: endpoint.creation_timestamp().map(|time| time.0),

@@ -45,6 +45,10 @@ impl Board {
         Ok(())
     }
 
+    pub fn has(&self, uid: &str) -> bool {
+        self.path(uid).is_some_and(|path| path.exists())
+    }
+
     pub fn was_probed(&self, uid: &str) -> bool {
         self.path(uid).and_then(|path| path.metadata().ok()).is_some_and(|file| file.len() > 0)
     }

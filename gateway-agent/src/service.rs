@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use egress_common::api::{FailedGateway, GatewayStatusSpec, ReadyGateway};
 use egress_common::cache::Key;
-use egress_datapath::gateway::{self, Outcome};
+use egress_datapath::gateway::{self, Outcome, Unseen};
 use egress_gateway_agent::probe::Board;
 
 use crate::intent::{Assignment, Drains};
@@ -36,13 +36,7 @@ impl Service {
         }
         let next = self.after(&assignment, &outcome);
         let serving = next.offered().map(|(uid, _)| uid.as_str()).collect();
-        // A tunnel that was left alone may have been set up before this process started.
-        let may_be_unknown = |uid: &str| {
-            assignment.intent.incomplete
-                && !next.drains.finished.contains(uid)
-                && assignment.gateways.values().all(|(known, _)| known != uid)
-        };
-        let published = board.publish(&serving, may_be_unknown);
+        let published = board.publish(&serving, |uid| was_left_alone(uid, &assignment, &outcome));
         if let Err(error) = &published {
             tracing::error!(%error, "cannot tell egress-gateway-probe what the node serves");
         }
@@ -124,5 +118,28 @@ impl Service {
             ready_peer_configurations: Vec::new(),
             wireguard_backend: self.backend.clone(),
         }
+    }
+}
+
+/// Such a tunnel is as healthy as it was, perhaps before this process started. Failing its probe
+/// would move its connections.
+fn was_left_alone(uid: &str, assignment: &Assignment, outcome: &anyhow::Result<Outcome>) -> bool {
+    let is_unknown =
+        assignment.intent.incomplete && assignment.gateways.values().all(|(known, _)| known != uid);
+    let is_unseen = outcome.as_ref().is_err_and(|error| error.is::<Unseen>());
+    (is_unknown || is_unseen) && !assignment.drains.finished.contains(uid)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failed_look_leaves_the_probe_alone_and_a_failed_step_does_not() {
+        let mut assignment = Assignment::default();
+        assignment.gateways.insert(Key::new("team", "gw"), ("uid".to_owned(), 6000));
+        let errors =
+            [anyhow::anyhow!("out of memory").context(Unseen), anyhow::anyhow!("cannot write the table")];
+        assert_eq!(errors.map(|error| was_left_alone("uid", &assignment, &Err(error))), [true, false]);
     }
 }

@@ -4,13 +4,16 @@ mod attachment;
 mod endpoints;
 mod files;
 mod install;
+mod notices;
 mod place;
 mod pods;
 mod presence;
 mod probing;
 mod residents;
 mod routing;
+mod runtime;
 mod server;
+mod wishes;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -28,9 +31,11 @@ use tokio::time::timeout;
 use attachment::Store;
 use endpoints::Endpoints;
 use install::Installer;
+use notices::Notices;
 use pods::Pods;
 use presence::Keeper;
 use routing::{Paths, Routing};
+use wishes::Sources;
 
 use crate::node::Presence;
 use crate::uninstall;
@@ -79,6 +84,10 @@ pub struct Options {
     #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     tunnel_probing: bool,
 
+    /// Whether egress NetworkPolicy applies to tunnelled traffic. If not, its pods get a warning.
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    enforce_network_policy: bool,
+
     /// The name of the network configuration to write. It gets a + in front if another sorts first.
     #[arg(long, default_value = "01-egressgateway.conflist")]
     cni_conf_file: String,
@@ -90,6 +99,10 @@ pub struct Options {
     /// The container runtime's folder of plugins.
     #[arg(long, default_value = "/opt/cni/bin")]
     cni_bin_dir: PathBuf,
+
+    /// The container runtime's folder of CNI results, in which running pods are found.
+    #[arg(long, default_value = "/var/lib/cni/results")]
+    cni_results_dir: PathBuf,
 
     /// Where to listen for the plugin. The pods' state is kept beside it.
     #[arg(long, default_value = crate::protocol::DEFAULT_SOCKET)]
@@ -108,8 +121,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     let client = Client::try_default().await?;
     tokio::spawn(uninstall::follow(client.clone(), options.namespace.clone(), want));
-    tokio::spawn(presence::mark_node(client.clone(), options.node_name.clone(), presence.clone()));
-    let store = Store::open(options.socket.with_file_name("pods"))?;
+    let store = Store::open(crate::protocol::pods_folder(&options.socket))?;
     let host = Netns::current()?;
     let (address, place) = tokio::select! {
         found = place::watch(&client, &options.node_name) => found,
@@ -124,17 +136,34 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (routing, endpoints, residents) = tokio::join!(
         Routing::watch(&client, &options.namespace, exceptions, paths),
         Endpoints::watch(&client, &options.node_name, probes_nodes.then_some(identity)),
-        residents::watch(&client, &options.node_name),
+        residents::watch(&client, &options.node_name, options.namespace.clone()),
     );
+    let enforces_policy = options.enforce_network_policy;
+    let sources = Sources::watch(&client, routing.clone(), options.namespace, enforces_policy).await;
+    // Before the node invites pods: without it the plugin would let selected ones through.
+    sources.keep_scope()?;
+    tokio::spawn(presence::mark_node(client.clone(), options.node_name, presence.clone()));
+    let wishes = sources.clone().follow(residents.clone());
     if probes_nodes {
         tokio::spawn(probing::keep_targets(store.clone(), routing.clone(), aim));
     }
-    tokio::spawn(endpoints.clone().keep_in_step(store.clone(), residents.clone()));
-    tokio::spawn(residents::report_gaps(client.clone(), residents, store.clone()));
+    tokio::spawn(endpoints.clone().keep_in_step(store.clone(), residents.clone(), wishes.clone()));
+    let (report_failures, failures) = watch::channel(Default::default());
+    let notices = Notices {
+        residents: residents.clone(),
+        wishes: wishes.clone(),
+        routing: routing.clone(),
+        store: store.clone(),
+        failures,
+        enforces_policy,
+    };
+    tokio::spawn(notices.publish(client.clone()));
     let pods = Arc::new(Pods::new(pods::Setup {
         store,
         endpoints,
         routing,
+        sources,
+        wishes,
         host,
         wireguard: options.wireguard,
         mtu: options.tunnel_mtu,
@@ -142,6 +171,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         client,
     }));
     pods.adopt()?;
+    tokio::spawn(Arc::clone(&pods).take_in_strays(residents, options.cni_results_dir, report_failures));
     server::start(&options.socket, pods)?;
     report_health(health, presence).await;
     anyhow::bail!("the CNI plugin is no longer kept")

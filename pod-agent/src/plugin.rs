@@ -8,15 +8,19 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use egress_common::cache::Key;
-use egress_common::names::GATEWAY_ANNOTATION;
+use egress_common::names::{GATEWAY_ANNOTATION, OWN_POD_ANNOTATION, SELECTED_ANNOTATION};
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::protocol::{self, ADD_DEADLINE, MAX_MESSAGE_BYTES, Reply, Request, Sandbox};
+use crate::scope::{self, Scope};
 
 pub(crate) const NAME: &str = "egress-cni";
 pub(crate) const ANNOTATIONS_CAPABILITY: &str = "io.kubernetes.cri.pod-annotations";
+
+/// `api` unless the kubelet read the pod from a file.
+const SOURCE_ANNOTATION: &str = "kubernetes.io/config.source";
 
 pub(crate) const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 const LATEST_VERSION: &str = "1.1.0";
@@ -47,12 +51,19 @@ struct Configuration {
     #[serde(default)]
     name: String,
     socket_path: Option<PathBuf>,
+    scope_path: Option<PathBuf>,
     /// Passed on as it came, with any fields that we do not know.
     prev_result: Option<Value>,
     #[serde(default)]
     runtime_config: Value,
     #[serde(flatten)]
     others: BTreeMap<String, Value>,
+}
+
+impl Configuration {
+    fn socket(&self) -> &Path {
+        self.socket_path.as_deref().unwrap_or(Path::new(protocol::DEFAULT_SOCKET))
+    }
 }
 
 #[derive(Deserialize)]
@@ -108,8 +119,11 @@ fn check(environment: &BTreeMap<String, String>, configuration: &Configuration) 
 
 /// Never fails, or the pod could not be deleted. The agent finds by itself what it missed.
 fn delete(environment: &BTreeMap<String, String>, configuration: Option<Configuration>) {
-    if let Some(configuration) = configuration.filter(may_use_gateway)
+    if let Some(configuration) = configuration
         && let Ok(id) = variable(environment, "CNI_CONTAINERID")
+        // It may have been given a gateway after it started.
+        && (may_use_gateway(&configuration, None)
+            || protocol::pods_folder(configuration.socket()).join(format!("{id}.json")).exists())
     {
         let _ = ask(&configuration, &Request::Delete { sandbox_id: id.to_owned() }, SHORT_DEADLINE);
     }
@@ -163,10 +177,21 @@ fn previous_result(configuration: &Configuration) -> Result<&Value, Failure> {
     })
 }
 
-/// If the runtime passes no annotations, only the agent can tell.
-fn may_use_gateway(configuration: &Configuration) -> bool {
-    let annotations = configuration.runtime_config[ANNOTATIONS_CAPABILITY].as_object();
-    annotations.is_none_or(|annotations| annotations.contains_key(GATEWAY_ANNOTATION))
+/// If the runtime passes no annotations, or the scope cannot be read, only the agent can tell.
+fn may_use_gateway(configuration: &Configuration, namespace: Option<&str>) -> bool {
+    let Some(annotations) = configuration.runtime_config[ANNOTATIONS_CAPABILITY].as_object() else {
+        return true;
+    };
+    let is_in_scope = |namespace: &str| {
+        let scope = Scope::read(configuration.scope_path.as_deref().unwrap_or(Path::new(scope::PATH)));
+        scope.map_or(true, |scope| {
+            scope.namespaces.contains(namespace)
+                && !(namespace == scope.own_namespace && annotations.contains_key(OWN_POD_ANNOTATION))
+        })
+    };
+    let is_static = annotations.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api");
+    [GATEWAY_ANNOTATION, SELECTED_ANNOTATION].iter().any(|key| annotations.contains_key(*key))
+        || (!is_static && namespace.is_some_and(is_in_scope))
 }
 
 /// `None` for a container that cannot be using a gateway.
@@ -175,11 +200,11 @@ fn sandbox(
     configuration: &Configuration,
 ) -> Result<Option<Sandbox>, Failure> {
     let (id, netns) = (variable(environment, "CNI_CONTAINERID")?, variable(environment, "CNI_NETNS")?);
-    if !may_use_gateway(configuration) {
-        return Ok(None);
-    }
     let arguments = environment.get("CNI_ARGS").map_or("", String::as_str);
     let arguments: BTreeMap<_, _> = arguments.split(';').filter_map(|pair| pair.split_once('=')).collect();
+    if !may_use_gateway(configuration, arguments.get("K8S_POD_NAMESPACE").copied()) {
+        return Ok(None);
+    }
     let (Some(namespace), Some(name)) = (arguments.get("K8S_POD_NAMESPACE"), arguments.get("K8S_POD_NAME"))
     else {
         return match configuration.runtime_config.get(ANNOTATIONS_CAPABILITY) {
@@ -203,7 +228,7 @@ fn sandbox(
     }))
 }
 
-fn pod_address(result: &Value) -> Option<Ipv4Addr> {
+pub(crate) fn pod_address(result: &Value) -> Option<Ipv4Addr> {
     let is_on_host = |ip: &Value| {
         let link =
             ip["interface"].as_u64().and_then(|index| result["interfaces"].get(usize::try_from(index).ok()?));
@@ -224,7 +249,7 @@ fn variable<'a>(environment: &'a BTreeMap<String, String>, name: &str) -> Result
 }
 
 fn ask(configuration: &Configuration, request: &Request, deadline: Duration) -> Result<Reply, Failure> {
-    let socket = configuration.socket_path.as_deref().unwrap_or(Path::new(protocol::DEFAULT_SOCKET));
+    let socket = configuration.socket();
     let line = format!("{}\n", json!(request));
     if line.len() as u64 > MAX_MESSAGE_BYTES {
         let message = format!("the request to the pod agent would be larger than {MAX_MESSAGE_BYTES} bytes");
@@ -286,7 +311,8 @@ mod tests {
             let result = json!({"ips": field, "interfaces": field, "other": field});
             let key = if annotated { GATEWAY_ANNOTATION } else { "other" };
             let input = json!({
-                "cniVersion": version, "socketPath": folder.path().join("none"), "prevResult": result, "other": field,
+                "cniVersion": version, "socketPath": folder.path().join("none"), "scopePath": folder.path().join("none"),
+                "prevResult": result, "other": field,
                 "runtimeConfig": {ANNOTATIONS_CAPABILITY: {key: field}},
             });
             for arguments in [format!("{arguments};K8S_POD_NAMESPACE=a;K8S_POD_NAME=b"), arguments] {

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -69,6 +69,11 @@ pub enum Reply {
     Failed {
         message: String,
     },
+}
+
+/// Has a file `ID.json` for each sandbox that the agent at `socket` looks after.
+pub fn pods_folder(socket: &Path) -> PathBuf {
+    socket.with_file_name("pods")
 }
 
 /// The CNI specification's rule. It also makes the id safe as a file's name.

@@ -35,6 +35,7 @@ fn invoke(command: &str, input: impl ToString) -> (bool, Value) {
 fn configuration(node: &TempDir, annotations: Value) -> Value {
     json!({
         "cniVersion": "1.0.0", "name": "net", "type": "egress-cni", "socketPath": node.path().join("agent.sock"),
+        "scopePath": node.path().join("scope.json"),
         "runtimeConfig": {"io.kubernetes.cri.pod-annotations": annotations},
         "prevResult": {
             "cniVersion": "1.0.0", "interfaces": [{"name": "eth0", "sandbox": "/var/run/netns/cni-1"}], "vendorField": [1],
@@ -179,4 +180,38 @@ fn bad_input_gets_the_specifications_codes() {
         let (ok, error) = invoke(command, input);
         assert_eq!((ok, &error["code"]), (false, &json!(code)), "{error}");
     }
+}
+
+#[test]
+fn with_the_agent_down_only_pods_that_a_selector_or_default_may_choose_wait() {
+    let node = TempDir::new().unwrap();
+    let (ours, stamped) =
+        ("egressgateway.kubernetes.azure.com/own-pod", "egressgateway.kubernetes.azure.com/selected");
+    let scope = |own: &str, listed: &str| json!({"ownNamespace": own, "namespaces": [listed]}).to_string();
+    for (file, annotations, starts) in [
+        (scope("system", "other"), json!({}), true),
+        (scope("system", "other"), json!({stamped: "true"}), false),
+        (scope("system", "team"), json!({"kubernetes.io/config.source": "api"}), false),
+        (scope("system", "team"), json!({"kubernetes.io/config.source": "file"}), true),
+        (scope("system", "team"), json!({ours: "true"}), false),
+        (scope("team", "team"), json!({ours: "true"}), true),
+        ("damaged".to_owned(), json!({}), false),
+    ] {
+        std::fs::write(node.path().join("scope.json"), &file).unwrap();
+        assert_eq!(
+            invoke("ADD", configuration(&node, annotations.clone())).0,
+            starts,
+            "{file} {annotations}"
+        );
+    }
+}
+
+#[test]
+fn the_agent_hears_of_the_end_of_a_pod_that_it_took_in_later() {
+    let node = TempDir::new().unwrap();
+    std::fs::create_dir(node.path().join("pods")).unwrap();
+    std::fs::write(node.path().join("pods/abc123.json"), "").unwrap();
+    let request = agent(&node, json!({"outcome": "notSteered"}));
+    assert!(invoke("DEL", configuration(&node, json!({}))).0);
+    assert_eq!(request.join().unwrap(), json!({"command": "delete", "sandboxId": "abc123"}));
 }

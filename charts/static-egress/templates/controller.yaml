@@ -24,6 +24,7 @@ spec:
         azure.workload.identity/use: "true"
         {{- end }}
       annotations:
+        egressgateway.kubernetes.azure.com/own-pod: "true"
         {{- /* A new client secret is picked up without a restart. */}}
         checksum/config: {{ list (omit .Values.config.azureCloudConfig "aadClientSecret") .Values.config.caBundle | toJson | sha256sum }}
     spec:

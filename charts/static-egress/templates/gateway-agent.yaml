@@ -59,6 +59,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -22,6 +22,7 @@ spec:
     spec:
       {{- include "static-egress.pod" (list . $values) | nindent 6 }}
       automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 5
       hostNetwork: true
       {{- include "static-egress.onGatewayNodes" . | nindent 6 }}
       securityContext: {{ include "static-egress.nonRootPod" . }}

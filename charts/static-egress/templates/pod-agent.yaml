@@ -38,12 +38,16 @@ spec:
             - --tunnel-mtu={{ .Values.tunnel.mtu }}
             - --tunnel-path={{ kebabcase .Values.tunnel.path }}
             - --tunnel-probing={{ .Values.tunnel.probing }}
+            - --enforce-network-policy={{ (.Values.networkPolicy).enforce | default false }}
             - {{ include "static-egress.wireguardBackend" . }}
           # It enters pods' network namespaces, and sets a sysctl there.
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:
             - {name: netns, mountPath: /var/run/netns, mountPropagation: HostToContainer}
             - {name: state, mountPath: /var/run/static-egress}
+            - {name: scope, mountPath: /var/lib/static-egress}
+            - {name: cni-results, mountPath: /var/lib/cni, readOnly: true}
+            - {name: xtables-lock, mountPath: /run/xtables.lock}
             - {name: cni-config, mountPath: /etc/cni/net.d}
             - {name: cni-binaries, mountPath: /opt/cni/bin}
             {{- if .Values.userspaceWireguard.enabled }}
@@ -52,6 +56,9 @@ spec:
       volumes:
         - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
         - {name: state, hostPath: {path: /var/run/static-egress, type: DirectoryOrCreate}}
+        - {name: scope, hostPath: {path: /var/lib/static-egress, type: DirectoryOrCreate}}
+        - {name: cni-results, hostPath: {path: /var/lib/cni, type: DirectoryOrCreate}}
+        - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         - {name: cni-config, hostPath: {path: {{ quote $values.cniConfigDirectory }}, type: DirectoryOrCreate}}
         - {name: cni-binaries, hostPath: {path: {{ quote $values.cniBinaryDirectory }}, type: DirectoryOrCreate}}
         {{- if .Values.userspaceWireguard.enabled }}
@@ -86,8 +93,11 @@ rules:
     resources: [podendpoints/status]
     verbs: [patch]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, namespaces]
     verbs: [get, list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch, patch]

@@ -33,7 +33,7 @@ const DRAIN_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Debug)]
 enum Step {
-    AddFinalizer(StaticGatewayConfiguration),
+    AddFinalizer(Box<StaticGatewayConfiguration>),
     CreateKey {
         rotation: Option<String>,
     },
@@ -71,7 +71,7 @@ fn plan(
     } else if !is_held {
         let mut held = gateway.clone();
         held.finalizers_mut().push(GATEWAY_FINALIZER.to_owned());
-        return vec![Step::AddFinalizer(held)];
+        return vec![Step::AddFinalizer(Box::new(held))];
     } else {
         steps.extend(plan_key(gateway, key, status.as_ref()));
         steps.extend(plan_children(family, gateway));

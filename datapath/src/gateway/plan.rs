@@ -9,7 +9,7 @@ use ipnet::Ipv4Net;
 use super::{HOST_VETH, INNER_VETH, Intent, Tunnel, link_name, port_of, rules, tunnel_name};
 use crate::firewall::Direction;
 use crate::probe;
-use crate::state::{Address, MAIN_TABLE, Observed, Peer, Route, Step, Sysctl};
+use crate::state::{Address, MAIN_TABLE, Observed, Peer, Route, Rule, Step, Sysctl};
 
 const TUNNEL_MTU: u32 = 1420;
 const VETH_MTU: u32 = 1500;
@@ -18,6 +18,9 @@ const MAX_LABEL_LENGTH: usize = 15;
 /// A routing table that no rule looks up. It lists the secondary addresses whose connections are
 /// yet to be forgotten, so that a crash cannot lose that.
 const RETIRING_TABLE: u32 = 8740;
+/// Plus a port: that tunnel's routes to pods whose route in the main table leads into another.
+const SIDE_TABLES: u32 = 100_000;
+const SIDE_RULE_PRIORITY: u32 = 32765;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Side {
@@ -59,9 +62,11 @@ pub fn serve(intent: &Intent, host: Observed, inner: Observed) -> anyhow::Result
     planner.set_tables();
     planner.join_namespace_to_host();
     planner.place_addresses();
+    let mut main_links = planner.main_links();
     for (port, tunnel) in &intent.tunnels {
-        planner.open_tunnel(*port, tunnel);
+        planner.open_tunnel(*port, tunnel, &mut main_links);
     }
+    planner.remove_idle_side_rules();
     Ok(planner.steps)
 }
 
@@ -99,8 +104,21 @@ fn mappings(inner: &Observed) -> impl Iterator<Item = (u16, Ipv4Addr)> {
     entries.filter_map(|(link, address)| Some((port_of(link)?, address.parse().ok()?)))
 }
 
-fn forget(addresses: BTreeSet<Ipv4Addr>) -> Option<Step> {
-    (!addresses.is_empty()).then_some(Step::Forget(addresses))
+fn forget(addresses: BTreeSet<Ipv4Addr>, spared: BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> Option<Step> {
+    (!addresses.is_empty()).then_some(Step::Forget(addresses, spared))
+}
+
+/// Replies are marked with their tunnel's port.
+fn side_rule(port: u16) -> Rule {
+    let mark = u32::from(port);
+    Rule {
+        priority: SIDE_RULE_PRIORITY,
+        table: SIDE_TABLES + mark,
+        mark,
+        mask: u32::MAX,
+        inverted: false,
+        ipv6: false,
+    }
 }
 
 struct Planner<'a> {
@@ -121,8 +139,9 @@ impl Planner<'_> {
     /// A pod's connections are forgotten once it can open no more. Its route goes after that, so a
     /// route without a peer shows that a crash came in between.
     fn evict_stale_pods(&mut self) {
-        let pods = self.intent.tunnels.values().flat_map(|tunnel| tunnel.pods.values());
-        let claimed: BTreeSet<Ipv4Net> = pods.map(|address| (*address).into()).collect();
+        let pods = self.intent.tunnels.values().flat_map(|tunnel| &tunnel.pods);
+        let claimed: BTreeMap<Ipv4Net, _> = pods.map(|(key, address)| ((*address).into(), key)).collect();
+        let mut spared = BTreeSet::new();
         let ports: Vec<_> = self.inner.links.keys().filter_map(|link| port_of(link)).collect();
         let (mut closing, mut addresses, mut clearing) = (Vec::new(), BTreeSet::new(), Vec::new());
         for port in ports {
@@ -134,20 +153,27 @@ impl Planner<'_> {
                     Some(tunnel) => {
                         tunnel.pods.get(key).is_none_or(|pod| peer.allowed != [Ipv4Net::from(*pod)])
                     }
-                    None => !stays || peer.allowed.iter().any(|range| claimed.contains(range)),
+                    None => {
+                        !stays
+                            || peer
+                                .allowed
+                                .iter()
+                                .any(|range| claimed.get(range).is_some_and(|holder| *holder != key))
+                    }
                 });
                 let (keys, peers): (Vec<_>, Vec<_>) = stale.unzip();
                 closing.extend((!keys.is_empty()).then(|| Step::RemovePeers(tunnel_name(port), keys)));
                 addresses.extend(peers.iter().flat_map(|peer| &peer.allowed).map(Ipv4Net::addr));
-                kept.extend(device.peers.values().flat_map(|peer| peer.allowed.iter().copied()));
+                kept.extend(device.peers.values().flat_map(|peer| &peer.allowed).map(Ipv4Net::addr));
             }
+            spared.extend(kept.iter().filter_map(|pod| Some((*pod, *self.translations.get(&port)?))));
             let is_stale = |route: &Route| {
-                route.table == MAIN_TABLE
+                [MAIN_TABLE, side_rule(port).table].contains(&route.table)
                     && route.link.as_ref() == Some(&link)
-                    && !kept.contains(&route.destination)
+                    && route.host().is_some_and(|pod| !kept.contains(&pod))
             };
             let routes: Vec<_> = self.inner.routes.extract_if(.., is_stale).collect();
-            addresses.extend(routes.iter().map(|route| route.destination.addr()));
+            addresses.extend(routes.iter().filter_map(Route::host));
             if stays {
                 clearing.extend(routes.into_iter().map(Step::RemoveRoute));
             } else {
@@ -155,7 +181,8 @@ impl Planner<'_> {
                 self.inner.forget_link(&link);
             }
         }
-        self.add(Side::Inner, None, closing.into_iter().chain(forget(addresses)).chain(clearing));
+        spared.retain(|(pod, _)| addresses.contains(pod));
+        self.add(Side::Inner, None, closing.into_iter().chain(forget(addresses, spared)).chain(clearing));
     }
 
     fn make_veth(&mut self) {
@@ -176,11 +203,11 @@ impl Planner<'_> {
         let own = frontends.iter().chain(self.translations.values()).chain([&self.primary]);
         let forbidden =
             own.map(|address| Ipv4Net::from(*address)).chain(self.intent.forbidden.iter().copied());
-        let inner = rules::inner(&self.translations, forbidden);
+        let inner = rules::inner(self.primary, &self.translations, forbidden);
         let retiring = self.retiring_secondaries();
         let note = |address: &Ipv4Addr| Route {
             table: RETIRING_TABLE,
-            destination: (*address).into(),
+            destination: Ipv4Net::from(*address).into(),
             link: None,
             via: None,
         };
@@ -188,7 +215,7 @@ impl Planner<'_> {
         let mut steps: Vec<_> =
             retiring.iter().filter_map(|address| self.inner.set_route(note(address))).collect();
         steps.extend(self.inner.set_table(inner));
-        steps.extend(forget(retiring.clone()));
+        steps.extend(forget(retiring.clone(), BTreeSet::new()));
         steps.extend(retiring.iter().map(|address| Step::RemoveRoute(note(address))));
         self.add(Side::Host, None, self.host.set_table(rules::host(&self.translations, &frontends)));
         self.add(Side::Inner, None, steps);
@@ -203,11 +230,7 @@ impl Planner<'_> {
             .map(|address| address.net.addr())
             .filter(|address| !self.translations.values().any(|wanted| wanted == address));
         let noted = self.inner.routes.iter().filter(|route| route.table == RETIRING_TABLE);
-        moved
-            .map(|(_, address)| address)
-            .chain(gone)
-            .chain(noted.map(|route| route.destination.addr()))
-            .collect()
+        moved.map(|(_, address)| address).chain(gone).chain(noted.filter_map(Route::host)).collect()
     }
 
     fn join_namespace_to_host(&mut self) {
@@ -219,6 +242,8 @@ impl Planner<'_> {
         }
         self.add(Side::Host, None, passes);
         self.add(Side::Inner, None, self.inner.set_sysctl(Sysctl::Forwarding, "1"));
+        // Loose, for a pod that is in two tunnels. WireGuard has checked its address.
+        self.add(Side::Inner, None, self.inner.set_sysctl(Sysctl::ReversePathFilter, "2"));
         self.add(Side::Host, None, self.host.bring_up(HOST_VETH, VETH_MTU));
         self.add(Side::Inner, None, self.inner.bring_up(INNER_VETH, VETH_MTU));
     }
@@ -246,7 +271,7 @@ impl Planner<'_> {
         }
         let default = Route {
             table: MAIN_TABLE,
-            destination: Ipv4Net::default(),
+            destination: Ipv4Net::default().into(),
             link: Some(INNER_VETH.to_owned()),
             via: Some(self.primary),
         };
@@ -259,7 +284,8 @@ impl Planner<'_> {
         let unwanted: BTreeSet<_> = strays.chain(stale).cloned().collect();
         on_host.extend(unwanted.into_iter().map(Step::RemoveAddress));
         let stale = self.host.routes.iter().filter(|route| {
-            route.link.as_deref() == Some(HOST_VETH) && !secondaries.contains(&route.destination.addr())
+            route.link.as_deref() == Some(HOST_VETH)
+                && route.host().is_some_and(|host| !secondaries.contains(&host))
         });
         on_host.extend(stale.cloned().map(Step::RemoveRoute));
         let stale = self
@@ -273,14 +299,51 @@ impl Planner<'_> {
         self.add(Side::Host, None, on_host);
     }
 
+    /// The tunnel to which the main table sends each pod's address.
+    fn main_links(&self) -> BTreeMap<Ipv4Addr, u16> {
+        let main = self.inner.routes.iter().filter(|route| route.table == MAIN_TABLE);
+        main.filter_map(|route| Some((route.host()?, port_of(route.link.as_ref()?)?))).collect()
+    }
+
+    fn route_pods(
+        &mut self,
+        port: u16,
+        tunnel: &Tunnel,
+        main_links: &mut BTreeMap<Ipv4Addr, u16>,
+    ) -> Vec<Step> {
+        let (link, rule, mut steps) = (link_name(port), side_rule(port), Vec::new());
+        for pod in tunnel.pods.values() {
+            let main = Route::to_host(*pod, &link);
+            let side = Route { table: rule.table, ..main.clone() };
+            if *main_links.entry(*pod).or_insert(port) == port {
+                steps.extend(self.inner.set_route(main));
+                steps.extend(self.inner.routes.take(&side).map(Step::RemoveRoute));
+            } else {
+                steps.extend(self.inner.routes.insert(side.clone()).then_some(Step::SetRoute(side)));
+                steps.extend(self.inner.rules.insert(rule).then_some(Step::AddRule(rule)));
+            }
+        }
+        steps
+    }
+
+    /// Every packet passes every rule, so none is kept for an empty table.
+    fn remove_idle_side_rules(&mut self) {
+        let used: BTreeSet<_> = self.inner.routes.iter().map(|route| route.table).collect();
+        let is_idle = |rule: &&Rule| {
+            u16::try_from(rule.mark).is_ok_and(|port| side_rule(port) == **rule)
+                && !used.contains(&rule.table)
+        };
+        let steps: Vec<_> = self.inner.rules.iter().filter(is_idle).copied().map(Step::RemoveRule).collect();
+        self.add(Side::Inner, None, steps);
+    }
+
     /// Routes go in before peers, so a pod whose handshake succeeds can be answered.
-    fn open_tunnel(&mut self, port: u16, tunnel: &Tunnel) {
+    fn open_tunnel(&mut self, port: u16, tunnel: &Tunnel, main_links: &mut BTreeMap<Ipv4Addr, u16>) {
         let (name, link) = (tunnel_name(port), link_name(port));
         let mut steps = self.inner.create_tunnel(&name, &tunnel.key, port);
         steps.extend(self.inner.bring_up(&link, TUNNEL_MTU));
         steps.extend(self.inner.add_address(Address::single(&link, probe::ANSWERER)));
-        steps
-            .extend(tunnel.pods.values().filter_map(|pod| self.inner.set_route(Route::to_host(*pod, &link))));
+        steps.extend(self.route_pods(port, tunnel, main_links));
         let device = self.inner.devices.get(&link);
         let missing: BTreeMap<_, _> = tunnel
             .pods

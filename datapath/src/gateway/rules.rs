@@ -26,19 +26,19 @@ const TTL_ON_VETH: u8 = 1;
 const TTL_ONWARD: u8 = 64;
 
 /// In the gateway namespace. `translations` gives each tunnel's secondary address.
-pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<Item = Ipv4Net>) -> Table {
+pub fn inner(
+    primary: Ipv4Addr,
+    translations: &BTreeMap<u16, Ipv4Addr>,
+    forbidden: impl Iterator<Item = Ipv4Net>,
+) -> Table {
     let forbidden = IpNet::aggregate(&forbidden.chain(PLATFORM).map(IpNet::from).collect());
     let pairs = || translations.iter().map(|(port, address)| (link_name(*port), address.to_string()));
     let outbound = || is(meta("oifname"), INNER_VETH);
     let from_pod = || is(meta("iifname"), "wg-*");
     // Only pods' packets are counted: the namespace's own IPv6 chatter ends here too.
     let counted_drop = |counter| vec![from_pod(), count(counter), then("drop")];
-    let from_prober = || {
-        is(
-            field("ip", "saddr"),
-            json!({"prefix": {"addr": probe::RANGE.addr(), "len": probe::RANGE.prefix_len()}}),
-        )
-    };
+    let from_prober = || is(field("ip", "saddr"), prefix(probe::RANGE));
+    let ports = translations.iter().map(|(port, address)| (address.to_string(), port.to_string()));
     let last_hop = || assign(field("ip", "ttl"), json!(TTL_ON_VETH));
     let segment_size = json!({"tcp option": {"name": "maxseg", "field": "size"}});
 
@@ -55,9 +55,32 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
             priority: FILTER,
             policy: "drop",
             rules: vec![
-                vec![from_prober(), is(field("ip", "daddr"), probe::ANSWERER), is(field("icmp", "type"), "echo-request"), then("accept")],
+                vec![from_pod(), is(field("ip", "daddr"), probe::ANSWERER), is(field("icmp", "type"), "echo-request"), then("accept")],
                 counted_drop(FORBIDDEN),
             ],
+        })
+        // A pod behind the load balancer learns from this which node it is on.
+        .chain(Chain {
+            name: "sign-answers",
+            kind: "filter",
+            hook: "postrouting",
+            priority: AFTER_NAT,
+            policy: "accept",
+            rules: vec![vec![
+                is(field("ip", "saddr"), probe::ANSWERER),
+                is_not(field("ip", "daddr"), prefix(probe::RANGE)),
+                assign(field("ip", "saddr"), json!(primary)),
+            ]],
+        })
+        // For a pod that is in two tunnels, its address does not tell which one a reply belongs in.
+        .map("port-of", ("ipv4_addr", "mark"), ports)
+        .chain(Chain {
+            name: "mark-replies",
+            kind: "filter",
+            hook: "prerouting",
+            priority: MANGLE,
+            policy: "accept",
+            rules: vec![vec![assign(meta("mark"), json!({"map": {"key": field("ip", "daddr"), "data": "@port-of"}}))]],
         })
         .chain(Chain {
             name: "forward",

@@ -67,7 +67,7 @@ impl Ways {
     /// `None` to stay, or to wait.
     ///
     /// The load balancer leads to an unknown node, and two lanes to one node would end each other's
-    /// sessions. So a pod crosses between it and the direct path only with nothing left to lose.
+    /// sessions. So this crosses between it and the direct path only with nothing left to lose.
     pub fn choose(&self, position: &Position) -> Option<SocketAddrV4> {
         let is_lost = |endpoint| {
             position.shunned.contains(&endpoint)

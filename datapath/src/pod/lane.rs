@@ -39,6 +39,13 @@ impl Lane {
 
     pub(super) fn rule(self) -> Rule {
         let table = FIRST_TABLE + u32::from(self.0);
-        Rule { priority: RULE_PRIORITY, table, mark: self.mark(), mask: MARK_MASK, inverted: false }
+        Rule {
+            priority: RULE_PRIORITY,
+            table,
+            mark: self.mark(),
+            mask: MARK_MASK,
+            inverted: false,
+            ipv6: false,
+        }
     }
 }

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::choice::{Position, Ways};
 use super::traffic::Traffic;
-use super::{Gateway, Lane, Sandbox, Steering};
+use super::{Gateway, Lane, Sandbox, Steering, locate};
 use crate::PublicKey;
+use crate::probe::Health;
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_millis(1500);
 const BOARDING_PATIENCE: Duration = Duration::from_secs(2);
@@ -65,8 +66,27 @@ pub struct Pilot {
     has_given_up: bool,
     /// Whether the current lane's node was silent at the last turn.
     was_silent: bool,
-    moved_at: Instant,
-    next_census: Instant,
+    census: Census,
+    /// For the lanes to other gateways.
+    sweep: Census,
+}
+
+/// When connections are next counted.
+struct Census {
+    since: Instant,
+    next: Instant,
+}
+
+impl Census {
+    fn start() -> Self {
+        let since = Instant::now();
+        Self { since, next: since + CENSUS_INTERVALS.0 }
+    }
+
+    async fn busy_lanes(&mut self, sandbox: &Sandbox) -> anyhow::Result<BTreeSet<Lane>> {
+        self.next = Instant::now() + (self.since.elapsed() / 4).clamp(CENSUS_INTERVALS.0, CENSUS_INTERVALS.1);
+        sandbox.busy_lanes().await
+    }
 }
 
 impl Pilot {
@@ -81,8 +101,8 @@ impl Pilot {
             returns: BTreeMap::new(),
             has_given_up: false,
             was_silent: false,
-            moved_at: now,
-            next_census: now + CENSUS_INTERVALS.0,
+            census: Census::start(),
+            sweep: Census::start(),
         })
     }
 
@@ -95,6 +115,20 @@ impl Pilot {
             && self.stuck_since.is_none()
             && !self.traffic.as_ref().is_some_and(Traffic::is_in_doubt);
         if is_calm { CALM_TICK } else { BUSY_TICK }
+    }
+
+    /// When to call [`Self::sweep`], if at all.
+    pub fn next_sweep(&self, steering: &Steering) -> Option<Instant> {
+        (!steering.other_lanes.is_empty()).then_some(self.sweep.next)
+    }
+
+    /// Drops the lanes to other gateways that have emptied.
+    pub async fn sweep(&mut self, sandbox: &Sandbox, steering: &mut Steering) -> anyhow::Result<()> {
+        if self.next_sweep(steering).is_some_and(|due| due <= Instant::now()) {
+            let busy = self.sweep.busy_lanes(sandbox).await?;
+            steering.other_lanes.retain(|lane, _| busy.contains(lane));
+        }
+        Ok(())
     }
 
     /// Cheap, unlike [`Self::steer`].
@@ -135,13 +169,24 @@ impl Pilot {
         steering.old_lanes.retain(|_, way| !ways.is_over(*way));
         let idle = self.take_census(sandbox, steering, ways).await?;
 
-        match self.choose(steering, ways, idle) {
+        if idle.is_some()
+            && let Some(gateway) = self.short_cut(sandbox, steering, ways).await?
+        {
+            steering.gateway = Some(gateway);
+            apply(steering).await?;
+            sandbox.greet(steering.lane, &gateway, true).await?;
+        }
+
+        match self.choose(steering, ways, idle == Some(true)) {
             None => apply(steering).await?,
             Some(way) => {
                 let from = current(steering);
                 let is_crossing = from.is_none() || from == Some(ways.balancer) || way == ways.balancer;
                 let is_urgent = from.is_some_and(|from| ways.health(from).is_silent() || ways.is_over(from));
                 let lane = if is_crossing { steering.lane } else { lane_for(steering, way) };
+                if steering.other_lanes.remove(&lane).is_some() {
+                    sandbox.reset_connections(lane).await?;
+                }
                 if is_crossing {
                     steering.old_lanes.clear();
                     sandbox.reset_connections(lane).await?;
@@ -167,14 +212,32 @@ impl Pilot {
                     tracing::info!(pod = %steering.address, ?from, to = %way, "moved new connections");
                     self.stuck_since = None;
                 }
-                self.moved_at = Instant::now();
-                self.next_census = self.moved_at + CENSUS_INTERVALS.0;
+                self.census = Census::start();
                 if steering.lane != lane {
-                    self.shunned.insert(way, self.moved_at + SHUN);
+                    self.shunned.insert(way, Instant::now() + SHUN);
                 }
             }
         }
         self.revive(sandbox, steering, ways).await
+    }
+
+    /// The direct way to the node that the load balancer leads to. Taking it breaks no connection.
+    async fn short_cut(
+        &self,
+        sandbox: &Sandbox,
+        steering: &Steering,
+        ways: &Ways,
+    ) -> anyhow::Result<Option<Gateway>> {
+        if !may_cut_short(steering, ways) {
+            return Ok(None);
+        }
+        let (link, nodes) =
+            (steering.lane.link(), Vec::from_iter(ways.nodes.iter().map(|node| *node.endpoint.ip())));
+        let node =
+            sandbox.pod.netns.run(move || Ok(locate::node_behind(&link, &nodes).ok().flatten())).await?;
+        let way = node.map(|node| SocketAddrV4::new(node, ways.balancer.port()));
+        let way = way.filter(|way| ways.health(*way) >= Health::Steady && !self.shunned.contains_key(way));
+        Ok(way.map(|endpoint| Gateway { public_key: ways.public_key, endpoint }))
     }
 
     /// Gives a handshake to each lane that may need one, and resets what can no longer be saved.
@@ -233,28 +296,29 @@ impl Pilot {
         Ok(())
     }
 
-    /// Drops the old lanes that have emptied. Says whether the pod is known to have no connection.
+    /// Drops the old lanes that have emptied. If it looked, it says whether the pod has no connection
+    /// through its gateway.
     async fn take_census(
         &mut self,
         sandbox: &Sandbox,
         steering: &mut Steering,
         ways: &Ways,
-    ) -> anyhow::Result<bool> {
-        let now = Instant::now();
-        if !self.is_census_due(steering, ways, now) {
-            return Ok(false);
+    ) -> anyhow::Result<Option<bool>> {
+        if !self.is_census_due(steering, ways, Instant::now()) {
+            return Ok(None);
         }
-        self.next_census = now + ((now - self.moved_at) / 4).clamp(CENSUS_INTERVALS.0, CENSUS_INTERVALS.1);
-        let busy = sandbox.busy_lanes().await?;
+        let busy = self.census.busy_lanes(sandbox).await?;
         steering.old_lanes.retain(|lane, _| busy.contains(lane));
-        Ok(busy.is_empty())
+        Ok(Some(steering.lanes().all(|(lane, _)| !busy.contains(&lane))))
     }
 
     fn is_census_due(&mut self, steering: &Steering, ways: &Ways, now: Instant) -> bool {
         // A failover must not wait for it.
-        now >= self.next_census
+        now >= self.census.next
             && self.choose(steering, ways, false).is_none()
-            && (!steering.old_lanes.is_empty() || self.choose(steering, ways, true).is_some())
+            && (!steering.old_lanes.is_empty()
+                || may_cut_short(steering, ways)
+                || self.choose(steering, ways, true).is_some())
     }
 
     fn choose(&mut self, steering: &Steering, ways: &Ways, idle: bool) -> Option<SocketAddrV4> {
@@ -272,12 +336,22 @@ fn current(steering: &Steering) -> Option<SocketAddrV4> {
     steering.gateway.map(|gateway| gateway.endpoint)
 }
 
+fn may_cut_short(steering: &Steering, ways: &Ways) -> bool {
+    ways.direct
+        && current(steering) == Some(ways.balancer)
+        && ways.nodes.iter().any(|node| ways.health(node.endpoint) >= Health::Steady)
+}
+
 fn returns(way: SocketAddrV4, ways: &Ways) -> u32 {
     ways.reports.get(&way).map_or(0, |report| report.returns)
 }
 
 /// The lane that already leads there, or a free one, or failing that one with old connections.
 fn lane_for(steering: &Steering, way: SocketAddrV4) -> Lane {
-    let rank = |lane: &Lane| steering.old_lanes.get(lane).map_or(1, |old| if *old == way { 0 } else { 2 });
+    let rank = |lane: &Lane| match steering.old_lanes.get(lane) {
+        Some(old) if *old == way => 0,
+        None if !steering.other_lanes.contains_key(lane) => 1,
+        _ => 2,
+    };
     Lane::ALL.into_iter().filter(|lane| *lane != steering.lane).min_by_key(rank).unwrap_or_default()
 }

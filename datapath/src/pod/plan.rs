@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::{Gateway, INBOUND_MARK, Lane, Steering, rules};
+use super::{DIRECT_MARK, Gateway, Lane, Steering, rules};
 use crate::PublicKey;
 use crate::nft::Listing;
 use crate::state::{Address, Observed, Peer, Route, Rule, Step, Sysctl, TunnelName};
@@ -15,39 +15,40 @@ const TABLE: u32 = 8739;
 
 /// The last rule before the main table, so that a service mesh's own rules come first.
 const RULE: Rule =
-    Rule { priority: 32765, table: TABLE, mark: INBOUND_MARK, mask: INBOUND_MARK, inverted: true };
+    Rule { priority: 32765, table: TABLE, mark: DIRECT_MARK, mask: DIRECT_MARK, inverted: true, ipv6: false };
+/// A lane carries no IPv6, but cannot leak it either.
+const IPV6_RULE: Rule = Rule { ipv6: true, ..RULE };
 
 /// Keeps the flow known to the load balancer and the node's conntrack, so a server can speak first.
 const KEEPALIVE_SECONDS: u16 = 25;
 
 /// The block comes first, so that a failure at any later step drops traffic rather than leaks it.
 pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> anyhow::Result<Vec<Step>> {
-    for link in steering.wanted_lanes().map(|(lane, _)| lane.link()) {
+    let lanes = steering.wanted_lanes();
+    for link in lanes.keys().map(|lane| lane.link()) {
         let is_free = observed.links.get(&link).is_none_or(|link| link.ours);
         ensure!(is_free, "the pod already has a link {link} that other software made");
     }
     let tunnelled = IpNet::aggregate(&steering.tunnelled);
     let direct = IpNet::aggregate(&steering.direct);
     let mut steps = Vec::new();
-    steps.extend(observed.set_table(rules::table(&tunnelled, &direct)));
+    steps.extend(observed.set_table(rules::table(&tunnelled, &direct, steering.permits.as_deref())));
     // Loose, because an inbound packet's way back appears to be the tunnel.
     steps.extend(observed.set_sysctl(Sysctl::ReversePathFilter, "2"));
 
-    for (lane, gateway) in steering.wanted_lanes() {
-        steps.extend(open_lane(steering, lane, gateway.as_ref(), &lane.tunnel(tunnel), observed));
+    for (lane, gateway) in &lanes {
+        steps.extend(open_lane(steering, *lane, gateway.as_ref(), &lane.tunnel(tunnel), observed));
     }
 
-    let wanted = routes(&tunnelled, &direct, &steering.lane.link());
+    let mut wanted = routes(&tunnelled, &direct, &steering.lane.link());
+    wanted.retain(|route| observed.has_ipv6 || route.host().is_some());
     let destinations: BTreeSet<_> = wanted.iter().map(|route| route.destination).collect();
     steps.extend(wanted.into_iter().filter_map(|route| observed.set_route(route)));
     let stale = our_routes(observed).filter(|route| !destinations.contains(&route.destination));
     steps.extend(stale.map(Step::RemoveRoute));
-    if !observed.rules.contains(&RULE) {
-        steps.push(Step::AddRule(RULE));
-    }
-    for lane in
-        Lane::ALL.into_iter().filter(|lane| steering.wanted_lanes().all(|(wanted, _)| wanted != *lane))
-    {
+    steps.extend(observed.add_rule(RULE));
+    steps.extend(observed.add_rule(IPV6_RULE).filter(|_| observed.has_ipv6));
+    for lane in Lane::ALL.into_iter().filter(|lane| !lanes.contains_key(lane)) {
         let closing = close_lane(lane, tunnel, observed);
         // While there is still something to show that it has to be done.
         steps.extend((!closing.is_empty()).then(|| Step::Reset(lane.mark())));
@@ -80,16 +81,20 @@ fn open_lane(
         }
     }
     let rule = lane.rule();
-    let route =
-        Route { table: rule.table, destination: Ipv4Net::default(), link: Some(link.clone()), via: None };
+    let route = Route {
+        table: rule.table,
+        destination: Ipv4Net::default().into(),
+        link: Some(link.clone()),
+        via: None,
+    };
     steps.extend(observed.set_route(route));
-    steps.extend((!observed.rules.contains(&rule)).then_some(Step::AddRule(rule)));
+    steps.extend(observed.add_rule(rule));
     steps
 }
 
 fn close_lane(lane: Lane, first: &TunnelName, observed: &Observed) -> Vec<Step> {
     let has_link = observed.links.get(&lane.link()).is_some_and(|link| link.ours);
-    let rule = observed.rules.contains(&lane.rule()).then(|| Step::RemoveRule(lane.rule()));
+    let rule = observed.remove_rule(lane.rule());
     has_link.then(|| Step::DeleteTunnel(lane.tunnel(first))).into_iter().chain(rule).collect()
 }
 
@@ -105,14 +110,14 @@ pub fn close(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
     let mut steps = unsteer(tunnel, observed);
     if !steps.is_empty() && !observed.table.as_ref().is_some_and(Listing::has_rules) {
         let everything = [Ipv4Net::default().into(), Ipv6Net::default().into()];
-        steps.insert(0, Step::SetTable(rules::table(&everything, &[])));
+        steps.insert(0, Step::SetTable(rules::table(&everything, &[], None)));
     }
     steps
 }
 
 fn unsteer(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
     let mut steps = Vec::new();
-    steps.extend(observed.rules.contains(&RULE).then_some(Step::RemoveRule(RULE)));
+    steps.extend([RULE, IPV6_RULE].into_iter().filter_map(|rule| observed.remove_rule(rule)));
     steps.extend(Lane::ALL.into_iter().flat_map(|lane| close_lane(lane, tunnel, observed)));
     // The others went with the links.
     steps.extend(our_routes(observed).filter(|route| route.link.is_none()).map(Step::RemoveRoute));
@@ -134,17 +139,13 @@ fn our_routes(observed: &Observed) -> impl Iterator<Item = Route> {
 
 /// The longest prefix wins in a routing table, so a tunnelled range inside a direct one is left out.
 fn routes(tunnelled: &[IpNet], direct: &[IpNet], link: &str) -> Vec<Route> {
-    let v4 = |range: &IpNet| match range {
-        IpNet::V4(range) => Some(*range),
-        IpNet::V6(_) => None,
-    };
-    let direct: BTreeSet<Ipv4Net> = direct.iter().filter_map(v4).collect();
-    let is_direct = |range: &Ipv4Net| {
-        std::iter::successors(Some(*range), Ipv4Net::supernet).any(|wider| direct.contains(&wider))
+    let direct: BTreeSet<IpNet> = direct.iter().copied().collect();
+    let is_direct = |range: &IpNet| {
+        std::iter::successors(Some(*range), IpNet::supernet).any(|wider| direct.contains(&wider))
     };
     let route = |destination, link| Route { table: TABLE, destination, link, via: None };
     let thrown = direct.iter().map(|range| route(*range, None));
-    let steered = tunnelled.iter().filter_map(v4).filter(|range| !is_direct(range));
+    let steered = tunnelled.iter().copied().filter(|range| !is_direct(range));
     thrown.chain(steered.map(|range| route(range, Some(link.to_owned())))).collect()
 }
 

@@ -3,13 +3,14 @@
 use ipnet::IpNet;
 use serde_json::{Value, json};
 
-use super::INBOUND_MARK;
 use super::lane::{ABANDONED, Lane, MARK_MASK};
+use super::{DIRECT_MARK, Permit};
 use crate::nft::words::*;
 use crate::nft::{Chain, Table};
+use crate::probe;
 
 /// Neither list may overlap itself.
-pub fn table(tunnelled: &[IpNet], direct: &[IpNet]) -> Table {
+pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) -> Table {
     let family = |ranges: &[IpNet], v4: bool| {
         let ranges = ranges.iter().filter(|range| range.addr().is_ipv4() == v4);
         ranges.copied().collect::<Vec<_>>().into_iter()
@@ -17,16 +18,21 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet]) -> Table {
     let with_mark = |mark: Value, bits: u32| assign(mark.clone(), json!({"|": [mark, bits]}));
     let has_lane = |bits: u32| is(json!({"&": [ct("mark"), MARK_MASK]}), bits);
     let outbound = || is(ct("direction"), "original");
-    let pin =
-        |lane: Lane| vec![is(meta("iifname"), lane.link()), has_lane(0), with_mark(ct("mark"), lane.mark())];
+    let has_no_path = || is(json!({"&": [ct("mark"), MARK_MASK | DIRECT_MARK]}), 0);
+    let pin = |lane: Lane| {
+        vec![is(meta("iifname"), lane.link()), has_no_path(), with_mark(ct("mark"), lane.mark())]
+    };
     let follow = |lane: Lane| vec![has_lane(lane.mark()), outbound(), with_mark(meta("mark"), lane.mark())];
     let inner_links =
         || json!({"set": Vec::from_iter(Lane::ALL.map(Lane::link).into_iter().chain(["lo".to_owned()]))});
     let tcp_reset = || json!({"reject": {"type": "tcp reset"}});
-    let inbound_reply = |action: Value| {
-        let inbound = is_not(json!({"&": [ct("mark"), INBOUND_MARK]}), 0);
-        vec![inbound, is(ct("direction"), "reply"), action]
-    };
+    let is_direct = || is_not(json!({"&": [ct("mark"), DIRECT_MARK]}), 0);
+    // A new connection may have the ports of one that was never closed.
+    let start_afresh = vec![
+        is_direct(),
+        is(json!({"&": [field("tcp", "flags"), {"|": ["syn", "ack"]}]}), "syn"),
+        assign(ct("mark"), json!({"&": [ct("mark"), !DIRECT_MARK]})),
+    ];
     let meant_for_gateway = |protocol: &str, suffix: &str, action: Value| {
         vec![
             is(field(protocol, "daddr"), format!("@tunnelled{suffix}")),
@@ -54,8 +60,9 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet]) -> Table {
             policy: "accept",
             rules: vec![vec![
                 is_not(meta("iifname"), inner_links()),
-                has_flag(ct("state"), "new"),
-                with_mark(ct("mark"), INBOUND_MARK),
+                has_flag(ct("state"), ["new", "established"]),
+                has_no_path(),
+                with_mark(ct("mark"), DIRECT_MARK),
             ]],
         })
         .chain(Chain {
@@ -64,7 +71,7 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet]) -> Table {
             hook: "output",
             priority: MANGLE,
             policy: "accept",
-            rules: vec![inbound_reply(with_mark(meta("mark"), INBOUND_MARK))],
+            rules: vec![start_afresh, vec![is_direct(), with_mark(meta("mark"), DIRECT_MARK)]],
         })
         .chain(Chain {
             name: "pin-to-lane",
@@ -99,7 +106,7 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet]) -> Table {
             policy: "accept",
             rules: vec![
                 by_link("lo"),
-                inbound_reply(then("accept")),
+                vec![is_direct(), then("accept")],
                 neighbour_discovery.clone(),
                 reset_tcp,
                 meant_for_gateway("ip6", "6", then("reject")),
@@ -113,10 +120,42 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet]) -> Table {
             policy: "accept",
             rules: vec![
                 vec![is(meta("oifname"), inner_links()), then("accept")],
-                inbound_reply(then("accept")),
+                vec![is_direct(), then("accept")],
+                vec![is_not(json!({"&": [ct("mark"), MARK_MASK]}), 0), then("counter"), then("drop")],
                 neighbour_discovery,
                 meant_for_gateway("ip", "4", then("drop")),
                 meant_for_gateway("ip6", "6", then("drop")),
             ],
         })
+        // After NAT, so that what a sidecar redirects is judged when the sidecar sends it on.
+        .chain(Chain {
+            name: "network-policy",
+            kind: "filter",
+            hook: "postrouting",
+            priority: AFTER_NAT,
+            policy: "accept",
+            rules: permits.map(only_permitted).unwrap_or_default(),
+        })
+}
+
+fn only_permitted(permits: &[Permit]) -> Vec<Vec<Value>> {
+    let exempt = [
+        is_not(meta("oifname"), json!({"set": Lane::ALL.map(Lane::link)})),
+        has_flag(ct("state"), ["established", "related"]),
+        is(field("ip", "daddr"), probe::ANSWERER),
+    ];
+    let conditions = |permit: &Permit| {
+        let ranges: Vec<_> =
+            ipnet::Ipv4Net::aggregate(&permit.destinations).into_iter().map(prefix).collect();
+        let ports = permit.ports.iter().flat_map(|(protocol, ports)| {
+            let numbers = [(">=", ports.start()), ("<=", ports.end())]
+                .map(|(op, port)| json!({"match": {"op": op, "left": field("th", "dport"), "right": port}}));
+            [is(meta("l4proto"), protocol)].into_iter().chain(numbers)
+        });
+        [is(field("ip", "daddr"), json!({"set": ranges}))].into_iter().chain(ports).collect()
+    };
+    let permitted = permits.iter().filter(|permit| !permit.destinations.is_empty()).map(conditions);
+    let accepted = exempt.into_iter().map(|condition| vec![condition]).chain(permitted);
+    let rules = accepted.map(|conditions| [conditions, vec![then("accept")]].concat());
+    rules.chain([vec![then("counter"), then("drop")]]).collect()
 }

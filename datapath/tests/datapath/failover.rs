@@ -245,6 +245,23 @@ fn the_load_balancer_stands_in_while_no_node_can_be_reached_directly() {
 }
 
 #[test]
+fn a_busy_pod_leaves_the_load_balancer_for_the_same_node_and_is_reset_if_it_has_to_go_back() {
+    const NO_DIRECT_PATH: &str = "ip saddr 10.0.1.4 ip daddr { 10.0.2.4, 10.0.4.4 } drop";
+    with_pair(true, NO_DIRECT_PATH, async |pair| {
+        let way = || *pair.steering.borrow().gateway.unwrap().endpoint.ip();
+        let mut stream = pair.stream_by(0).await;
+        pair.block("").await;
+        eventually("the pod goes direct", async || way() == PRIMARY).await;
+        echo(&mut stream, 1 << 16).await;
+
+        pair.block(NO_DIRECT_PATH).await;
+        assert!(is_reset(&mut stream).await);
+        pair.stream_by(0).await;
+        assert_eq!(way(), FRONTEND);
+    });
+}
+
+#[test]
 fn behind_the_load_balancer_a_pod_follows_it_to_another_node() {
     with_pair(false, "", async |pair| {
         pair.stream_by(0).await;

@@ -3,12 +3,14 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod capacity;
+mod changes;
 mod cluster_cnis;
 mod failover;
 mod handshake;
 mod host_firewall;
 mod isolation;
 mod paths;
+mod policy;
 mod recycling;
 mod removal;
 mod repair;

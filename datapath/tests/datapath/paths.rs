@@ -76,6 +76,10 @@ fn ipv6_for_the_gateway_is_refused_and_other_ipv6_works() {
         let own: std::net::IpAddr = "fd00:244::2".parse().unwrap();
         assert!(seen_from(&rig.network, own).await.unwrap().is_ipv6());
 
+        // The routes alone keep it in.
+        nft(&pod.netns, "flush ruleset").await;
+        assert!(connect(&pod.netns, OUTSIDE_V6.into(), 80, Duration::from_secs(1)).await.is_err());
+
         pod.steering.direct.push(format!("{OUTSIDE_V6}/128").parse().unwrap());
         pod.converge().await;
         assert!(seen_from(&pod.netns, OUTSIDE_V6.into()).await.unwrap().is_ipv6());

@@ -213,14 +213,10 @@ impl Rig {
     pub async fn pod_in(&self, netns: Netns, id: &str, address: Ipv4Addr, port: u16) -> Pod {
         let ranges = |list: &[&str]| list.iter().map(|range| range.parse().unwrap()).collect();
         let steering = Steering {
-            address,
-            key: PrivateKey::generate(),
-            mtu: 1340,
             tunnelled: ranges(&["0.0.0.0/0", "::/0"]),
             direct: ranges(&["10.244.0.0/16", "fe80::/10", "ff00::/8"]),
             gateway: Some(self.gateway_at(port)),
-            lane: Default::default(),
-            old_lanes: Default::default(),
+            ..Steering::new(address, 1340)
         };
         let sandbox = Sandbox::open(&self.worker, &netns, id, &self.worker_wireguard).await.unwrap();
         Pod { netns, sandbox, steering, id: id.to_owned(), port }
@@ -271,7 +267,7 @@ impl Pod {
     pub async fn converge(&self) {
         self.sandbox.converge(&self.steering).await.unwrap();
         if let Some(gateway) = &self.steering.gateway {
-            self.sandbox.shake_hands(gateway).await.unwrap();
+            self.sandbox.shake_hands_on(self.steering.lane, gateway).await.unwrap();
         }
     }
 

@@ -1,3 +1,4 @@
+use std::io::{self, ErrorKind};
 use std::net::Ipv4Addr;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use egress_gateway_agent::probe::Board;
 use tokio::net::TcpSocket;
 
 const BACKLOG: u32 = 1024;
+const BIND_INTERVAL: Duration = Duration::from_millis(50);
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Answers the load balancer's health probe on a static-egress gateway node.
@@ -30,9 +32,18 @@ async fn run(port: u16) -> anyhow::Result<()> {
     socket.set_reuseaddr(true)?;
     // In an upgrade the new process listens before the old one stops.
     socket.set_reuseport(true)?;
-    socket
-        .bind((Ipv4Addr::UNSPECIFIED, port).into())
-        .with_context(|| format!("cannot listen on port {port}"))?;
+    let is_taken =
+        |bound: &io::Result<()>| bound.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse);
+    let bind = || socket.bind((Ipv4Addr::UNSPECIFIED, port).into());
+    let mut bound = bind();
+    if is_taken(&bound) {
+        tracing::warn!(port, "waiting for the port, which kube-egress-gateway's daemon may still hold");
+    }
+    while is_taken(&bound) {
+        tokio::time::sleep(BIND_INTERVAL).await;
+        bound = bind();
+    }
+    bound.with_context(|| format!("cannot listen on port {port}"))?;
     let server = axum::serve(socket.listen(BACKLOG)?, Board::default().routes());
     let server = tokio::spawn(
         server.with_graceful_shutdown(async { drop(process::stop_requested().await) }).into_future(),

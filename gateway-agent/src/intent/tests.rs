@@ -7,16 +7,23 @@ fn name(name: &str) -> Key {
 }
 
 /// Gateways `a` and `b`, on ports 6000 and 6001.
-fn two_gateways() -> (Objects<Gateway>, Objects<Addresses>) {
+fn two_gateways() -> (Objects<Gateway>, Objects<Option<Addresses>>) {
     let (mut gateways, mut addresses) = (Objects::default(), Objects::default());
     for (index, uid) in [(0, "a"), (1, "b")] {
         let endpoint = SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 9), 6000 + u16::from(index));
         gateways.valid.insert(
             name(uid),
-            Gateway { uid: uid.to_owned(), endpoint, public_key: None, draining: false, drained: false },
+            Gateway {
+                uid: uid.to_owned(),
+                endpoint,
+                public_key: None,
+                draining: false,
+                drained: false,
+                offer: Offer::default(),
+            },
         );
         let secondary = Ipv4Addr::new(10, 0, 0, 20 + index);
-        addresses.valid.insert(name(uid), Addresses { primary: Ipv4Addr::new(10, 0, 0, 4), secondary });
+        addresses.valid.insert(name(uid), Some(Addresses { primary: Ipv4Addr::new(10, 0, 0, 4), secondary }));
     }
     (gateways, addresses)
 }
@@ -31,7 +38,9 @@ fn a_node_finds_itself_by_name_in_any_case_or_by_address() {
     let secondary = |name: &str, primary: &str| {
         let profile = json!({"nodeName": name, "primaryIP": primary, "secondaryIP": "10.0.0.20"});
         let vms = json!({"metadata": {}, "spec": {}, "status": {"gatewayVMProfiles": [profile]}});
-        read_addresses(serde_json::from_value(vms).unwrap(), &node).map(|found| found.secondary.to_string())
+        read_addresses(serde_json::from_value(vms).unwrap(), &node)
+            .flatten()
+            .map(|found| found.secondary.to_string())
     };
     assert_eq!(secondary("vmss00000A", "10.0.0.5").as_deref(), Some("10.0.0.20"));
     assert_eq!(secondary("some-nic", "10.0.0.4").as_deref(), Some("10.0.0.20"));
@@ -41,11 +50,11 @@ fn a_node_finds_itself_by_name_in_any_case_or_by_address() {
 #[test]
 fn a_gateway_that_cannot_be_read_is_unknown_and_the_other_is_served() {
     let (mut gateways, addresses) = two_gateways();
-    let without_key = assign(&gateways, &addresses, |uid| (uid == "a").then(PrivateKey::generate));
+    let without_key = assign_afresh(&gateways, &addresses, |uid| (uid == "a").then(PrivateKey::generate));
     gateways.valid.remove(&name("b"));
-    let deleted = assign(&gateways, &addresses, |_| Some(PrivateKey::generate()));
+    let deleted = assign_afresh(&gateways, &addresses, |_| Some(PrivateKey::generate()));
     gateways.malformed.insert(name("b"), "bad".to_owned());
-    let malformed = assign(&gateways, &addresses, |_| Some(PrivateKey::generate()));
+    let malformed = assign_afresh(&gateways, &addresses, |_| Some(PrivateKey::generate()));
 
     for (assignment, incomplete) in [(without_key, true), (malformed, true), (deleted, false)] {
         assert_eq!(assignment.intent.incomplete, incomplete);
@@ -69,7 +78,7 @@ fn a_node_follows_only_its_own_drain_and_keeps_the_tunnel() {
             .insert(name("a"), read_gateway(serde_json::from_value(gateway).unwrap(), &node).unwrap());
 
         let Assignment { drains, intent, .. } =
-            assign(&gateways, &addresses, |_| Some(PrivateKey::generate()));
+            assign_afresh(&gateways, &addresses, |_| Some(PrivateKey::generate()));
         assert_eq!((drains.running.len(), drains.finished.len()), expected);
         assert_eq!(intent.tunnels.len(), 2);
     }
@@ -80,7 +89,44 @@ fn a_new_key_is_taken_only_once_the_status_shows_it() {
     let ((mut gateways, addresses), new) = (two_gateways(), PrivateKey::generate());
     for (told, served) in [(PrivateKey::generate(), false), (new.clone(), true)] {
         gateways.valid.get_mut(&name("a")).unwrap().public_key = Some(told.public_key());
-        let intent = assign(&gateways, &addresses, |_| Some(new.clone())).intent;
+        let intent = assign_afresh(&gateways, &addresses, |_| Some(new.clone())).intent;
         assert_eq!((intent.tunnels.contains_key(&6000), intent.incomplete), (served, !served));
     }
+}
+
+fn assign_afresh(
+    gateways: &Objects<Gateway>,
+    addresses: &Objects<Option<Addresses>>,
+    key_of: impl Fn(&str) -> Option<PrivateKey>,
+) -> Assignment {
+    assign(gateways, addresses, key_of, |_| false)
+}
+
+#[test]
+fn a_served_gateway_is_given_up_only_when_a_status_puts_it_elsewhere() {
+    let elsewhere = json!({"pool": {"id": "other"}});
+    for (status, is_served, is_unknown) in [
+        (json!(null), true, true),
+        (json!({"conditions": []}), true, true),
+        (json!(null), false, false),
+        (elsewhere, true, false),
+    ] {
+        let (gateways, mut addresses) = two_gateways();
+        let vms = serde_json::from_value(json!({"metadata": {}, "spec": {}, "status": status})).unwrap();
+        addresses.valid.remove(&name("b"));
+        addresses.valid.extend(read_addresses(vms, &Node::default()).map(|own| (name("b"), own)));
+        let intent = assign(&gateways, &addresses, |_| Some(PrivateKey::generate()), |_| is_served).intent;
+        assert_eq!((intent.tunnels.len(), intent.incomplete), (1, is_unknown), "{status}");
+    }
+}
+
+#[test]
+fn without_the_clusters_ranges_every_tunnel_is_left_alone() {
+    let (gateways, addresses) = two_gateways();
+    let mut assignment = assign_afresh(&gateways, &addresses, |_| Some(PrivateKey::generate()));
+    forbid(&mut assignment, None, &[IpNet::default()]);
+    assert_eq!(
+        (assignment.intent, assignment.unknown.len()),
+        (Intent { incomplete: true, ..Intent::default() }, 2)
+    );
 }

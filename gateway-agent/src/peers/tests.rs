@@ -36,11 +36,12 @@ struct World {
     claims: BTreeMap<Key, Claim>,
     pods: BTreeMap<Key, Pod>,
     ledger: Ledger,
+    guests: BTreeMap<Key, BTreeSet<String>>,
 }
 
 impl World {
     fn add(&mut self, name: &str, claim: Claim, pod: Option<Pod>) {
-        let name = Key::new(&claim.gateway.namespace, name);
+        let name = Key::new(&claim.gateways[0].namespace, name);
         self.pods.extend(pod.map(|pod| (name.clone(), pod)));
         self.claims.insert(name, claim);
     }
@@ -51,7 +52,7 @@ impl World {
             let standing = judge(&claim, self.pods.get(&name));
             self.ledger.record(name, claim, standing);
         }
-        let mut assignment = Assignment::default();
+        let mut assignment = Assignment { guests: self.guests.clone(), ..Assignment::default() };
         for (port, tenant) in [(0, "a"), (1, "b")] {
             let own = Ipv4Addr::new(10, 0, 0, 4);
             let tunnel = Tunnel {
@@ -152,4 +153,20 @@ fn a_deleted_endpoint_is_served_until_its_pod_has_ended() {
     assert_eq!([world.pass(|| true)[0].len(), world.pass(|| false)[0].len()], [1, 1]);
     world.pods.clear();
     assert_eq!((world.pass(|| true)[0].len(), world.ledger.entries.len()), (0, 0));
+}
+
+#[test]
+fn a_pod_is_in_another_namespaces_gateway_only_while_that_consents_and_a_move_needs_no_new_check() {
+    let (mut world, name, foreign) = (World::default(), Key::new("a", "p"), Key::new("b", "gw"));
+    world.add("p", claim("a", "10.244.0.7/32", key(1), "node", 1).unwrap(), Some(running(VICTIM)));
+    world.pass(|| true);
+    world.claims.get_mut(&name).unwrap().gateways.push(foreign.clone());
+    for (guests, expected) in [(vec![], [1, 0]), (vec!["a"], [1, 1]), (vec!["c"], [1, 0])] {
+        world.guests.insert(foreign.clone(), guests.into_iter().map(str::to_owned).collect());
+        assert_eq!(world.pass(|| false).map(|peers| peers.len()), expected);
+    }
+    world.claims.get_mut(&name).unwrap().is_leaving = true;
+    assert_eq!(world.pass(|| true)[0].len(), 1);
+    world.claims.clear();
+    assert_eq!(world.pass(|| true)[0].len(), 0);
 }

@@ -1,17 +1,21 @@
 //! What the agent knows about each pod that it steers, kept on the node so that it survives a restart.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Context;
 use egress_common::cache::Key;
-use egress_datapath::pod::Steering;
+use egress_common::selection::parse_reference;
+use egress_datapath::pod::{OtherLane, Steering};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::files;
+use crate::protocol::Sandbox;
 
 /// Later releases must read what this one wrote, so a new field needs a default.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,18 +25,40 @@ pub struct Attachment {
     pub netns: PathBuf,
     pub pod: Key,
     pub pod_uid: String,
-    pub gateway: Key,
+    /// `None` while the pod only waits for its last tunnelled connections to end, or is about to get one.
+    pub gateway: Option<Key>,
     pub steering: Steering,
     /// The name of the CNI network.
     #[serde(default)]
     pub network: String,
+    /// The pod still has some of kube-egress-gateway's routes and rules.
+    #[serde(default)]
+    pub is_upstreams: bool,
 }
+
+impl Attachment {
+    pub fn new(sandbox: &Sandbox, pod_uid: String, gateway: Option<Key>, steering: Steering) -> Self {
+        let Sandbox { sandbox_id, netns, pod, network, .. } = sandbox.clone();
+        Self { sandbox_id, netns, pod, pod_uid, gateway, steering, network, is_upstreams: false }
+    }
+
+    /// The gateway of each of its other lanes, with the lane.
+    pub fn other_gateways(&self) -> impl Iterator<Item = (Key, &OtherLane)> {
+        self.steering
+            .other_lanes
+            .values()
+            .map(|other| (parse_reference(&self.pod.namespace, &other.name), other))
+    }
+}
+
+pub type Attachments = BTreeMap<String, Arc<Attachment>>;
 
 /// A root-only folder under `/var/run`: the files hold private keys, and go when the node restarts.
 #[derive(Clone)]
 pub struct Store {
     folder: PathBuf,
-    changes: watch::Sender<()>,
+    /// What the files hold, by sandbox id.
+    all: watch::Sender<Attachments>,
 }
 
 impl Store {
@@ -40,7 +66,10 @@ impl Store {
         let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&folder);
         created.with_context(|| format!("cannot create {}", folder.display()))?;
         files::remove_unfinished(&folder)?;
-        Ok(Self { folder, changes: watch::Sender::new(()) })
+        let store = Self { folder, all: watch::Sender::default() };
+        let read = |id: String| Some((id.clone(), Arc::new(store.load(&id).ok()??)));
+        store.all.send_replace(store.sandbox_ids()?.into_iter().filter_map(read).collect());
+        Ok(store)
     }
 
     fn path(&self, sandbox_id: &str) -> PathBuf {
@@ -65,28 +94,30 @@ impl Store {
     }
 
     /// Leaves out any that cannot be read.
-    pub fn load_all(&self) -> anyhow::Result<Vec<Attachment>> {
-        Ok(self.sandbox_ids()?.iter().filter_map(|id| self.load(id).ok()?).collect())
+    pub fn all(&self) -> Vec<Arc<Attachment>> {
+        self.all.borrow().values().cloned().collect()
     }
 
     pub fn save(&self, attachment: &Attachment) -> anyhow::Result<()> {
-        files::replace(&self.path(&attachment.sandbox_id), &serde_json::to_vec(attachment)?, 0o600)?;
-        self.changes.send_replace(());
+        let id = &attachment.sandbox_id;
+        if self.all.borrow().get(id).is_none_or(|old| **old != *attachment) {
+            files::replace_until_restart(&self.path(id), &serde_json::to_vec(attachment)?, 0o600)?;
+            self.all.send_modify(|all| drop(all.insert(id.clone(), Arc::new(attachment.clone()))));
+        }
         Ok(())
     }
 
     pub fn save_steering(&self, attachment: &Attachment, steering: &Steering) -> anyhow::Result<()> {
-        let new = Attachment { steering: steering.clone(), ..attachment.clone() };
-        if self.load(&new.sandbox_id)?.as_ref() == Some(&new) { Ok(()) } else { self.save(&new) }
+        self.save(&Attachment { steering: steering.clone(), ..attachment.clone() })
     }
 
-    pub fn changes(&self) -> watch::Receiver<()> {
-        self.changes.subscribe()
+    pub fn changes(&self) -> watch::Receiver<Attachments> {
+        self.all.subscribe()
     }
 
     pub fn remove(&self, sandbox_id: &str) -> anyhow::Result<()> {
         files::remove(&self.path(sandbox_id))?;
-        self.changes.send_replace(());
+        self.all.send_modify(|all| drop(all.remove(sandbox_id)));
         Ok(())
     }
 }
@@ -107,6 +138,8 @@ mod tests {
         let store = Store::open(folder.path().to_owned()).unwrap();
         let attachment = store.load("abc").unwrap().unwrap();
         assert_eq!(attachment.steering.gateway.unwrap().endpoint.port(), 6000);
+        assert_eq!(attachment.gateway, Some(Key::new("team", "gw")));
+        store.remove("abc").unwrap();
         store.save(&attachment).unwrap();
         assert_eq!(store.load("abc").unwrap(), Some(attachment));
         assert_eq!(store.sandbox_ids().unwrap(), ["abc"]);

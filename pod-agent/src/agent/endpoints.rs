@@ -1,24 +1,26 @@
 //! The PodEndpoints of this node's pods, by which gateway nodes learn their keys.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::Context;
 use egress_common::api::{NodeProbe, PodEndpoint, PodEndpointSpec};
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{READY, Verdict};
-use egress_datapath::Backend;
+use egress_common::selection::{parse_reference, write_reference};
+use egress_datapath::{Backend, PublicKey};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::attachment::{Attachment, Store};
 use super::residents::Resident;
+use super::wishes::Wishes;
 use super::with_api_deadline;
 
 const NODE_LABEL: &str = "egressgateway.kubernetes.azure.com/node";
@@ -41,7 +43,8 @@ pub struct Endpoints {
 #[derive(Clone, PartialEq)]
 pub struct Status {
     pub ready: Verdict,
-    pub backend: Backend,
+    /// `None` while the pod has no link.
+    pub backend: Option<Backend>,
     pub node: String,
 }
 
@@ -66,7 +69,8 @@ impl Endpoints {
         let write = async || match api.create(&PostParams::default(), &endpoint).await {
             // A merge replaces the list of owners, to which server-side apply would add.
             Err(kube::Error::Api(status)) if status.is_already_exists() => {
-                api.patch(&attachment.pod.name, &PatchParams::default(), &Patch::Merge(&endpoint)).await
+                let patch = json!({"metadata": endpoint.metadata, "spec": whole(&endpoint.spec)});
+                api.patch(&attachment.pod.name, &PatchParams::default(), &Patch::Merge(patch)).await
             }
             created => created,
         };
@@ -81,19 +85,29 @@ impl Endpoints {
         }
     }
 
-    /// `None` for a sandbox that has gone. Written in the background, so that neither a DEL nor a
-    /// failover waits for the API server.
+    /// The gateway to which the pod's endpoint, whoever wrote it, gives this key.
+    pub async fn gateway_that_knows(&self, pod: &Key, key: PublicKey) -> anyhow::Result<Option<Key>> {
+        let read = async { self.api(pod).get_opt(&pod.name).await.context("cannot read its PodEndpoint") };
+        let spec = with_api_deadline(read).await?.map(|endpoint| endpoint.spec);
+        let spec = spec.filter(|spec| spec.pod_public_key == key.to_string());
+        Ok(spec.map(|spec| parse_reference(&pod.namespace, &spec.static_gateway_configuration)))
+    }
+
+    /// `None` for a sandbox that has gone. Written in the background, with any change to the spec, so
+    /// that neither a DEL nor a failover waits for the API server.
     pub fn note_status(&self, sandbox_id: &str, status: Option<Status>) {
-        self.statuses.send_if_modified(|statuses| match status {
-            Some(status) => statuses.insert(sandbox_id.to_owned(), status.clone()) != Some(status),
-            None => {
-                statuses.remove(sandbox_id);
-                true
-            }
+        self.statuses.send_modify(|statuses| match status {
+            Some(status) => drop(statuses.insert(sandbox_id.to_owned(), status)),
+            None => drop(statuses.remove(sandbox_id)),
         });
     }
 
-    async fn update(&self, attachment: &Attachment, stored: &PodEndpoint) -> anyhow::Result<()> {
+    async fn update(
+        &self,
+        attachment: &Attachment,
+        wanted: &PodEndpointSpec,
+        stored: &PodEndpoint,
+    ) -> anyhow::Result<()> {
         let (api, name) = (self.api(&attachment.pod), &attachment.pod.name);
         // With the version, so that a successor's endpoint is left alone.
         let mut patch = json!({"metadata": {"resourceVersion": stored.resource_version()}});
@@ -102,12 +116,12 @@ impl Endpoints {
             new.node != old.gateway_node || Verdict::find(&old.conditions, READY).as_ref() != Some(&new.ready)
         };
         let news = self.statuses.borrow().get(&attachment.sandbox_id).cloned().filter(is_news);
-        let written = if stored.spec.probe != self.probe {
-            patch["spec"] = json!({"probe": self.probe});
+        let written = if stored.spec != *wanted {
+            patch["spec"] = whole(wanted);
             api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await
         } else if let Some(Status { ready, backend, node }) = news {
             let condition = ready.to_condition(READY, None, &old.conditions, Timestamp::now());
-            patch["status"] = json!({"conditions": [condition], "wireguardBackend": backend.to_string(), "gatewayNode": node});
+            patch["status"] = json!({"conditions": [condition], "wireguardBackend": backend.map(|backend| backend.to_string()), "gatewayNode": node});
             api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await
         } else {
             return Ok(());
@@ -121,10 +135,10 @@ impl Endpoints {
     }
 
     /// Brings back endpoints that someone deleted, and deletes those whose sandbox has gone.
-    pub async fn keep_in_step(mut self, store: Store, mut residents: Cache<Resident>) {
+    pub async fn keep_in_step(mut self, store: Store, mut residents: Cache<Resident>, wishes: Wishes) {
         let mut statuses = self.statuses.subscribe();
         loop {
-            if let Err(error) = self.bring_in_step(&store, &residents).await {
+            if let Err(error) = self.bring_in_step(&store, &residents, &wishes).await {
                 tracing::warn!("{error:#}");
                 sleep(RETRY_INTERVAL).await;
                 continue;
@@ -138,10 +152,15 @@ impl Endpoints {
         }
     }
 
-    async fn bring_in_step(&self, store: &Store, residents: &Cache<Resident>) -> anyhow::Result<()> {
+    async fn bring_in_step(
+        &self,
+        store: &Store,
+        residents: &Cache<Resident>,
+        wishes: &Wishes,
+    ) -> anyhow::Result<()> {
         // In this order: an attachment is saved before its endpoint is published.
         let stored = self.stored.read().valid.clone();
-        let attachments = store.load_all()?;
+        let attachments = store.all();
         let is_running = |pod: &Key, uid: &str| {
             residents
                 .read()
@@ -153,20 +172,27 @@ impl Endpoints {
         let mut outcome = Ok(());
         for attachment in &attachments {
             if !stored.contains_key(&attachment.pod)
+                && (attachment.gateway.is_some() || !attachment.steering.other_lanes.is_empty())
                 && is_running(&attachment.pod, &attachment.pod_uid).is_some()
             {
                 outcome = outcome.and(with_api_deadline(self.restore(attachment)).await);
             }
         }
         for (pod, endpoint) in &stored {
-            let owner = attachments
-                .iter()
-                .find(|attachment| attachment.pod == *pod && belongs_to(endpoint, attachment));
+            let namesakes = || attachments.iter().filter(|attachment| attachment.pod == *pod);
+            let owner = namesakes()
+                .map(|attachment| (attachment, self.endpoint(attachment).spec))
+                .find(|(_, wanted)| wanted.pod_public_key == endpoint.spec.pod_public_key);
             // A running pod's tunnel works even if its file has been lost.
-            let is_in_use =
-                || endpoint.owner_references().iter().any(|owner| is_running(pod, &owner.uid) == Some(true));
-            if let Some(attachment) = owner {
-                outcome = outcome.and(with_api_deadline(self.update(attachment, endpoint)).await);
+            let is_in_use = || {
+                let is_unattached = |uid: &str| namesakes().all(|attachment| attachment.pod_uid != uid);
+                let may_want =
+                    |uid: &str| wishes.borrow().get(uid).is_none_or(|wish| wish.gateway().is_some());
+                let mut owners = endpoint.owner_references().iter().map(|owner| owner.uid.as_str());
+                owners.any(|uid| is_running(pod, uid) == Some(true) && is_unattached(uid) && may_want(uid))
+            };
+            if let Some((attachment, wanted)) = owner {
+                outcome = outcome.and(with_api_deadline(self.update(attachment, &wanted, endpoint)).await);
             } else if !is_in_use() {
                 outcome = outcome.and(with_api_deadline(self.withdraw(pod, endpoint)).await);
             }
@@ -198,11 +224,14 @@ impl Endpoints {
     }
 
     fn endpoint(&self, attachment: &Attachment) -> PodEndpoint {
+        let name = |gateway| write_reference(&attachment.pod.namespace, gateway);
+        let others =
+            BTreeSet::from_iter(attachment.steering.other_lanes.values().map(|other| other.name.clone()));
         let spec = PodEndpointSpec {
-            static_gateway_configuration: attachment.gateway.name.clone(),
+            static_gateway_configuration: attachment.gateway.as_ref().map(name).unwrap_or_default(),
             pod_ip_address: format!("{}/32", attachment.steering.address),
             pod_public_key: attachment.steering.key.public_key().to_string(),
-            other_gateways: Vec::new(),
+            other_gateways: others.into_iter().collect(),
             node_name: self.node.clone(),
             probe: self.probe.clone(),
         };
@@ -226,6 +255,11 @@ fn label_value(node_name: &str) -> &str {
     tail.trim_start_matches(['-', '.'])
 }
 
-fn belongs_to(endpoint: &PodEndpoint, attachment: &Attachment) -> bool {
-    endpoint.spec.pod_public_key == attachment.steering.key.public_key().to_string()
+/// For a merge patch, which leaves alone any field that it does not mention.
+fn whole(spec: &PodEndpointSpec) -> Value {
+    let mut fields = json!(spec);
+    for optional in ["staticGatewayConfiguration", "otherGateways", "probe"] {
+        fields[optional] = fields[optional].take();
+    }
+    fields
 }

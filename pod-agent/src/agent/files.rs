@@ -1,7 +1,7 @@
 //! Writing files that other processes read at any moment.
 
-use std::fs::{self, OpenOptions, Permissions};
-use std::io::{ErrorKind, Write};
+use std::fs::{self, File, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
@@ -11,6 +11,20 @@ const UNFINISHED: &str = "static-egress-unfinished";
 
 /// Readers see the old content or the new, never a part.
 pub fn replace(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<()> {
+    write_and_rename(path, content, mode, File::sync_all)
+}
+
+/// For a file that means nothing after a restart of the node, and so need not wait for the disk.
+pub fn replace_until_restart(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<()> {
+    write_and_rename(path, content, mode, |_| Ok(()))
+}
+
+fn write_and_rename(
+    path: &Path,
+    content: &[u8],
+    mode: u32,
+    flush: fn(&File) -> io::Result<()>,
+) -> anyhow::Result<()> {
     // In the same folder, because containerd does not notice a file moved in from another.
     let unfinished = path.with_added_extension(UNFINISHED);
     let write = || {
@@ -18,7 +32,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32) -> anyhow::Result<()> {
             OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&unfinished)?;
         file.write_all(content)?;
         file.set_permissions(Permissions::from_mode(mode))?;
-        file.sync_all()?;
+        flush(&file)?;
         // A program that is open for writing cannot be run.
         drop(file);
         fs::rename(&unfinished, path)

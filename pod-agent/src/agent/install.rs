@@ -15,6 +15,10 @@ use crate::plugin::{ANNOTATIONS_CAPABILITY, NAME};
 /// Sorts before digits and letters. Our file gets it when another would come first.
 const FIRST: char = '+';
 
+/// kube-egress-gateway's plugin, and the one that it calls.
+const UPSTREAM: &str = "kube-egress-cni";
+const UPSTREAM_IPAM: &str = "kube-egress-cni-ipam";
+
 pub struct Installer {
     binary_source: PathBuf,
     binary_folder: PathBuf,
@@ -76,6 +80,7 @@ impl Installer {
             tracing::info!(source, name, "chained the CNI plugin");
         }
         files::remove(&self.folder.join(spare))?;
+        self.retire_upstream()?;
         Ok(!chain::has_our_plugin(&earlier))
     }
 
@@ -135,6 +140,17 @@ impl Installer {
             .with_context(|| format!("cannot read {}", self.binary_source.display()))?;
         files::replace(&path, &content, 0o755)?;
         self.binary_stamp = stamp();
+        Ok(())
+    }
+
+    /// Its DEL needs its own agent. Runtimes that remember a sandbox's configuration still call it by
+    /// name, so ours takes its place.
+    fn retire_upstream(&self) -> anyhow::Result<()> {
+        let ipam = self.binary_folder.join(UPSTREAM_IPAM);
+        if ipam.exists() && self.other_that_mentions(UPSTREAM)?.is_none() {
+            files::replace(&self.binary_folder.join(UPSTREAM), &fs::read(&self.binary_source)?, 0o755)?;
+            files::remove(&ipam)?;
+        }
         Ok(())
     }
 

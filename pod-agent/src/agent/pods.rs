@@ -1,5 +1,6 @@
 //! The life of each steered pod: attaching it, keeping it right, and letting it go.
 
+mod intake;
 mod tending;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,9 +10,9 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use egress_common::cache::Key;
-use egress_common::names::GATEWAY_ANNOTATION;
+use egress_common::selection::Candidate;
 use egress_datapath::pod::{self, Steering};
-use egress_datapath::{Netns, PrivateKey, WireGuard};
+use egress_datapath::{Netns, WireGuard};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::oneshot;
@@ -20,14 +21,15 @@ use tokio::time::{Instant, timeout_at};
 use super::attachment::{Attachment, Store};
 use super::endpoints::Endpoints;
 use super::routing::Routing;
-use super::with_api_deadline;
+use super::wishes::{Sources, Wish, Wishes};
+use super::{residents, with_api_deadline};
 use crate::protocol::{ADD_DEADLINE, Reply, Sandbox};
 
 /// Short, because only a failed ADD shows the user an event that says what the pod is waiting for.
 const GATEWAY_WAIT: Duration = Duration::from_secs(5);
 
-/// Parts of the usual names of runtime classes that write straight to the pod's link.
-const OWN_NETWORK_STACKS: [&str; 3] = ["kata", "gvisor", "runsc"];
+/// After a DEL, the runtime's record of the sandbox and the pod's status are out of date for a moment.
+const AFTERMATH: Duration = Duration::from_secs(10);
 const BLIND_REPAIR_INTERVAL: Duration = Duration::from_secs(3);
 
 pub struct Setup {
@@ -35,6 +37,8 @@ pub struct Setup {
     pub store: Store,
     pub endpoints: Endpoints,
     pub routing: Routing,
+    pub sources: Sources,
+    pub wishes: Wishes,
     pub host: Netns,
     pub wireguard: WireGuard,
     pub mtu: u32,
@@ -46,11 +50,13 @@ pub struct Pods {
     locks: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
     /// Dropping one ends the task that tends that sandbox.
     tended: Mutex<BTreeMap<String, oneshot::Sender<()>>>,
+    /// When the sandboxes of pods were deleted, by UID.
+    ended: Mutex<BTreeMap<String, Instant>>,
 }
 
 impl Pods {
     pub fn new(setup: Setup) -> Self {
-        Self { setup, locks: Mutex::default(), tended: Mutex::default() }
+        Self { setup, locks: Mutex::default(), tended: Mutex::default(), ended: Mutex::default() }
     }
 
     /// Returns once the gateway has answered, so that the pod's first connection works.
@@ -62,25 +68,22 @@ impl Pods {
             // A repeated ADD is never undone: the pod may be running.
             let network = self.open(&attachment).await?.context("the pod's network namespace is gone")?;
             network.converge(&attachment.steering).await?;
-            ensure!(
-                network.is_connected(attachment.steering.lane).await?,
-                self.setup.routing.why_not_ready(&attachment.gateway)
-            );
+            if let Some(gateway) = &attachment.gateway {
+                ensure!(
+                    network.is_connected(attachment.steering.lane).await?,
+                    self.setup.routing.why_not_ready(gateway)
+                );
+            }
             return Ok(Reply::Steered);
         }
-        let Some((gateway, pod_uid)) = self.chosen_gateway(sandbox).await? else {
+        let (wish, pod_uid) = self.read_wish(sandbox).await?;
+        let Some(gateway) = wish.gateway() else {
             return Ok(Reply::NotSteered);
         };
-        let attachment = Attachment {
-            steering: self.first_steering(sandbox, &gateway).await?,
-            sandbox_id: sandbox.sandbox_id.clone(),
-            netns: sandbox.netns.clone(),
-            pod: sandbox.pod.clone(),
-            network: sandbox.network.clone(),
-            pod_uid,
-            gateway,
-        };
-        if let Err(error) = self.attach(&attachment, deadline).await {
+        let permits = wish.permits().filter(|_| self.setup.sources.enforces_policy);
+        let steering = Steering { permits, ..self.first_steering(sandbox, gateway).await? };
+        let attachment = Attachment::new(sandbox, pod_uid, Some(gateway.clone()), steering);
+        if let Err(error) = self.attach(&attachment, gateway, deadline).await {
             if let Err(error) = self.undo(&attachment).await {
                 tracing::warn!(pod = %attachment.pod, "cannot undo a failed ADD: {error:#}");
                 // So that it is collected once its namespace has gone.
@@ -88,7 +91,7 @@ impl Pods {
             }
             return Err(error);
         }
-        tracing::debug!(pod = %attachment.pod, gateway = %attachment.gateway, "steering");
+        tracing::debug!(pod = %attachment.pod, %gateway, "steering");
         self.tend(attachment.sandbox_id);
         Ok(Reply::Steered)
     }
@@ -97,8 +100,8 @@ impl Pods {
         let _turn = self.lock(&sandbox.sandbox_id).lock_owned().await;
         let Some(attachment) = self.setup.store.load(&sandbox.sandbox_id)? else {
             ensure!(
-                self.chosen_gateway(sandbox).await?.is_none(),
-                "{} names a gateway but has no tunnel",
+                self.read_wish(sandbox).await?.0.gateway().is_none(),
+                "{} has a gateway but no tunnel",
                 sandbox.pod
             );
             return Ok(Reply::NotSteered);
@@ -117,6 +120,7 @@ impl Pods {
         let _turn = self.lock(sandbox_id).lock_owned().await;
         let close = async {
             let Some(attachment) = self.setup.store.load(sandbox_id)? else { return Ok(()) };
+            self.ended().insert(attachment.pod_uid.clone(), Instant::now());
             let Some(network) = self.open(&attachment).await? else { return Ok(()) };
             network.close().await
         };
@@ -128,7 +132,7 @@ impl Pods {
 
     pub async fn collect(&self, network: &str, keep: &BTreeSet<String>) -> anyhow::Result<()> {
         let mut outcome = Ok(());
-        for attachment in self.setup.store.load_all()? {
+        for attachment in self.setup.store.all() {
             if attachment.network == network && !keep.contains(&attachment.sandbox_id) {
                 outcome = outcome.and(self.delete(&attachment.sandbox_id).await);
             }
@@ -142,8 +146,8 @@ impl Pods {
         Ok(())
     }
 
-    /// The gateway that the pod names, and the pod's UID.
-    async fn chosen_gateway(&self, sandbox: &Sandbox) -> anyhow::Result<Option<(Key, String)>> {
+    /// What is wanted for a pod that starts now, and its UID.
+    async fn read_wish(&self, sandbox: &Sandbox) -> anyhow::Result<(Wish, String)> {
         let api = Api::<Pod>::namespaced(self.setup.client.clone(), &sandbox.pod.namespace);
         let pod =
             with_api_deadline(async { api.get(&sandbox.pod.name).await.context("cannot read the pod") })
@@ -153,43 +157,26 @@ impl Pods {
             sandbox.pod_uid.as_ref().is_none_or(|given| *given == uid),
             "the pod has been replaced by another of its name"
         );
-        let Some(name) = pod.annotations().get(GATEWAY_ANNOTATION).map(|name| name.trim()) else {
-            return Ok(None);
-        };
-        let class = pod.spec.as_ref().and_then(|spec| spec.runtime_class_name.as_deref()).unwrap_or_default();
-        ensure!(
-            !OWN_NETWORK_STACKS.iter().any(|runtime| class.contains(runtime)),
-            "the runtime class {class} has a network stack of its own, which would bypass the gateway"
-        );
-        ensure!(
-            !name.is_empty() && !name.contains('/'),
-            "the annotation {GATEWAY_ANNOTATION} must name a gateway in the pod's namespace, not {name:?}"
-        );
-        Ok(Some((Key::new(&sandbox.pod.namespace, name), uid)))
+        let sources = &self.setup.sources;
+        let wish = sources.confirmed_wish(&Candidate::of(&pod, &sources.own_namespace)).await?;
+        match wish.gateway().and_then(|_| residents::obstacle(&pod)) {
+            Some(obstacle) => bail!(obstacle),
+            None => Ok((wish, uid)),
+        }
     }
 
     async fn first_steering(&self, sandbox: &Sandbox, gateway: &Key) -> anyhow::Result<Steering> {
         let address = sandbox.address.context("the pod has no IPv4 address")?;
-        let mut routing = self.setup.routing.clone();
+        let (mut routing, namespace) = (self.setup.routing.clone(), &sandbox.pod.namespace);
         let deadline = Instant::now() + GATEWAY_WAIT;
         loop {
-            let why_not = match routing.ranges(gateway) {
-                Ok((tunnelled, direct)) if routing.ways(gateway).is_some() => {
-                    let (key, mtu) = (PrivateKey::generate(), self.setup.mtu);
-                    let (lane, old_lanes) = Default::default();
-                    return Ok(Steering {
-                        address,
-                        key,
-                        mtu,
-                        tunnelled,
-                        direct,
-                        gateway: None,
-                        lane,
-                        old_lanes,
-                    });
+            let why_not = match (routing.refusal(gateway, namespace), routing.ranges(gateway)) {
+                (Some(refusal), _) => refusal.message,
+                (_, Ok((tunnelled, direct))) if routing.ways(gateway, namespace).is_some() => {
+                    return Ok(Steering { tunnelled, direct, ..Steering::new(address, self.setup.mtu) });
                 }
-                Ok(_) => routing.why_not_ready(gateway),
-                Err(why_not) => why_not,
+                (_, Ok(_)) => routing.why_not_ready(gateway),
+                (_, Err(why_not)) => why_not,
             };
             if timeout_at(deadline, routing.changed()).await.is_err() {
                 bail!(why_not);
@@ -198,7 +185,7 @@ impl Pods {
     }
 
     /// Saved first, so that a crash at any later point leaves something to clean up by.
-    async fn attach(&self, attachment: &Attachment, deadline: Instant) -> anyhow::Result<()> {
+    async fn attach(&self, attachment: &Attachment, gateway: &Key, deadline: Instant) -> anyhow::Result<()> {
         self.setup.store.save(attachment)?;
         with_api_deadline(self.setup.endpoints.publish(attachment)).await?;
         let network = self.open(attachment).await?;
@@ -206,9 +193,12 @@ impl Pods {
             .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?;
         let (routing, mut steering) = (&self.setup.routing, attachment.steering.clone());
         let save = |steering: &Steering| self.setup.store.save_steering(attachment, steering);
-        timeout_at(deadline, pod::board(&network, &mut steering, || routing.ways(&attachment.gateway), &save))
-            .await
-            .map_err(|_| anyhow!(routing.why_not_ready(&attachment.gateway)))?
+        timeout_at(
+            deadline,
+            pod::board(&network, &mut steering, || routing.ways(gateway, &attachment.pod.namespace), &save),
+        )
+        .await
+        .map_err(|_| anyhow!(routing.why_not_ready(gateway)))?
     }
 
     async fn undo(&self, attachment: &Attachment) -> anyhow::Result<()> {
@@ -229,6 +219,16 @@ impl Pods {
 
     fn tended(&self) -> MutexGuard<'_, BTreeMap<String, oneshot::Sender<()>>> {
         self.tended.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn ended(&self) -> MutexGuard<'_, BTreeMap<String, Instant>> {
+        let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
+        ended.retain(|_, time| time.elapsed() < AFTERMATH);
+        ended
+    }
+
+    fn has_just_ended(&self, pod_uid: &str) -> bool {
+        self.ended().contains_key(pod_uid)
     }
 
     async fn open(&self, attachment: &Attachment) -> anyhow::Result<Option<pod::Sandbox>> {
@@ -254,7 +254,7 @@ impl Pods {
 pub async fn repair_blindly(store: &Store, host: &Netns, wireguard: &WireGuard) -> Infallible {
     loop {
         tokio::time::sleep(BLIND_REPAIR_INTERVAL).await;
-        for attachment in store.load_all().unwrap_or_default() {
+        for attachment in store.all().iter().filter(|attachment| !attachment.is_upstreams) {
             let repair = async {
                 let Some(netns) = Netns::open(&attachment.netns)? else { return Ok(0) };
                 let network = pod::Sandbox::open(host, &netns, &attachment.sandbox_id, wireguard).await?;

@@ -29,14 +29,21 @@ pub async fn keep_targets(store: Store, mut routing: Routing, targets: watch::Se
     let mut changes = store.changes();
     loop {
         let mut new = Targets::new();
-        for attachment in store.load_all().unwrap_or_default() {
-            let Some(ways) = routing.ways(&attachment.gateway) else { continue };
+        for attachment in store.all() {
             // A node that the status no longer lists may still have connections.
-            let lanes = attachment.steering.lanes().map(|(_, way)| way);
-            let all = ways.nodes.iter().map(|node| node.endpoint).chain(lanes).chain([ways.balancer]);
-            new.extend(
-                all.map(|way| (way, Target { gateway: ways.public_key, is_balancer: way == ways.balancer })),
-            );
+            let own = attachment
+                .gateway
+                .clone()
+                .map(|gateway| (gateway, attachment.steering.lanes().map(|(_, way)| way).collect()));
+            let others =
+                attachment.other_gateways().map(|(gateway, other)| (gateway, vec![other.gateway.endpoint]));
+            for (gateway, lanes) in own.into_iter().chain(others) {
+                let Some(ways) = routing.ways(&gateway, &attachment.pod.namespace) else { continue };
+                let all = ways.nodes.iter().map(|node| node.endpoint).chain(lanes).chain([ways.balancer]);
+                new.extend(all.map(|way| {
+                    (way, Target { gateway: ways.public_key, is_balancer: way == ways.balancer })
+                }));
+            }
         }
         targets.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);
         tokio::time::sleep(PAUSE).await;

@@ -1,12 +1,15 @@
 //! Which of a pod's destinations go through its gateway, and where that gateway is.
 
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
 use egress_common::api::{DRAINED, DefaultRoute, GatewayNode, StaticGatewayConfiguration};
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{READY, Verdict};
-use egress_common::{cidr, cluster_ranges};
+use egress_common::names::GATEWAY_ANNOTATION;
+use egress_common::selection::{Candidate, Choice, Offer, Tenant, is_well_formed, parse_reference};
+use egress_common::{cidr, cluster_ranges, routes};
 use egress_datapath::pod::{Duty, Gateway, Node, Steering, Ways};
 use egress_datapath::probe::Reports;
 use ipnet::IpNet;
@@ -14,19 +17,18 @@ use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 use tokio::sync::watch;
 
+use super::attachment::Attachment;
 use super::place::Place;
 
-/// Loopback, link-local, multicast, and Azure's DNS and health address: none has meaning at a gateway.
-const ALWAYS_DIRECT: [&str; 8] = [
-    "127.0.0.0/8",
-    "169.254.0.0/16",
-    "168.63.129.16/32",
-    "224.0.0.0/4",
-    "255.255.255.255/32",
-    "::1/128",
-    "fe80::/10",
-    "ff00::/8",
-];
+pub const UNAVAILABLE: &str = "GatewayUnavailable";
+
+pub struct Refusal {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+/// What is tunnelled, and what is direct even so.
+pub type Ranges = (Vec<IpNet>, Vec<IpNet>);
 
 #[derive(Debug, PartialEq)]
 struct Known {
@@ -36,6 +38,7 @@ struct Known {
     deleting: bool,
     nodes: Vec<KnownNode>,
     ready: Option<Verdict>,
+    offer: Offer,
 }
 
 #[derive(Debug, PartialEq)]
@@ -49,6 +52,7 @@ struct KnownNode {
 #[derive(Clone)]
 pub struct Routing {
     gateways: Cache<Known>,
+    tenants: Cache<Tenant>,
     cluster: Cache<Vec<IpNet>>,
     exceptions: Arc<[IpNet]>,
     paths: Paths,
@@ -62,25 +66,87 @@ pub struct Paths {
 }
 
 impl Routing {
-    pub async fn watch(client: &Client, namespace: &str, mut exceptions: Vec<IpNet>, paths: Paths) -> Self {
-        exceptions.extend(ALWAYS_DIRECT.iter().filter_map(|range| range.parse::<IpNet>().ok()));
-        let (gateways, cluster) = tokio::join!(
+    pub async fn watch(client: &Client, namespace: &str, exceptions: Vec<IpNet>, paths: Paths) -> Self {
+        let (gateways, tenants, cluster) = tokio::join!(
             Cache::start(Api::all(client.clone()), Config::default(), |gateway| Some(read_gateway(gateway))),
+            Cache::start(Api::all(client.clone()), Config::default(), |namespace| Some(Tenant::of(
+                &namespace
+            ))),
             cluster_ranges::watch(client, namespace),
         );
-        Self { gateways, cluster, exceptions: exceptions.into(), paths }
+        Self { gateways, tenants, cluster, exceptions: exceptions.into(), paths }
     }
 
     pub async fn changed(&mut self) {
         tokio::select! {
             () = self.gateways.changed() => {}
+            () = self.tenants.changed() => {}
             () = self.cluster.changed() => {}
             Ok(()) = self.paths.reports.changed() => {}
         }
     }
 
-    /// What is tunnelled and what is direct, or why that cannot be told.
-    pub fn ranges(&self, gateway: &Key) -> Result<(Vec<IpNet>, Vec<IpNet>), String> {
+    /// Like [`Self::changed`], but not for the probes' reports.
+    pub async fn objects_changed(&mut self) {
+        tokio::select! {
+            () = self.gateways.changed() => {}
+            () = self.tenants.changed() => {}
+        }
+    }
+
+    /// `None` if it cannot be told, and `Some(None)` for a pod with no gateway.
+    pub fn choose(&self, pod: &Candidate) -> Option<Option<Choice>> {
+        let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
+        let tenant = tenants.valid.get(&Tenant::key(&pod.namespace));
+        let is_known =
+            tenant.is_some() && gateways.malformed.keys().all(|key| key.namespace != pod.namespace);
+        let offers = gateways.valid.iter().map(|(key, known)| (key, &known.offer));
+        (is_known || pod.named_gateway.is_some()).then(|| pod.choose(tenant, offers))
+    }
+
+    /// The namespaces in which a pod may get a gateway without naming one.
+    pub fn scope(&self) -> BTreeSet<String> {
+        let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
+        let selecting = gateways.valid.iter().filter(|(_, known)| known.offer.selects_pods());
+        let defaulting = tenants.valid.iter().filter(|(_, tenant)| tenant.default_gateway.is_some());
+        selecting
+            .map(|(key, _)| key.namespace.clone())
+            .chain(defaulting.map(|(key, _)| key.name.clone()))
+            .collect()
+    }
+
+    /// Why pods of that namespace cannot use the gateway, whatever its state.
+    pub fn refusal(&self, gateway: &Key, namespace: &str) -> Option<Refusal> {
+        let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
+        let refuse = |reason, message| Some(Refusal { reason, message });
+        match gateways.valid.get(gateway) {
+            Some(known)
+                if known.offer.consents(gateway, namespace, tenants.valid.get(&Tenant::key(namespace))) =>
+            {
+                None
+            }
+            Some(_) => refuse(
+                "NotAllowed",
+                format!(
+                    "the gateway {gateway} does not allow the namespace {namespace}: its allowedNamespaces must select it"
+                ),
+            ),
+            None if gateways.malformed.contains_key(gateway) => None,
+            None if is_well_formed(gateway) => {
+                refuse(UNAVAILABLE, format!("the gateway {gateway} does not exist"))
+            }
+            None => refuse(
+                UNAVAILABLE,
+                format!(
+                    "the annotation {GATEWAY_ANNOTATION} must be NAME or NAMESPACE/NAME, but reads as {:?}",
+                    gateway.to_string()
+                ),
+            ),
+        }
+    }
+
+    /// Or why they cannot be told.
+    pub fn ranges(&self, gateway: &Key) -> Result<Ranges, String> {
         let gateways = self.gateways.read();
         if let Some(error) = gateways.malformed.get(gateway) {
             return Err(format!("the gateway {gateway} is malformed: {error}"));
@@ -90,42 +156,54 @@ impl Routing {
         let excluded = known.excluded.as_ref();
         let excluded = excluded
             .map_err(|error| format!("the gateway {gateway} has an invalid excludeCidrs entry: {error}"))?;
+        self.split(known.default_route, excluded)
+    }
+
+    /// For a running pod that is given a gateway. If that cannot be read, anything may be meant for it.
+    pub fn ranges_or_everything(&self, gateway: &Key) -> Result<Ranges, String> {
+        self.ranges(gateway).or_else(|_| self.split(DefaultRoute::StaticEgressGateway, &[]))
+    }
+
+    fn split(&self, default_route: DefaultRoute, excluded: &[IpNet]) -> Result<Ranges, String> {
         let cluster = self.cluster.read();
         let cluster = cluster.valid.values().next();
         let cluster =
             cluster.ok_or("the static-egress controller has not published the cluster's address ranges")?;
-        let mut direct = [cluster.as_slice(), &self.exceptions].concat();
-        let tunnelled = match known.default_route {
-            DefaultRoute::StaticEgressGateway => {
-                direct.extend(excluded);
-                vec![IpNet::V4(Default::default()), IpNet::V6(Default::default())]
-            }
-            DefaultRoute::AzureNetworking => excluded.clone(),
-        };
-        Ok((tunnelled, direct))
+        Ok(routes::split(default_route, excluded, &[cluster.as_slice(), &self.exceptions].concat()))
     }
 
-    /// A running pod keeps whatever cannot be told. If its gateway has gone, its traffic is dropped.
-    pub fn updated(&self, gateway: &Key, old: &Steering) -> Steering {
-        let mut new = old.clone();
-        if let Ok(ranges) = self.ranges(gateway) {
-            (new.tunnelled, new.direct) = ranges;
-        }
-        let gateways = self.gateways.read();
-        let known = gateways.valid.get(gateway);
-        match known.and_then(|known| known.server) {
-            Some(Gateway { public_key, .. }) => {
-                new.gateway = old.gateway.map(|old| Gateway { public_key, ..old })
+    /// A running pod keeps whatever cannot be told. If its gateway has gone, or no longer allows it,
+    /// its traffic is dropped.
+    pub fn updated(&self, attachment: &Attachment) -> Steering {
+        let (mut new, namespace) = (attachment.steering.clone(), &attachment.pod.namespace);
+        let refresh = |name: &Key, old: Gateway| match self.ways(name, namespace) {
+            Some(ways) => Some(Gateway { public_key: ways.public_key, ..old }),
+            None => {
+                let is_deleting = self.gateways.read().valid.get(name).is_some_and(|known| known.deleting);
+                (!is_deleting && self.refusal(name, namespace).is_none()).then_some(old)
             }
-            None if gateways.malformed.contains_key(gateway)
-                || known.is_some_and(|known| !known.deleting) => {}
-            None => (new.gateway, new.old_lanes) = Default::default(),
+        };
+        if let Some(name) = &attachment.gateway {
+            if let Ok(ranges) = self.ranges(name) {
+                (new.tunnelled, new.direct) = ranges;
+            }
+            new.gateway = new.gateway.and_then(|old| refresh(name, old));
+            new.old_lanes.retain(|_, _| new.gateway.is_some());
         }
+        new.other_lanes.retain(|_, other| {
+            let name = parse_reference(namespace, &other.name);
+            let is_over =
+                self.ways(&name, namespace).is_some_and(|ways| ways.is_over(other.gateway.endpoint));
+            refresh(&name, other.gateway).map(|gateway| other.gateway = gateway).is_some() && !is_over
+        });
         new
     }
 
-    /// `None` unless the gateway exists, and has a frontend and a key.
-    pub fn ways(&self, gateway: &Key) -> Option<Ways> {
+    /// `None` unless the gateway exists, has a frontend and a key, and allows that namespace.
+    pub fn ways(&self, gateway: &Key, namespace: &str) -> Option<Ways> {
+        if self.refusal(gateway, namespace).is_some() {
+            return None;
+        }
         let (gateways, places) = (self.gateways.read(), self.paths.place.read());
         let known = gateways.valid.get(gateway)?;
         let Gateway { public_key, endpoint: balancer } = known.server?;
@@ -175,6 +253,7 @@ impl Routing {
 }
 
 fn read_gateway(gateway: StaticGatewayConfiguration) -> Known {
+    let offer = Offer::of(&gateway);
     let status = gateway.status.unwrap_or_default();
     let profile = &status.gateway_server_profile;
     let server = profile.endpoint().zip(profile.public_key.parse().ok());
@@ -187,6 +266,7 @@ fn read_gateway(gateway: StaticGatewayConfiguration) -> Known {
         deleting: gateway.metadata.deletion_timestamp.is_some(),
         nodes: status.nodes.iter().filter_map(read_node).collect(),
         ready: Verdict::find(&status.conditions, READY),
+        offer,
     }
 }
 

@@ -57,7 +57,7 @@ impl World {
         let with_uid =
             |metadata: &mut ObjectMeta| metadata.uid = metadata.uid.take().or(Some(self.made.to_string()));
         match step {
-            Step::AddFinalizer(held) => self.family.gateway = Some(held),
+            Step::AddFinalizer(held) => self.family.gateway = Some(*held),
             Step::CreateKey { rotation } => (self.key, self.rotation) = (Some(self.made), rotation),
             Step::RotateKey { rotation, resource_version } => {
                 assert_eq!(self.key.unwrap().to_string(), resource_version);

@@ -38,8 +38,10 @@ impl World {
         }
         let side = if planned.side == Side::Host { &mut self.host } else { &mut self.inner };
         model::apply(side, &planned.step);
-        if let Step::Forget(addresses) = &planned.step {
-            self.connections.retain(|(_, pod, exit)| !addresses.contains(pod) && !addresses.contains(exit));
+        if let Step::Forget(addresses, spared) = &planned.step {
+            self.connections.retain(|(_, pod, exit)| {
+                !addresses.contains(pod) && !addresses.contains(exit) || spared.contains(&(*pod, *exit))
+            });
         }
         // Every pod that can connects, after every step.
         self.connections.extend(self.possible_connections());
@@ -171,9 +173,40 @@ proptest! {
         model::damage(&mut world.host, HOST_VETH, on_host);
         model::damage(&mut world.inner, INNER_VETH, on_veth);
         model::damage(&mut world.inner, &link_name(*intent.tunnels.keys().next().unwrap()), on_tunnel);
-        prop_assert!(!world.plan(&intent).iter().any(|planned| matches!(planned.step, Step::Forget(_))));
+        prop_assert!(!world.plan(&intent).iter().any(|planned| matches!(planned.step, Step::Forget(..))));
         world.converge(&intent);
         prop_assert_eq!(world, whole);
+    }
+
+    #[test]
+    fn a_pod_that_joins_and_leaves_other_gateways_is_answered_in_each_at_every_step(
+        base in intent(), memberships in prop::collection::vec(any::<[bool; 3]>(), 1..6),
+    ) {
+        let (key, pod) = (PublicKey([99; 32]), Ipv4Addr::new(10, 244, 9, 9));
+        let mut world = World::new();
+        for membership in memberships.into_iter().chain([[false; 3]]) {
+            let mut intent = base.clone();
+            let joined = intent.tunnels.values_mut().zip(membership).filter(|(_, is_in)| *is_in);
+            let staying: Vec<_> = joined.map(|(tunnel, _)| (tunnel.pods.insert(key, pod), tunnel.secondary).1).collect();
+            for planned in world.plan(&intent) {
+                if let Step::Forget(_, spared) = &planned.step {
+                    let open = staying.iter().filter(|exit| world.connections.contains(&(key, pod, **exit)));
+                    prop_assert_eq!(spared, &open.map(|exit| (pod, *exit)).collect());
+                }
+                world.apply(&planned);
+                let has_pod = |port: &u16| world.inner.devices.get(&link_name(*port)).is_some_and(|device| device.peers.contains_key(&key));
+                for port in intent.tunnels.keys().copied().filter(has_pod) {
+                    let lookup = |table| world.inner.routes.iter().find(|route| route.table == table && route.host() == Some(pod));
+                    let side = lookup(side_rule(port).table).filter(|_| world.inner.rules.contains(&side_rule(port)));
+                    let link = side.or(lookup(MAIN_TABLE)).and_then(|route| route.link.clone());
+                    prop_assert_eq!(link, Some(link_name(port)), "after {:?}", planned);
+                }
+            }
+            prop_assert_eq!(world.plan(&intent), vec![]);
+        }
+        let mut fresh = World::new();
+        fresh.converge(&base);
+        prop_assert_eq!(world, fresh);
     }
 
     /// G1 and G2

@@ -3,7 +3,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use proptest::prelude::*;
 
 use super::*;
-use crate::pod::LINK;
+use crate::pod::{LINK, Permit};
 use crate::{PrivateKey, model};
 
 fn tunnel() -> TunnelName {
@@ -29,6 +29,9 @@ fn steering() -> impl Strategy<Value = Steering> {
             address: Ipv4Addr::new(10, 244, 0, 5),
             key: PrivateKey(wireguard_control::Key([7; 32])),
             mtu: 1340,
+            other_lanes: BTreeMap::new(),
+            permits: (lanes.len() == 2)
+                .then(|| vec![Permit { destinations: vec![Ipv4Net::default()], ports: None }]),
             tunnelled,
             direct,
             gateway: gateway.map(|(key, port)| Gateway {
@@ -48,15 +51,32 @@ fn is_for_gateway(steering: &Steering, destination: Ipv4Addr) -> bool {
     listed(&steering.tunnelled) && !listed(&steering.direct)
 }
 
-fn enters_tunnel(pod: &Observed, destination: Ipv4Addr) -> bool {
+fn lane_to(pod: &Observed, destination: Ipv4Addr) -> Option<String> {
     let chosen = our_routes(pod)
-        .filter(|route| route.destination.contains(&destination))
+        .filter(|route| route.destination.contains(&IpAddr::from(destination)))
         .max_by_key(|route| route.destination.prefix_len());
-    pod.rules.contains(&RULE) && chosen.is_some_and(|route| route.link.is_some())
+    chosen.filter(|_| pod.rules.contains(&RULE))?.link
+}
+
+fn enters_tunnel(pod: &Observed, destination: Ipv4Addr) -> bool {
+    lane_to(pod, destination).is_some()
+}
+
+/// The key of the gateway that a new connection would leave by, or `Some(None)` for the node.
+/// `None` if it would be dropped.
+fn exit(pod: &Observed, block: &Steering, destination: Ipv4Addr) -> Option<Option<PublicKey>> {
+    match lane_to(pod, destination) {
+        Some(link) => pod.devices[&link].peers.keys().next().copied().map(Some),
+        None => (!is_for_gateway(block, destination)).then_some(None),
+    }
 }
 
 fn has_block(pod: &Observed, steering: &Steering) -> bool {
-    let table = rules::table(&IpNet::aggregate(&steering.tunnelled), &IpNet::aggregate(&steering.direct));
+    let table = rules::table(
+        &IpNet::aggregate(&steering.tunnelled),
+        &IpNet::aggregate(&steering.direct),
+        steering.permits.as_deref(),
+    );
     pod.set_table(table).is_none()
 }
 
@@ -105,6 +125,47 @@ proptest! {
         prop_assert_eq!(close(&tunnel(), &pod), vec![]);
     }
 
+    #[test]
+    fn no_step_of_a_change_opens_a_way_that_was_right_neither_before_nor_after(
+        old in steering(), tunnelled in ranges(), direct in ranges(), to in prop::option::of("old|new"),
+    ) {
+        let mut new = old.clone();
+        (new.tunnelled, new.direct) = (tunnelled, direct);
+        if to.as_deref() != Some("old") {
+            let ranges = (new.tunnelled, new.direct);
+            new = old.clone();
+            new.change_gateway("old", to.as_deref());
+            if to.is_some() {
+                (new.tunnelled, new.direct) = ranges;
+                new.gateway = Some(Gateway { public_key: PublicKey([9; 32]), endpoint: "10.0.0.9:6009".parse().unwrap() });
+            }
+        }
+        let mut before = Observed::default();
+        converge(&old, &mut before);
+        let (mut pod, mut after) = (before.clone(), before.clone());
+        converge(&new, &mut after);
+        for step in plan(&new, &pod) {
+            model::apply(&mut pod, &step);
+            for destination in (0..=255).map(|top| Ipv4Addr::new(top, 1, 2, 3)) {
+                let allowed = [None, exit(&before, &old, destination), exit(&after, &new, destination)];
+                prop_assert!(allowed.contains(&exit(&pod, &new, destination)), "{destination} after {step:?}");
+            }
+        }
+        for (lane, _) in old.lanes() {
+            prop_assert_eq!(&pod.devices[&lane.link()], &before.devices[&lane.link()]);
+        }
+    }
+
+    #[test]
+    fn going_back_to_a_gateway_takes_up_its_lanes_again(old in steering(), away in prop::option::of("new")) {
+        let mut steering = old.clone();
+        steering.change_gateway("old", away.as_deref());
+        prop_assert_eq!(steering.lanes().count(), 0);
+        steering.change_gateway("new", Some("old"));
+        prop_assert_eq!(BTreeMap::from_iter(steering.lanes()), BTreeMap::from_iter(old.lanes()));
+        prop_assert!(steering.other_lanes.is_empty());
+    }
+
     /// G2
     #[test]
     fn any_damage_is_repaired_in_one_pass(steering in steering(), damage: [bool; 6]) {
@@ -128,6 +189,7 @@ proptest! {
 
     #[test]
     fn a_link_of_the_pods_own_is_neither_taken_nor_removed(steering in steering()) {
+        prop_assume!(!steering.tunnelled.is_empty());
         let mut pod = Observed::default();
         model::add_link(&mut pod, &steering.lane.link(), Some(crate::Backend::Kernel));
         pod.links.get_mut(&steering.lane.link()).unwrap().ours = false;

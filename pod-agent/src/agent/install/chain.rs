@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{bail, ensure};
 use serde_json::{Value, json};
 
+use super::UPSTREAM;
 use crate::plugin::{ANNOTATIONS_CAPABILITY, NAME, VERSIONS};
 
 /// In our entry: the plugins that came from the cluster's file. Any other was added to ours later.
@@ -32,15 +33,17 @@ pub fn extend(
     let Some(Value::Array(chained)) = list.get_mut("plugins") else {
         bail!("it has no list of plugins");
     };
-    chained.retain(|plugin| plugin["type"] != NAME);
+    chained.retain(|plugin| !is_gateways(plugin));
     ensure!(!chained.is_empty(), "its list of plugins is empty");
     let inherited: Vec<_> = chained.iter().map(|plugin| plugin["type"].clone()).collect();
     chained.push(json!({
         "type": NAME, "socketPath": socket, "capabilities": {ANNOTATIONS_CAPABILITY: true}, INHERITED: inherited,
     }));
 
-    let ours = plugins(current).iter().find(|plugin| plugin["type"] == NAME);
-    if let Some(earlier) = ours.and_then(|ours| ours[INHERITED].as_array()) {
+    if let Some(ours) = plugins(current).iter().find(|plugin| is_gateways(plugin)) {
+        // kube-egress-gateway keeps no such list, but its first plugin is the cluster's too.
+        let first = Vec::from_iter(plugins(current).first().map(|plugin| plugin["type"].clone()));
+        let earlier = ours[INHERITED].as_array().unwrap_or(&first);
         // Its owner has since moved to our file, and left its entry in the cluster's when it went.
         let is_uninstalled = |plugin: &Value| {
             earlier.get(1..).is_some_and(|later| later.contains(&plugin["type"]))
@@ -49,12 +52,16 @@ pub fn extend(
         chained.retain(|plugin| !is_uninstalled(plugin));
         for (place, plugin) in plugins(current).iter().enumerate() {
             let kind = &plugin["type"];
-            if kind != NAME && !earlier.contains(kind) && !inherited.contains(kind) {
+            if !is_gateways(plugin) && !earlier.contains(kind) && !inherited.contains(kind) {
                 chained.insert(place.min(chained.len()), plugin.clone());
             }
         }
     }
     Ok(list)
+}
+
+fn is_gateways(plugin: &Value) -> bool {
+    plugin["type"] == NAME || plugin["type"] == UPSTREAM
 }
 
 pub fn has_our_plugin(configuration: &Value) -> bool {

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
-use egress_datapath::pod::{self, Pilot, Steering};
-use egress_datapath::{Monitor, Netns};
+use egress_common::selection::write_reference;
+use egress_datapath::pod::{self, Pilot, Steering, Ways};
+use egress_datapath::{Memory, Monitor, Netns};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::Pods;
 use crate::agent::attachment::Attachment;
 use crate::agent::endpoints::Status;
-use crate::agent::routing::Routing;
+use crate::agent::routing::{Routing, UNAVAILABLE};
+use crate::agent::wishes::Wishes;
+use crate::agent::with_api_deadline;
 
 const REPAIR_PAUSE: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -20,6 +24,8 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const IDLE_TICK: Duration = Duration::from_secs(15);
 /// Finds what raises no event and stops no traffic.
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1800);
+/// How long new connections keep their old way while a pod's next gateway gets to know it.
+const APPROACH: Duration = Duration::from_secs(1);
 
 /// Keeps the pod's namespace alive.
 struct Post {
@@ -27,77 +33,200 @@ struct Post {
     pilot: Pilot,
 }
 
+/// One pod's task.
+struct Tender {
+    pods: Arc<Pods>,
+    sandbox_id: String,
+    routing: Routing,
+    wishes: Wishes,
+    memory: Memory,
+    post: Option<Post>,
+}
+
 impl Pods {
     /// Until the pod is forgotten.
     pub(super) fn tend(self: &Arc<Self>, sandbox_id: String) {
         let (held, released) = oneshot::channel();
         self.tended().insert(sandbox_id.clone(), held);
-        tokio::spawn(Arc::clone(self).keep_right(sandbox_id, released));
+        let (routing, wishes) = (self.setup.routing.clone(), self.setup.wishes.clone());
+        let tender = Tender {
+            pods: Arc::clone(self),
+            sandbox_id,
+            routing,
+            wishes,
+            memory: Memory::default(),
+            post: None,
+        };
+        tokio::spawn(tender.keep_right(released));
     }
+}
 
-    async fn keep_right(self: Arc<Self>, sandbox_id: String, mut released: oneshot::Receiver<()>) {
-        let (mut routing, mut post, mut complaint) = (self.setup.routing.clone(), None, None);
+impl Tender {
+    async fn keep_right(mut self, mut released: oneshot::Receiver<()>) {
+        let mut complaint = None;
         loop {
-            let outcome = self.take_turn(&sandbox_id, &mut post).await;
+            let outcome = self.take_turn().await;
             let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
             if let Some(error) = error.as_ref().filter(|_| error != complaint) {
-                tracing::warn!(sandbox_id, "cannot bring a pod up to date: {error}");
+                tracing::warn!(self.sandbox_id, "cannot bring a pod up to date: {error}");
             }
             complaint = error;
             let wait = async {
-                match (&outcome, &mut post) {
-                    (Ok(Some(attachment)), Some(post)) => post.await_work(attachment, &mut routing).await,
+                match &outcome {
+                    Ok(Some(attachment)) => self.await_work(attachment).await,
                     _ => sleep(RETRY_INTERVAL).await,
                 }
             };
             tokio::select! {
-                () = wait => {}
+                biased;
                 _ = &mut released => return,
+                () = wait => {}
             }
         }
     }
 
-    /// `None` if the pod has gone.
-    async fn take_turn(
-        &self,
-        sandbox_id: &str,
-        post: &mut Option<Post>,
-    ) -> anyhow::Result<Option<Attachment>> {
-        let _turn = self.lock(sandbox_id).lock_owned().await;
-        let stored = self.setup.store.load(sandbox_id)?;
+    /// `None` if the pod has gone, or needs us no more.
+    async fn take_turn(&mut self) -> anyhow::Result<Option<Attachment>> {
+        let pods = Arc::clone(&self.pods);
+        let (setup, id) = (&pods.setup, &self.sandbox_id.clone());
+        let _turn = pods.lock(id).lock_owned().await;
+        let stored = setup.store.load(id)?;
         let netns = stored.as_ref().map(|stored| Netns::open(&stored.netns)).transpose()?.flatten();
-        let (Some(stored), Some(netns)) = (stored, netns) else {
-            return self.forget(sandbox_id).await.map(|()| None);
+        let (Some(mut attachment), Some(netns)) = (stored, netns) else {
+            return pods.forget(id).await.map(|()| None);
         };
-        let network = pod::Sandbox::open(&self.setup.host, &netns, sandbox_id, &self.setup.wireguard).await?;
-        let post = match post {
-            Some(post) => post,
-            // Before looking, so that no change falls between the two.
-            None => post.insert(Post {
-                monitor: Monitor::open(&netns).await?,
-                pilot: Pilot::new(&network, &stored.steering, self.setup.probing).await?,
-            }),
+        let network =
+            pod::Sandbox::open(&setup.host, &netns, id, &setup.wireguard).await?.remembering(&self.memory);
+        // Before looking, so that no change falls between the two.
+        let (monitor, pilot) = match self.post.take() {
+            Some(post) => (post.monitor, Some(post.pilot)),
+            None => (Monitor::open(&netns).await?, None),
         };
-
-        let routing = &self.setup.routing;
-        let mut steering = routing.updated(&stored.gateway, &stored.steering);
-        let save = |steering: &Steering| self.setup.store.save_steering(&stored, steering);
-        let ways = routing.ways(&stored.gateway);
+        if attachment.is_upstreams {
+            self.take_over(&network, &mut attachment).await?;
+        }
+        let has_moved = self.change_gateway(&network, &mut attachment).await?;
+        let pilot = match pilot.filter(|_| !has_moved) {
+            Some(pilot) => pilot,
+            None => Pilot::new(&network, &attachment.steering, setup.probing).await?,
+        };
+        let (mut steering, ways) = (self.intended(&attachment), self.ways(&attachment));
+        let pilot = &mut self.post.insert(Post { monitor, pilot }).pilot;
+        pilot.sweep(&network, &mut steering).await?;
+        if attachment.gateway.is_none() && steering.other_lanes.is_empty() {
+            // Converging first resets what is left on a lane that was cut off.
+            network.converge(&steering).await?;
+            network.remove().await?;
+            return pods.forget(id).await.map(|()| None);
+        }
+        let save = |steering: &Steering| setup.store.save_steering(&attachment, steering);
         if let Some(ways) = &ways {
-            post.pilot.steer(&network, &mut steering, ways, &save).await?;
+            pilot.steer(&network, &mut steering, ways, &save).await?;
         } else {
             save(&steering)?;
             network.converge(&steering).await?;
+            if attachment.steering.gateway.is_some() && steering.gateway.is_none() {
+                network.reset_connections(steering.lane).await?;
+            }
         }
+        attachment.steering = steering;
+        setup.endpoints.note_status(id, Some(self.status(&network, &attachment, ways).await?));
+        Ok(Some(attachment))
+    }
 
+    async fn take_over(&self, network: &pod::Sandbox, attachment: &mut Attachment) -> anyhow::Result<()> {
+        network.take_over(&attachment.steering).await?;
+        with_api_deadline(self.pods.setup.endpoints.publish(attachment)).await?;
+        attachment.is_upstreams = false;
+        tracing::info!(pod = %attachment.pod, "took a pod over from kube-egress-gateway");
+        self.pods.setup.store.save(attachment)
+    }
+
+    /// The gateway that the pod should have, if that is not the one it has.
+    fn next_gateway(&self, attachment: &Attachment) -> Option<Option<Key>> {
+        let wished = self.wishes.borrow().get(&attachment.pod_uid)?.gateway().cloned();
+        (wished != attachment.gateway).then_some(wished)
+    }
+
+    /// Says whether it did. The kernel follows later.
+    async fn change_gateway(
+        &self,
+        network: &pod::Sandbox,
+        attachment: &mut Attachment,
+    ) -> anyhow::Result<bool> {
+        let Some(next) = self.next_gateway(attachment) else { return Ok(false) };
+        let Ok(ranges) = next.as_ref().map(|next| self.routing.ranges_or_everything(next)).transpose() else {
+            return Ok(false);
+        };
+        let namespace = attachment.pod.namespace.clone();
+        let name =
+            |gateway: &Option<Key>| gateway.as_ref().map(|gateway| write_reference(&namespace, gateway));
+        if let Some((next, name)) = next.as_ref().zip(name(&next))
+            && let Some(ways) = self.routing.ways(next, &namespace)
+            && let Err(error) = self.approach(network, attachment, &name, &ways).await
+        {
+            tracing::debug!(pod = %attachment.pod, "moving without a handshake: {error:#}");
+        }
+        let steering = &mut attachment.steering;
+        steering.change_gateway(&name(&attachment.gateway).unwrap_or_default(), name(&next).as_deref());
+        (steering.tunnelled, steering.direct) = ranges.unwrap_or_default();
+        tracing::info!(pod = %attachment.pod, from = name(&attachment.gateway), to = name(&next), "changed gateway");
+        attachment.gateway = next;
+        self.pods.setup.store.save(attachment).map(|()| true)
+    }
+
+    async fn approach(
+        &self,
+        network: &pod::Sandbox,
+        attachment: &mut Attachment,
+        name: &str,
+        ways: &Ways,
+    ) -> anyhow::Result<()> {
+        let (setup, deadline) = (&self.pods.setup, Instant::now() + APPROACH);
+        let Some((lane, gateway)) = attachment.steering.approach(name, ways) else { return Ok(()) };
+        setup.store.save(attachment)?;
+        timeout_at(deadline, setup.endpoints.publish(attachment)).await??;
+        network.converge(&attachment.steering).await?;
+        timeout_at(deadline, network.shake_hands_on(lane, &gateway)).await?
+    }
+
+    fn intended(&self, attachment: &Attachment) -> Steering {
+        let mut steering = self.routing.updated(attachment);
+        if !self.pods.setup.sources.enforces_policy {
+            steering.permits = None;
+        } else if let Some(wish) =
+            self.wishes.borrow().get(&attachment.pod_uid).filter(|wish| wish.gateway().is_some())
+        {
+            steering.permits = wish.permits();
+        }
+        steering
+    }
+
+    fn ways(&self, attachment: &Attachment) -> Option<Ways> {
+        self.routing.ways(attachment.gateway.as_ref()?, &attachment.pod.namespace)
+    }
+
+    async fn status(
+        &self,
+        network: &pod::Sandbox,
+        attachment: &Attachment,
+        ways: Option<Ways>,
+    ) -> anyhow::Result<Status> {
+        let steering = &attachment.steering;
+        let backend = network.backend(steering.lane).await.ok();
+        let Some(gateway) = &attachment.gateway else {
+            let ready = Verdict::no(
+                "Leaving",
+                "The pod has no gateway. Its last connections through one may finish.",
+            );
+            return Ok(Status { ready, backend, node: String::new() });
+        };
         let way = steering.gateway.map(|gateway| gateway.endpoint);
-        let is_silent = ways.zip(way).is_some_and(|(ways, way)| ways.health(way).is_silent());
-        let ready = if way.is_none() {
-            Verdict::no(
-                "GatewayUnavailable",
-                "The gateway is gone or has no frontend. Traffic for it is dropped.",
-            )
-        } else if is_silent {
+        let ready = if let Some(refusal) = self.routing.refusal(gateway, &attachment.pod.namespace) {
+            Verdict::no(refusal.reason, format!("Traffic for the gateway is dropped: {}.", refusal.message))
+        } else if way.is_none() {
+            Verdict::no(UNAVAILABLE, "The gateway is going or has no frontend. Traffic for it is dropped.")
+        } else if ways.zip(way).is_some_and(|(ways, way)| ways.health(way).is_silent()) {
             Verdict::no(
                 "NoNodeAnswers",
                 "No node of the gateway answers this worker. Traffic for it is dropped.",
@@ -107,29 +236,38 @@ impl Pods {
         } else {
             Verdict::no("NoHandshake", "The gateway has not answered yet. Check its Ready condition.")
         };
-        let node = way.and_then(|way| routing.node_name(&stored.gateway, way)).unwrap_or_default();
-        let backend = network.backend(steering.lane).await?;
-        self.setup.endpoints.note_status(sandbox_id, Some(Status { ready, backend, node }));
-        Ok(Some(Attachment { steering, ..stored }))
+        Ok(Status {
+            ready,
+            backend,
+            node: way.and_then(|way| self.routing.node_name(gateway, way)).unwrap_or_default(),
+        })
     }
-}
 
-impl Post {
-    async fn await_work(&mut self, attachment: &Attachment, routing: &mut Routing) {
-        let (gateway, steering) = (&attachment.gateway, &attachment.steering);
+    async fn await_work(&mut self, attachment: &Attachment) {
+        let steering = &attachment.steering;
         let (rested, audit) = (Instant::now() + REPAIR_PAUSE, Instant::now() + AUDIT_INTERVAL);
         loop {
-            let tick = routing.ways(gateway).map_or(IDLE_TICK, |ways| self.pilot.tick(steering, &ways));
+            let ways = self.ways(attachment);
+            let Some(Post { monitor, pilot }) = &mut self.post else { return };
+            let tick = ways.map_or(IDLE_TICK, |ways| pilot.tick(steering, &ways));
+            let sweep = pilot.next_sweep(steering).map_or(audit, Instant::from_std);
             let kernel_changed = async {
                 sleep_until(rested).await;
-                self.monitor.changed().await;
+                monitor.changed().await;
             };
-            let is_outdated = tokio::select! {
-                () = kernel_changed => true,
-                () = routing.changed() => routing.updated(gateway, steering) != *steering,
-                () = sleep(tick) => Instant::now() > audit || !attachment.netns.exists(),
+            let is_news = tokio::select! {
+                () = kernel_changed => return,
+                () = sleep_until(sweep) => return,
+                () = self.routing.changed() => true,
+                Ok(()) = self.wishes.changed() => true,
+                () = sleep(tick) => if attachment.netns.exists() { false } else { return },
             };
-            if is_outdated || routing.ways(gateway).is_some_and(|ways| self.pilot.has_work(steering, &ways)) {
+            if is_news && (self.next_gateway(attachment).is_some() || self.intended(attachment) != *steering)
+            {
+                return;
+            }
+            let ways = self.ways(attachment);
+            if ways.zip(self.post.as_mut()).is_some_and(|(ways, post)| post.pilot.has_work(steering, &ways)) {
                 return;
             }
         }

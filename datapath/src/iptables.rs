@@ -1,0 +1,75 @@
+//! Removing kube-egress-gateway's iptables rules. Everything here blocks, and acts on the thread's namespace.
+
+use std::io::{ErrorKind, Write};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, ensure};
+
+/// Asking iptables-legacy would create the table, and tools that pick a mode would then see it.
+pub fn has_legacy_table(table: &str) -> anyhow::Result<bool> {
+    match std::fs::read_to_string("/proc/thread-self/net/ip_tables_names") {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+        names => Ok(names?.lines().any(|name| name == table)),
+    }
+}
+
+/// Rules and chains to remove from one table, in both of iptables' modes.
+pub struct Removal(Vec<(&'static str, String)>);
+
+impl Removal {
+    /// `is_doomed` is given each rule, without its `-A`, and each chain's name.
+    pub fn find(table: &str, is_doomed: fn(&str) -> bool) -> anyhow::Result<Self> {
+        let mut scripts = Vec::new();
+        for mode in ["nft"].into_iter().chain(has_legacy_table(table)?.then_some("legacy")) {
+            let saved = run(&format!("iptables-{mode}-save"), &["-t", table], "")?;
+            let commands = deletions(&saved, is_doomed);
+            scripts.extend((!commands.is_empty()).then(|| (mode, format!("*{table}\n{commands}COMMIT\n"))));
+        }
+        Ok(Self(scripts))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn apply(&self) -> anyhow::Result<()> {
+        self.0.iter().try_for_each(|(mode, script)| {
+            run(&format!("iptables-{mode}-restore"), &["--noflush", "--wait=10"], script).map(drop)
+        })
+    }
+}
+
+fn deletions(saved: &str, is_doomed: fn(&str) -> bool) -> String {
+    let rules = saved.lines().filter_map(|line| line.strip_prefix("-A ")).filter(|rule| is_doomed(rule));
+    let chains = saved.lines().filter_map(|line| line.strip_prefix(':')?.split(' ').next());
+    let chains = chains.filter(|chain| is_doomed(chain)).map(|chain| format!("-X {chain}\n"));
+    rules.map(|rule| format!("-D {rule}\n")).chain(chains).collect()
+}
+
+fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
+    // If it stops reading, its own complaint says more.
+    let _ = child.stdin.take().map(|mut pipe| pipe.write_all(input.as_bytes()));
+    let output = child.wait_with_output()?;
+    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::model::config())]
+
+        #[test]
+        fn only_what_is_doomed_is_deleted_and_rules_go_before_chains(others in "([-:#*A-Z \"]{0,12}\n){0,6}") {
+            let saved = format!("{others}:old - [0:0]\n{others}-A INPUT -j old\n{others}");
+            prop_assert_eq!(deletions(&saved, |text| text.contains("old")), "-D INPUT -j old\n-X old\n");
+        }
+    }
+}

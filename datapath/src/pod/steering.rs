@@ -1,0 +1,134 @@
+//! How a pod's traffic should be steered. The agent stores this, so a new field needs a default.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::ops::RangeInclusive;
+
+use ipnet::{IpNet, Ipv4Net};
+use serde::{Deserialize, Serialize};
+
+use super::Lane;
+use super::choice::{Position, Ways};
+use crate::{PrivateKey, PublicKey};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Steering {
+    pub address: Ipv4Addr,
+    pub key: PrivateKey,
+    pub mtu: u32,
+    /// Destinations that leave by the gateway or not at all. IPv6 among them is rejected.
+    pub tunnelled: Vec<IpNet>,
+    /// Destinations that stay on the pod's own network, even if they are in `tunnelled`.
+    pub direct: Vec<IpNet>,
+    /// Where new connections go. While this is `None`, tunnelled traffic is dropped.
+    pub gateway: Option<Gateway>,
+    /// The lane that leads there.
+    #[serde(default)]
+    pub lane: Lane,
+    /// Other nodes of the gateway, on which the pod may still have connections.
+    #[serde(default)]
+    pub old_lanes: BTreeMap<Lane, SocketAddrV4>,
+    /// Gateways that the pod has left, or is about to move to.
+    #[serde(default)]
+    pub other_lanes: BTreeMap<Lane, OtherLane>,
+    /// The only connections that may be opened through a tunnel. `None` allows all.
+    #[serde(default)]
+    pub permits: Option<Vec<Permit>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Gateway {
+    pub public_key: PublicKey,
+    pub endpoint: SocketAddrV4,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OtherLane {
+    /// Whatever the caller calls the gateway.
+    pub name: String,
+    pub gateway: Gateway,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Permit {
+    pub destinations: Vec<Ipv4Net>,
+    /// An IP protocol's number, and its destination ports. `None` for every protocol.
+    pub ports: Option<(u8, RangeInclusive<u16>)>,
+}
+
+impl Steering {
+    /// With a new key. It leaves all traffic on the pod's own network.
+    pub fn new(address: Ipv4Addr, mtu: u32) -> Self {
+        Self {
+            address,
+            key: PrivateKey::generate(),
+            mtu,
+            tunnelled: Vec::new(),
+            direct: Vec::new(),
+            gateway: None,
+            lane: Lane::default(),
+            old_lanes: BTreeMap::new(),
+            other_lanes: BTreeMap::new(),
+            permits: None,
+        }
+    }
+
+    /// Those that lead to the pod's gateway, the current one first.
+    pub fn lanes(&self) -> impl Iterator<Item = (Lane, SocketAddrV4)> {
+        let old = self.old_lanes.iter().filter(|(lane, _)| **lane != self.lane && self.gateway.is_some());
+        let current = self.gateway.map(|gateway| (self.lane, gateway.endpoint));
+        current.into_iter().chain(old.map(|(lane, endpoint)| (*lane, *endpoint)))
+    }
+
+    /// Every link that the pod needs. One with no gateway swallows what is tunnelled.
+    pub(super) fn wanted_lanes(&self) -> BTreeMap<Lane, Option<Gateway>> {
+        let other = self.other_lanes.iter().map(|(lane, other)| (*lane, Some(other.gateway)));
+        let current = (!self.tunnelled.is_empty()).then_some((self.lane, None));
+        let own =
+            self.lanes().map(|(lane, endpoint)| (lane, self.gateway.map(|own| Gateway { endpoint, ..own })));
+        other.chain(current).chain(own).collect()
+    }
+
+    fn free_lane(&self) -> Option<Lane> {
+        let wanted = self.wanted_lanes();
+        Lane::ALL.into_iter().find(|lane| !wanted.contains_key(lane))
+    }
+
+    /// Adds a lane to the gateway that the pod is about to move to, so that no connection has to wait
+    /// for its handshake. `None` if there is one already, or there can be none.
+    pub fn approach(&mut self, name: &str, ways: &Ways) -> Option<(Lane, Gateway)> {
+        let lane = self.free_lane().filter(|_| self.other_lanes.values().all(|other| other.name != name))?;
+        let position =
+            Position { pod: self.key.public_key(), current: None, shunned: &BTreeSet::new(), idle: true };
+        let gateway = Gateway { public_key: ways.public_key, endpoint: ways.choose(&position)? };
+        self.other_lanes.insert(lane, OtherLane { name: name.to_owned(), gateway });
+        Some((lane, gateway))
+    }
+
+    /// Open connections keep their lanes. With no gateway to go to, nothing more is tunnelled;
+    /// otherwise the caller sets that gateway's ranges.
+    ///
+    /// The current lane always changes. Its routes go one by one, and would meanwhile lead the old
+    /// gateway's destinations to the new one.
+    pub fn change_gateway(&mut self, from: &str, to: Option<&str>) {
+        let spare = self.free_lane().or(Lane::ALL.into_iter().rfind(|lane| *lane != self.lane));
+        for (lane, gateway) in self.wanted_lanes() {
+            if let Some(gateway) = gateway {
+                self.other_lanes.entry(lane).or_insert(OtherLane { name: from.to_owned(), gateway });
+            }
+        }
+        let mut own: BTreeMap<_, _> =
+            self.other_lanes.extract_if(.., |_, other| Some(&*other.name) == to).collect();
+        let current = own.pop_first();
+        self.gateway = current.as_ref().map(|(_, other)| other.gateway);
+        self.old_lanes = own.into_iter().map(|(lane, other)| (lane, other.gateway.endpoint)).collect();
+        if to.is_some() {
+            self.lane = current.map(|(lane, _)| lane).or(spare).unwrap_or_default();
+            self.other_lanes.remove(&self.lane);
+        } else {
+            (self.tunnelled, self.direct, self.permits) = Default::default();
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Taking over a running pod from kube-egress-gateway. Its `wg0` becomes the first lane, with the same
+//! key and UDP port, so the load balancer and the gateway node see no change.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::Context;
+
+use super::lane::MARK_MASK;
+use super::{DIRECT_MARK, Gateway, LINK, Lane, Sandbox, Steering, rules};
+use crate::iptables::Removal;
+use crate::state::{MAIN_TABLE, Observed, Route, Rule, Step};
+use crate::{Backend, conntrack, engine};
+
+/// Its mark for connections that use the pod's own link, and the table that routes them there.
+const MARK_AND_TABLE: u32 = 8738;
+/// Until the main table leads to the pod's own link again.
+const BRIDGE: Rule = Rule {
+    priority: 32763,
+    table: MARK_AND_TABLE,
+    mark: DIRECT_MARK,
+    mask: DIRECT_MARK,
+    inverted: false,
+    ipv6: false,
+};
+
+impl Sandbox {
+    /// The key and peer of a `wg0` that is not ours. It may also be the pod's own.
+    pub async fn foreign_tunnel(
+        &self,
+        sandbox_id: &str,
+        address: Ipv4Addr,
+    ) -> anyhow::Result<Option<Steering>> {
+        let Some(link) = self.pod.observe().await?.links.remove(LINK).filter(|link| !link.ours) else {
+            return Ok(None);
+        };
+        if link.backend == Some(Backend::Userspace) {
+            let born_as = format!("wg{}", sandbox_id.get(..8).unwrap_or(sandbox_id));
+            engine::alias(&born_as, &self.tunnel.on_host)?;
+        }
+        let control = self.pod.control(&self.tunnel).await?;
+        let key = control.private_key().await?.with_context(|| format!("the pod's {LINK} has no key"))?;
+        let gateway =
+            control.observe().await?.peers.pop_first().and_then(|(public_key, peer)| match peer.endpoint? {
+                SocketAddr::V4(endpoint) => Some(Gateway { public_key, endpoint }),
+                SocketAddr::V6(_) => None,
+            });
+        Ok(Some(Steering { key, gateway, ..Steering::new(address, link.mtu) }))
+    }
+
+    /// After each step every packet still has its path. It can be repeated from any of them.
+    pub async fn take_over(&self, steering: &Steering) -> anyhow::Result<()> {
+        let observed = self.pod.observe().await?;
+        let marking = observed.table.is_none().then(|| Step::SetTable(rules::table(&[], &[], None)));
+        self.apply(observed.add_rule(BRIDGE).into_iter().chain(marking).collect()).await?;
+        self.pod.netns.run(convert_marks).await?;
+        self.apply(vec![Step::Claim(LINK.to_owned())]).await?;
+        self.converge(steering).await?;
+        self.pod.netns.run(|| Removal::find("mangle", sets_its_mark)?.apply()).await?;
+        self.apply(restore_main_table(&self.pod.observe().await?)).await.map(drop)
+    }
+}
+
+fn convert_marks() -> anyhow::Result<()> {
+    // It overwrites the whole mark with each packet that comes in.
+    Removal::find("mangle", |rule| rule.starts_with("PREROUTING -j CONNMARK --save-mark"))?.apply()?;
+    let table = conntrack::Table::open()?;
+    for connection in table.list(|connection| connection.mark & (MARK_MASK | DIRECT_MARK) == 0)? {
+        if connection.mark == MARK_AND_TABLE {
+            table.set_mark(&connection, DIRECT_MARK)?;
+        } else if connection.is_answered_from_afar {
+            table.set_mark(&connection, connection.mark | Lane::default().mark())?;
+        }
+    }
+    Ok(())
+}
+
+fn sets_its_mark(rule: &str) -> bool {
+    rule.split([' ', '/']).any(|word| word == format!("{MARK_AND_TABLE:#x}"))
+}
+
+/// Its own table has the default route that the cluster's CNI made.
+fn restore_main_table(observed: &Observed) -> Vec<Step> {
+    let its_own = || observed.routes.iter().filter(|route| route.table == MARK_AND_TABLE);
+    let default = its_own().find(|route| route.destination.prefix_len() == 0);
+    let tunnelled = observed
+        .routes
+        .iter()
+        .filter(|route| route.table == MAIN_TABLE && route.link.as_deref() == Some(LINK));
+    let restore = |route: &Route| match default {
+        Some(default) if default.destination == route.destination => {
+            Step::SetRoute(Route { table: MAIN_TABLE, ..default.clone() })
+        }
+        _ => Step::RemoveRoute(route.clone()),
+    };
+    let rules =
+        observed.rules.iter().filter(|rule| rule.table == MARK_AND_TABLE).copied().map(Step::RemoveRule);
+    tunnelled.map(restore).chain(rules).chain(its_own().cloned().map(Step::RemoveRoute)).collect()
+}

@@ -1,0 +1,93 @@
+//! Changing where a running pod's traffic goes.
+
+use std::net::Ipv4Addr;
+
+use egress_datapath::pod::Steering;
+
+use crate::rig::*;
+
+const BULK: usize = 1 << 17;
+
+#[test]
+fn each_connection_keeps_its_path_while_the_pod_joins_changes_and_leaves_gateways() {
+    run(async |rig| {
+        let mut pod = rig.pod(PORT_A).await;
+        let (own, Steering { tunnelled, direct, .. }) = (pod.steering.address, pod.steering.clone());
+        serve(&pod.netns).await;
+        let open = async |pod: &Pod| {
+            let mut stream = connect(&pod.netns, OTHER_OUTSIDE.into(), 7, PATIENCE).await.unwrap();
+            echo(&mut stream, 1).await;
+            (stream, Flow::between(&pod.netns, &rig.network, OTHER_OUTSIDE).await)
+        };
+        let (first, flow) = open(&pod).await;
+        flow.client.connect(flow.server.local_addr().unwrap()).await.unwrap();
+        let mut others = vec![
+            connect(&pod.netns, OUTSIDE_V6.into(), 7, PATIENCE).await.unwrap(),
+            connect(&rig.network, own.into(), 7, PATIENCE).await.unwrap(),
+        ];
+        let mut open_ones = vec![(first, flow)];
+        let mut check = async |pod: &Pod, expected: Ipv4Addr| {
+            pod.converge().await;
+            for (stream, flow) in &mut open_ones {
+                echo(stream, BULK).await;
+                assert_eq!(flow.client_says(expected.to_string().as_bytes()).await, flow.seen_as);
+            }
+            for stream in &mut others {
+                echo(stream, BULK).await;
+            }
+            assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), expected);
+            let (stream, flow) = open(pod).await;
+            flow.server_says(b"answered").await;
+            open_ones.push((stream, flow));
+        };
+
+        assert!(pod.sandbox.keep_open_connections().await.unwrap());
+        rig.admit(&pod).await;
+        check(&pod, SECONDARY_A).await;
+        assert!(!pod.sandbox.keep_open_connections().await.unwrap());
+        pod.steering.direct.push(format!("{OTHER_OUTSIDE}/32").parse().unwrap());
+        check(&pod, own).await;
+
+        let key = pod.steering.key.public_key();
+        rig.intent.borrow_mut().tunnels.get_mut(&PORT_B).unwrap().pods.insert(key, own);
+        rig.converge_gateway().await;
+        pod.steering.change_gateway("a", Some("b"));
+        (pod.steering.tunnelled, pod.steering.direct) = (tunnelled, direct);
+        pod.steering.gateway = Some(rig.gateway_at(PORT_B));
+        check(&pod, SECONDARY_B).await;
+        pod.steering.change_gateway("b", None);
+        check(&pod, own).await;
+
+        // The first gateway lets the pod go, and the second does not notice.
+        rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().pods.clear();
+        rig.converge_gateway().await;
+        let left = rig.gateway.connections().await.unwrap();
+        assert!(!left.contains_key(&SECONDARY_A) && left.contains_key(&SECONDARY_B), "{left:?}");
+        let (stream, flow) = &mut open_ones[3];
+        flow.server_says(b"still here").await;
+        echo(stream, BULK).await;
+    });
+}
+
+/// As Istio does it: all TCP is redirected, except what the proxy's group sends.
+#[test]
+fn what_a_sidecar_redirects_and_sends_on_leaves_by_the_gateway() {
+    run(async |rig| {
+        let pod = rig.steered_pod(PORT_A).await;
+        let redirect = "iptables-nft -t nat -N ISTIO_OUTPUT
+            iptables-nft -t nat -A OUTPUT -p tcp -j ISTIO_OUTPUT
+            iptables-nft -t nat -A ISTIO_OUTPUT -m owner --gid-owner 1337 -j RETURN
+            iptables-nft -t nat -A ISTIO_OUTPUT -p tcp -j REDIRECT --to-ports 15001";
+        sh(&pod.netns, redirect).await;
+        let listener = pod.netns.run(|| Ok(std::net::TcpListener::bind("0.0.0.0:15001")?)).await.unwrap();
+        let proxy = pod.netns.run(move || {
+            nix::unistd::setfsgid(1337.into());
+            let mut upstream = std::net::TcpStream::connect((OUTSIDE, 80))?;
+            Ok(std::io::copy(&mut upstream, &mut listener.accept()?.0)?)
+        });
+        // Nothing answers on this port, so only the proxy can.
+        let (seen, copied) = tokio::join!(seen_at_port(&pod.netns, OUTSIDE.into(), 81), proxy);
+        assert!(seen.unwrap() == SECONDARY_A && copied.unwrap() > 0);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}

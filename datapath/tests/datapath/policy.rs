@@ -1,0 +1,96 @@
+//! Permits, as the kernel applies them.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::os::fd::AsRawFd;
+
+use egress_datapath::pod::Permit;
+use ipnet::Ipv4Net;
+use nix::errno::Errno;
+use nix::sys::socket::{
+    AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrIn, sendto, socket,
+};
+use proptest::prelude::*;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::TestRunner;
+
+use crate::rig::*;
+
+/// ICMP, TCP, UDP and SCTP.
+const PROTOCOLS: [u8; 4] = [1, 6, 17, 132];
+const CASES: usize = 12;
+
+fn host(number: u8) -> Ipv4Addr {
+    Ipv4Addr::new(192, 0, 2, number)
+}
+
+fn permit() -> impl Strategy<Value = Permit> {
+    let range = (0u8..8, prop_oneof![Just(0), 29u8..=32])
+        .prop_map(|(number, length)| Ipv4Net::new(host(number), length).unwrap().trunc());
+    let numbers =
+        prop_oneof![Just(0..=u16::MAX), (1u16..4, 0u16..2).prop_map(|(port, more)| port..=port + more)];
+    let ports = prop::option::weighted(0.8, (prop::sample::select(&PROTOCOLS[1..]), numbers));
+    (prop::collection::vec(range, 0..3), ports)
+        .prop_map(|(destinations, ports)| Permit { destinations, ports })
+}
+
+type Packet = (Ipv4Addr, u8, u16);
+
+/// Those that the pod's rules let out. A drop shows as an error, whatever the protocol.
+async fn sent(pod: &Pod, packets: Vec<Packet>) -> Vec<Packet> {
+    let send_all = move || {
+        let raw = socket(AddressFamily::Inet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::Raw)?;
+        let goes_out = |(destination, protocol, port): &Packet| {
+            // The kernel fills in the length, the checksum and the source.
+            let header = [0x45, 0, 0, 0, 0, 0, 0, 0, 64, *protocol, 0, 0, 0, 0, 0, 0];
+            let packet =
+                [&header[..], &destination.octets(), &[156, 64], &port.to_be_bytes(), &[0; 16]].concat();
+            let to = SockaddrIn::from(SocketAddrV4::new(*destination, 0));
+            sendto(raw.as_raw_fd(), &packet, &to, MsgFlags::empty()) != Err(Errno::EPERM)
+        };
+        Ok(packets.into_iter().filter(goes_out).collect())
+    };
+    pod.netns.run(send_all).await.unwrap()
+}
+
+#[test]
+fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct() {
+    run(async |rig| {
+        let mut pod = rig.steered_pod(PORT_A).await;
+        pod.steering.direct.push(format!("{OTHER_OUTSIDE}/32").parse().unwrap());
+        let mut open = pod.open_echo().await;
+        let ports = |number| {
+            PROTOCOLS
+                .into_iter()
+                .flat_map(move |protocol| (1..6).map(move |port| (host(number), protocol, port)))
+        };
+        let all: Vec<Packet> = (0..9).flat_map(ports).collect();
+        let mut runner = TestRunner::deterministic();
+        let drawn = (0..CASES)
+            .map(|_| prop::collection::vec(permit(), 1..5).new_tree(&mut runner).unwrap().current());
+        for permits in drawn.chain([Vec::new()]) {
+            let is_permitted = |(destination, protocol, port): &Packet| {
+                permits.iter().any(|permit| {
+                    permit.destinations.iter().any(|range| range.contains(destination))
+                        && permit
+                            .ports
+                            .as_ref()
+                            .is_none_or(|ports| ports.0 == *protocol && ports.1.contains(port))
+                })
+            };
+            let expected: Vec<_> = all.iter().copied().filter(is_permitted).collect();
+            pod.steering.permits = Some(permits.clone());
+            pod.converge().await;
+            assert_eq!(sent(&pod, all.clone()).await, expected, "{permits:?}");
+        }
+        assert!(!pod.reaches(OUTSIDE).await && pod.reaches(OTHER_OUTSIDE).await);
+        echo(&mut open, 1 << 14).await;
+
+        let fresh = rig.pod_in(pod.netns.clone(), &pod.id, pod.steering.address, PORT_A).await;
+        pod.steering.permits =
+            Some(vec![Permit { destinations: vec![OUTSIDE.into()], ports: Some((6, 80..=80)) }]);
+        pod.converge().await;
+        assert!(fresh.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}

@@ -1,0 +1,152 @@
+//! Warning events for pods whose traffic does not go as their author would expect.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use egress_common::cache::{Cache, Key};
+use egress_common::names::GATEWAY_ANNOTATION;
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::Client;
+use kube::runtime::events::{Event, EventType, Recorder};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::attachment::Store;
+use super::residents::Resident;
+use super::routing::{Routing, UNAVAILABLE};
+use super::wishes::{Wish, Wishes};
+use super::with_api_deadline;
+
+const PAUSE: Duration = Duration::from_millis(500);
+/// A pod that has ended shows as running for a moment after its tunnel has gone.
+const NO_TUNNEL_GRACE: Duration = Duration::from_secs(10);
+const NO_TUNNEL: &str = "GatewayTunnelMissing";
+/// Events expire after an hour.
+const REPEAT_INTERVAL: Duration = Duration::from_secs(45 * 60);
+/// The API server refuses a longer note.
+const MAX_NOTE_BYTES: usize = 1024;
+
+pub struct Notices {
+    pub residents: Cache<Resident>,
+    pub wishes: Wishes,
+    pub routing: Routing,
+    pub store: Store,
+    /// Why running pods could not be taken in, by UID.
+    pub failures: watch::Receiver<BTreeMap<String, String>>,
+    pub enforces_policy: bool,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Notice {
+    pod: Key,
+    uid: String,
+    reason: &'static str,
+    note: String,
+}
+
+impl Notices {
+    pub async fn publish(mut self, client: Client) {
+        let mut due = BTreeMap::<Notice, Instant>::new();
+        loop {
+            let notices = self.find();
+            due.retain(|notice, _| notices.contains(notice));
+            for notice in notices {
+                let grace = if notice.reason == NO_TUNNEL { NO_TUNNEL_GRACE } else { Duration::ZERO };
+                let at = due.entry(notice.clone()).or_insert_with(|| Instant::now() + grace);
+                if *at <= Instant::now() {
+                    match with_api_deadline(tell(&client, notice)).await {
+                        Ok(()) => *at = Instant::now() + REPEAT_INTERVAL,
+                        Err(error) => tracing::debug!("cannot publish an event: {error:#}"),
+                    }
+                }
+            }
+            sleep(PAUSE).await;
+            tokio::select! {
+                () = sleep(due.values().min().map_or(REPEAT_INTERVAL, |at| *at - Instant::now())) => {}
+                () = self.residents.changed() => {}
+                () = self.routing.objects_changed() => {}
+                Ok(()) = self.wishes.changed() => {}
+                Ok(()) = self.failures.changed() => {}
+            }
+        }
+    }
+
+    fn find(&self) -> BTreeSet<Notice> {
+        let steered: BTreeSet<_> =
+            self.store.all().iter().map(|attachment| attachment.pod_uid.clone()).collect();
+        let (residents, wishes, mut all) = (self.residents.read(), self.wishes.borrow(), BTreeSet::new());
+        for (key, pod) in &residents.valid {
+            let Some(wish) = wishes.get(&pod.uid) else { continue };
+            let notice = |(reason, note)| Notice { pod: key.clone(), uid: pod.uid.clone(), reason, note };
+            all.extend(self.about(pod, wish, steered.contains(&pod.uid)).into_iter().map(notice));
+        }
+        all
+    }
+
+    fn about(&self, pod: &Resident, wish: &Wish, is_steered: bool) -> Vec<(&'static str, String)> {
+        let uncovered = |reason, cause: &str| {
+            (reason, format!("The pod's traffic does not leave by a static-egress gateway: {cause}."))
+        };
+        let Some(choice) = &wish.choice else {
+            return match (&pod.candidate.named_gateway, &pod.slip) {
+                (Some(_), _) if pod.is_on_host => {
+                    vec![uncovered("GatewayIgnoredOnHostNetwork", "a hostNetwork pod cannot use a gateway")]
+                }
+                (None, Some(slip)) => {
+                    let cause = format!("it has {slip}, but needs the annotation {GATEWAY_ANNOTATION}");
+                    vec![uncovered("GatewayAnnotationMisspelt", &cause)]
+                }
+                _ => Vec::new(),
+            };
+        };
+        let (gateway, mut notices) = (&choice.gateway, Vec::new());
+        if !choice.overruled.is_empty() {
+            let others = Vec::from_iter(choice.overruled.iter().map(Key::to_string)).join(", ");
+            let note = format!(
+                "The pod uses the gateway {gateway}, by {}. It also matches the podSelector of {others}.",
+                choice.source
+            );
+            notices.push(("GatewayConflict", note));
+        }
+        if let Some(restriction) = wish.restriction.as_ref().filter(|_| !self.enforces_policy) {
+            let note = format!(
+                "Traffic through the gateway {gateway} bypasses the pod's egress NetworkPolicy. \
+                 The chart value networkPolicy.enforce makes it apply. Policies: {}.",
+                restriction.policies.join(", ")
+            );
+            notices.push(("NetworkPolicyBypassed", note));
+        }
+        if !is_steered {
+            let failure = self.failures.borrow().get(&pod.uid).cloned().filter(|_| pod.running);
+            notices.extend(failure.map(|cause| uncovered(NO_TUNNEL, &cause)));
+        } else if let Some(refusal) = self.routing.refusal(gateway, &pod.candidate.namespace) {
+            let reason = if refusal.reason == UNAVAILABLE { UNAVAILABLE } else { "GatewayNotAllowed" };
+            notices.push((
+                reason,
+                format!("The pod's traffic for its gateway is dropped: {}.", refusal.message),
+            ));
+        }
+        notices
+    }
+}
+
+async fn tell(client: &Client, Notice { pod, uid, reason, mut note }: Notice) -> anyhow::Result<()> {
+    note.truncate(note.floor_char_boundary(MAX_NOTE_BYTES));
+    let event = Event {
+        type_: EventType::Warning,
+        reason: reason.to_owned(),
+        note: Some(note),
+        action: "Steer".to_owned(),
+        secondary: None,
+    };
+    let reference = ObjectReference {
+        api_version: Some("v1".to_owned()),
+        kind: Some("Pod".to_owned()),
+        namespace: Some(pod.namespace),
+        name: Some(pod.name),
+        uid: Some(uid),
+        ..ObjectReference::default()
+    };
+    // A lasting recorder would count a new note with the same reason as a repeat of the old one.
+    Ok(Recorder::new(client.clone(), "egress-pod-agent".into()).publish(&event, &reference).await?)
+}
