@@ -73,7 +73,7 @@ start_lab() {
 }
 
 tier_kind() {
-  local sharing=(tenants:: traffic:: waiting::)
+  local sharing=(live:: tenants:: traffic:: waiting::)
   start_lab uniform
   run_tests kind --test-threads=4 "${sharing[@]}"
   # The pools tier has these, and the unit tier has them without traffic.
@@ -94,6 +94,7 @@ tier_soak() {
 }
 
 tier_bench() {
+  export LAB_OPTIMISED=yes
   start_lab uniform
   run_tests kind --test-threads=1 --ignored --nocapture bench::
 }

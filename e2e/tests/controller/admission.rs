@@ -36,6 +36,7 @@ fn the_chart_confines_agents_to_their_nodes_and_guards_only_gateway_pods() {
     a_gateway_agent_writes_only_its_own_status(&cluster);
     a_pod_agent_reads_what_it_needs_and_no_secret(&a);
     gateway_pods_and_no_others_get_the_node_selector(&cluster);
+    selectors_and_defaults_are_guarded_like_the_annotation(&cluster);
     without_the_mutation_unguarded_pods_are_warned_or_refused(&cluster);
     uninstalling_runs_the_hook_and_keeps_gateways(&cluster);
     policies_see_new_pods_after_a_reinstall_and_can_be_turned_off(&cluster);
@@ -48,7 +49,7 @@ fn policies_pass_the_type_checker(cluster: &Cluster) {
         let checked = policies.iter().all(|policy| policy["status"]["typeChecking"].is_object());
         require(checked, "not all are checked yet").map(|()| policies)
     });
-    assert_eq!(policies.len(), 6);
+    assert_eq!(policies.len(), 7);
     for policy in policies {
         assert_eq!(policy["status"]["typeChecking"], json!({}), "{}", policy["metadata"]["name"]);
     }
@@ -226,6 +227,52 @@ fn gateway_pods_and_no_others_get_the_node_selector(cluster: &Cluster) {
         assert_eq!(admitted_selector(cluster, &pod), Ok(json!({"pool": "x", READY_LABEL: "true"})));
     }
     other_pods_are_untouched(cluster);
+}
+
+fn selectors_and_defaults_are_guarded_like_the_annotation(cluster: &Cluster) {
+    let term = |key: &str, operator: &str, values: &[&str]| json!({"key": key, "operator": operator, "values": values});
+    let terms = [
+        term("b", "In", &["1", "2"]),
+        term("c", "NotIn", &["1"]),
+        term("d", "Exists", &[]),
+        term("e", "DoesNotExist", &[]),
+    ];
+    let selector = json!({"spec": {"podSelector": {"matchLabels": {"a": "1"}, "matchExpressions": terms}}});
+    cluster.apply(&[with(&on_the_pool("selecting"), &selector), on_the_pool("silent")]);
+    let matching = with(&pod("new", ""), &json!({"metadata": {"labels": {"a": "1", "b": "2", "d": ""}}}));
+    let is_guarded = |pod: &Value| {
+        let admitted = cluster.try_kubectl(
+            &["create", DRY_RUN, "--warnings-as-errors", "-o=json", "-f", "-"],
+            &pod.to_string(),
+        );
+        let admitted = admitted.unwrap_or_default();
+        assert_eq!(
+            admitted.contains(READY_LABEL),
+            admitted.contains(egress_common::names::SELECTED_ANNOTATION)
+        );
+        admitted.contains(READY_LABEL)
+    };
+    eventually(|| require(is_guarded(&matching), "a selected pod is not guarded"));
+    for (labels, expected) in [
+        (json!({"c": "2"}), true),
+        (json!({"a": "2"}), false),
+        (json!({"a": null}), false),
+        (json!({"b": "3"}), false),
+        (json!({"b": null}), false),
+        (json!({"c": "1"}), false),
+        (json!({"d": null}), false),
+        (json!({"e": ""}), false),
+    ] {
+        assert_eq!(
+            is_guarded(&with(&matching, &json!({"metadata": {"labels": labels}}))),
+            expected,
+            "{labels}"
+        );
+    }
+    for default in [json!("partner"), Value::Null] {
+        cluster.patch(&["namespace/default"], json!({"metadata": {"annotations": {ANNOTATION: default}}}));
+        eventually(|| require(is_guarded(&pod("new", "")) != default.is_null(), &default));
+    }
 }
 
 fn without_the_mutation_unguarded_pods_are_warned_or_refused(cluster: &Cluster) {

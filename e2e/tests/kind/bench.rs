@@ -3,6 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
+use egress_e2e::cloud::items;
 use serde_json::json;
 
 use crate::lab::*;
@@ -12,11 +13,10 @@ use crate::nodes::*;
 const BALANCER_REST: Duration = Duration::from_secs(6);
 const DIRECT_REST: Duration = Duration::from_secs(2);
 const IDLE_SECONDS: u64 = 30;
+const EDITS: usize = 10;
 
 fn configure(test: &Test, path: &str, probing: bool) {
-    let settings = format!("tunnel.path={path},tunnel.probing={probing}");
-    test.helm("upgrade", &[&chart(), "--reuse-values", "--wait", "--set", &settings], "");
-    test.await_rollouts(&["pod-agent"]);
+    test.set_values(&format!("tunnel.path={path},tunnel.probing={probing}"));
 }
 
 /// Milliseconds from just before the cut of an idle pod's node until a new connection is made.
@@ -76,10 +76,42 @@ fn failover() {
     assert!(rank(&ours, 95) < 1000 && ratios.iter().all(|ratio| *ratio >= 15.0));
 }
 
+/// Milliseconds from just before `act` until the kernel has reported so many route changes in the worker's
+/// pods. Asking the outside host from each pod would take the CPU that is being measured.
+fn time_to_routes(test: &Test, pattern: &str, count: usize, act: impl FnOnce()) -> u64 {
+    let watch = format!(
+        "exec 3< <(exec stdbuf -oL ip -4 monitor route all-nsid); monitor=$!; sleep 0.3; touch /tmp/watching
+        timeout 60 grep -Ecm{count} '{pattern}' <&3; date +%s%3N; kill $monitor"
+    );
+    std::thread::scope(|scope| {
+        let watcher = scope.spawn(|| on(test.worker(), &watch));
+        eventually(|| try_on(test.worker(), "rm /tmp/watching"));
+        let start = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
+        act();
+        watcher.join().unwrap().lines().last().unwrap().parse::<u64>().unwrap() - start
+    })
+}
+
+fn edit_times(test: &Test) -> Vec<u64> {
+    let trial = |number: usize| {
+        let excluded = Vec::from_iter(number.is_multiple_of(2).then_some(test.other_host));
+        let patch = json!({"spec": {"excludeCidrs": excluded}}).to_string();
+        let time = time_to_routes(test, &format!("throw {}", test.other_host), 100, || {
+            test.kubectl(&["patch", "sgc/gw", "--type=merge", "-p", &patch]);
+        });
+        assert_eq!(test.seen_from("pod4-19", test.other_host) == test.shared_address, !excluded.is_empty());
+        sleep(DIRECT_REST);
+        time
+    };
+    let mut times: Vec<_> = (0..EDITS).map(trial).collect();
+    times.sort();
+    times
+}
+
 #[test]
 #[ignore = "make bench"]
-fn idle_cost_with_100_pods() {
-    let test = Test::start("idle");
+fn a_worker_with_100_pods() {
+    let test = Test::start("full");
     test.apply(&[test.gateway("gw", json!({}))]);
     test.prefix("gw");
     for batch in 0..5 {
@@ -94,9 +126,28 @@ fn idle_cost_with_100_pods() {
     );
     let percent = || on(test.worker(), &script).trim().parse::<f64>().unwrap() / IDLE_SECONDS as f64;
     let with = percent();
+    println!("\nthe idle pod agent uses {with:.2}% of a core with probing");
+
+    let edits = edit_times(&test);
+    println!(
+        "an edit reaches all 100 pods in {} ms at the median, {} at most",
+        rank(&edits, 50),
+        rank(&edits, 100)
+    );
+
+    let (node, endpoints) = (test.names("gatewayNodes")[0], test.get("podendpoints"));
+    let on_it = items(&endpoints["items"])
+        .iter()
+        .filter(|endpoint| endpoint["status"]["gatewayNode"] == node)
+        .count();
+    let moved =
+        time_to_routes(&test, "default dev wg.* table 8739", on_it, || drop(lab(&["node", "cut", node])));
+    lab(&["node", "restore", node]);
+    println!("the last of {on_it} pods leaves a dead node after {moved} ms");
+
     configure(&test, "Direct", false);
     let without = percent();
-    println!("\nthe idle pod agent uses {with:.2}% of a core with probing, and {without:.2}% without");
+    println!("the idle pod agent uses {without:.2}% of a core without probing");
     configure(&test, "Direct", true);
-    assert!(with - without < 1.0);
+    assert!(with - without < 1.0 && rank(&edits, 100) < 2000);
 }

@@ -90,3 +90,37 @@ fn kubectl_drain_waits_for_connections_and_spares_the_last_node_and_new_keys_bre
         "{log}"
     );
 }
+
+/// The lab's nodes share the machine's cores, so both ends starve.
+#[test]
+fn a_starved_cpu_and_a_restarted_engine_break_no_connection_and_move_no_pod_to_and_fro() {
+    let test = Test::start("starved");
+    test.start_pods(&[test.gateway("gw", json!({})), test.busy_pod("pod", Some("gw"))]);
+    let (prefix, stream) = (test.prefix("gw"), test.stream("pod"));
+    let moves = || {
+        let agents = test.system(&["logs", "-l", "app.kubernetes.io/component=pod-agent", "--tail=-1"]);
+        agents.matches("moved new connections").count()
+    };
+    let (before, node) = (moves(), test.node_of("pod"));
+    let hogs = "for _ in $(seq $(($(nproc) * 8))); do timeout 6 sh -c 'while :; do :; done' & done; wait";
+    std::thread::scope(|scope| {
+        let hogs = [test.worker(), &node].map(|node| scope.spawn(move || on(node, hogs)));
+        while !hogs.iter().all(|hogs| hogs.is_finished()) {
+            stream.echoes();
+        }
+    });
+    // The worst of it: the worker's probes get no turn at all.
+    on(test.worker(), "pid=$(pidof egress-pod-agent); kill -STOP $pid; sleep 3; kill -CONT $pid");
+    stream.echoes();
+    assert!(moves() <= before + 1);
+    test.trail("pod").turns_to(prefix);
+
+    if test.system(&["get", "daemonsets", "-o=name"]).contains("userspace-wireguard") {
+        for node in [test.worker(), &node] {
+            let here = format!("--field-selector=spec.nodeName={node}");
+            test.system(&["delete", "pods", "-l", "app.kubernetes.io/component=userspace-wireguard", &here]);
+            stream.echoes();
+        }
+        test.await_rollouts(&["userspace-wireguard"]);
+    }
+}

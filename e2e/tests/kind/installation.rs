@@ -1,6 +1,6 @@
 //! The plugin's files, label and taint, from a new node to `helm uninstall`.
 
-use egress_common::names::{CNI_NOT_READY_TAINT, CNI_READY_LABEL, GATEWAY_ANNOTATION};
+use egress_common::names::{CNI_NOT_READY_TAINT, CNI_READY_LABEL};
 use egress_e2e::cloud::text;
 use serde_json::json;
 
@@ -19,7 +19,7 @@ fn taint(test: &Test) {
     test.kubectl(&["taint", "node", test.worker(), &format!("{CNI_NOT_READY_TAINT}=true:NoSchedule")]);
 }
 
-/// P3, and the event for a pod that the guard cannot stop.
+/// P3, and a pod that was running before the plugin was there.
 #[test]
 fn no_gateway_pod_starts_on_a_new_node_before_the_plugin_even_if_it_tolerates_every_taint() {
     let test = Test::start("new-node");
@@ -44,12 +44,16 @@ fn no_gateway_pod_starts_on_a_new_node_before_the_plugin_even_if_it_tolerates_ev
     test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
     test.await_event("scheduled", "FailedScheduling");
     test.await_event("pinned", "NodeAffinity");
-    test.kubectl(&["annotate", "pod/plain", &format!("{GATEWAY_ANNOTATION}=gw")]);
+    test.name_gateway("pod/plain", Some("gw"));
+    let stream = test.stream_to("plain", test.other_host);
 
     drop(stopped);
     assert!(prefix.contains(&test.first_seen_from("scheduled")));
     assert_eq!(marks(&test), (true, false));
-    test.await_event("plain", "GatewayTunnelMissing");
+    eventually(|| {
+        require(prefix.contains(&test.try_seen_from("plain", test.other_host)?), "still by the node")
+    });
+    stream.echoes();
 }
 
 /// With P7. The two values restart the controller and both agents.

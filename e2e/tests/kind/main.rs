@@ -1,5 +1,5 @@
 //! End-to-end tests in a running lab, which they reach only through `e2e/lab`.
-//! Those in `tenants`, `traffic` and `waiting` can share it. The rest need it to themselves.
+//! Those in `live`, `tenants`, `traffic` and `waiting` can share it. The rest need it to themselves.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod bench;
@@ -9,14 +9,19 @@ mod installation;
 mod lab;
 mod lab_commands;
 mod lifecycle;
+mod live;
+mod manual;
 mod nodes;
 mod outages;
+mod policy;
 mod pools;
 mod sandboxes;
 mod soak;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
+mod takeover;
 mod tenants;
 mod traffic;
+mod upstream;
 mod waiting;

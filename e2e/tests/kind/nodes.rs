@@ -1,5 +1,6 @@
 //! Reaching into the lab's nodes, and stopping what runs on them.
 
+use egress_common::names::GATEWAY_ANNOTATION;
 use egress_e2e::cloud::{items, text};
 use serde_json::{Value, json};
 
@@ -73,6 +74,19 @@ impl Test {
             };
             self.system(&["patch", &workload(component), "-p", &json!({"spec": spec}).to_string()]);
         }
+    }
+
+    /// Changes chart values, and waits for the agents.
+    pub fn set_values(&self, settings: &str) {
+        self.helm("upgrade", &[&chart(), "--reuse-values", "--wait", "--set", settings], "");
+        self.await_rollouts(&["pod-agent"]);
+    }
+
+    /// `None` removes the annotation.
+    pub fn name_gateway(&self, object: &str, gateway: Option<&str>) {
+        let change =
+            gateway.map_or(format!("{GATEWAY_ANNOTATION}-"), |name| format!("{GATEWAY_ANNOTATION}={name}"));
+        self.kubectl(&["annotate", "--overwrite", object, &change]);
     }
 
     pub fn await_rollouts(&self, components: &[&str]) {

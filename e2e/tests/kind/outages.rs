@@ -1,6 +1,6 @@
 //! With our processes, or the API server, away.
 
-use egress_e2e::cloud::text;
+use egress_e2e::cloud::{items, text};
 use serde_json::json;
 
 use crate::lab::*;
@@ -39,4 +39,72 @@ fn with_every_component_down_traffic_flows_plain_pods_start_and_leftovers_wait_t
     stream.echoes();
     test.await_state_of(&["stays", "waits"]);
     assert_eq!(report(), report_before);
+}
+
+/// With P2's DEL for a namespace that has gone, and for a configuration that cannot be read.
+#[test]
+fn with_the_pod_agent_down_selected_pods_wait_consent_is_enforced_and_changes_are_caught_up() {
+    let (host, test) = (Test::start("owner"), Test::start("asleep"));
+    let shared = format!("{}/shared", host.namespace);
+    host.apply(&[host.gateway("shared", json!({"allowedNamespaces": {}})), host.gateway("gw", json!({}))]);
+    let (shared_prefix, prefix) = (host.prefix("shared"), host.prefix("gw"));
+    test.start_pods(&[test.pod("guest", Some(&shared))]);
+    host.start_pods(&[host.busy_pod("joins", None), host.busy_pod("leaves", Some("shared"))]);
+    let (mut joins, mut leaves) = (host.trail("joins"), host.trail("leaves"));
+    joins.turns_to(host.shared_address);
+    leaves.turns_to(shared_prefix);
+    let stream = host.stream_to("joins", host.other_host);
+
+    // A default that names no gateway would keep any captured pod from starting.
+    let defaults = [&test.namespace, text(&test.info["namespace"])].map(|name| format!("namespace/{name}"));
+    test.name_gateway(&defaults[0], Some(&shared));
+    let annotation = format!("{}=none", egress_common::names::GATEWAY_ANNOTATION);
+    let unannotate = annotation.replace("=none", "-");
+    let _ours =
+        Undo::after(&["run", "kubectl", "annotate", &defaults[1], &annotation], (&annotation, &unannotate));
+    let is_listed = format!(
+        r#"grep -E '"namespaces".*"{}"' /var/lib/static-egress/scope.json"#,
+        text(&test.info["namespace"])
+    );
+    eventually(|| try_on(CONTROL_PLANE, &is_listed));
+
+    let stopped = test.stop(&["pod-agent"]);
+    test.system(&["delete", "pods", "-l", "app.kubernetes.io/component=controller"]);
+    for input in [r#"{"cniVersion": "1.0.0", "name": "lab"}"#, "{"] {
+        let delete = format!(
+            "CNI_COMMAND=DEL CNI_CONTAINERID=gone CNI_NETNS=/var/run/netns/gone {PLUGIN} <<<'{input}'"
+        );
+        on(test.worker(), &format!("{delete}; {delete}"));
+    }
+    host.name_gateway("pod/joins", Some("gw"));
+    host.name_gateway("pod/leaves", None);
+    // The node never hears of this selector, so it is the pod that has to say so.
+    host.apply(&[
+        host.gateway("gw", json!({"podSelector": {"matchLabels": {"app": "selected"}}})),
+        host.gateway("shared", json!({})),
+    ]);
+    let selected = host.pod_running("selected", None, &host.first_act());
+    eventually(|| {
+        let admitted =
+            host.try_kubectl(&["create", "--dry-run=server", "-o=json", "-f", "-"], &selected.to_string())?;
+        require(admitted.contains(egress_common::names::SELECTED_ANNOTATION), admitted)
+    });
+    host.apply(&[selected, host.pod("plain", None)]);
+    test.apply(&[test.pod_running("by-default", None, &test.first_act())]);
+    host.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
+    host.await_event("selected", "waits for this node's static-egress pod agent");
+    test.await_event("by-default", "waits for this node's static-egress pod agent");
+    eventually(|| require(test.fetch("guest", test.partner).is_err(), "the gateway still serves the guest"));
+    test.await_rollouts(&["controller"]);
+
+    host.apply(&[host.gateway("shared", json!({"allowedNamespaces": {}}))]);
+    drop(stopped);
+    joins.turns_to(prefix);
+    leaves.turns_to(host.shared_address);
+    stream.echoes();
+    assert!(prefix.contains(&host.first_seen_from("selected")));
+    assert!(shared_prefix.contains(&test.first_seen_from("by-default")));
+    let ours: serde_json::Value =
+        serde_json::from_str(&test.system(&["get", "podendpoints", "-o=json"])).unwrap();
+    assert!(items(&ours["items"]).is_empty());
 }
