@@ -6,6 +6,7 @@ pub mod cache;
 pub mod cidr;
 pub mod cluster_ranges;
 pub mod conditions;
+pub mod metrics;
 pub mod names;
 pub mod policy;
 pub mod process;

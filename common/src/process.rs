@@ -20,9 +20,15 @@ use tracing_subscriber::{EnvFilter, fmt};
 const TARGETS_THAT_LOG_SECRETS: [&str; 3] =
     ["azure_core::policies", "azure_core::http::policies", "typespec_client_core::http::policies"];
 
+/// netlink-proto warns when events overflow a socket or a reply is no longer awaited. Both are routine.
+const DEFAULT_FILTER: &str = "info,netlink_proto=error";
+
 /// Sets up logging and TLS, runs a component, and logs the error that ends it.
 pub async fn run(component: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let wanted = std::env::var("RUST_LOG").ok().filter(|wanted| !wanted.trim().is_empty());
+    let filter = EnvFilter::builder()
+        .with_default_directive(LevelFilter::INFO.into())
+        .parse_lossy(wanted.as_deref().unwrap_or(DEFAULT_FILTER));
     let safe = filter_fn(|metadata| {
         !TARGETS_THAT_LOG_SECRETS.iter().any(|target| metadata.target().starts_with(target))
     });
@@ -31,6 +37,7 @@ pub async fn run(component: impl Future<Output = anyhow::Result<()>>) -> ExitCod
         .with(filter)
         .with(json.with_writer(std::io::stderr).with_filter(safe))
         .init();
+    std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
     install_crypto();
 
     match component.await {

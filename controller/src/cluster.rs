@@ -116,6 +116,13 @@ impl Cluster {
         }
     }
 
+    pub async fn keep_metrics(mut self) {
+        loop {
+            crate::metrics::show_gateways(&self.gateways.read());
+            self.gateways.changed().await;
+        }
+    }
+
     async fn changed(&mut self) {
         tokio::select! {
             () = self.gateways.changed() => {}

@@ -5,6 +5,7 @@
 
 pub mod azure;
 mod cluster;
+pub mod metrics;
 pub mod provision;
 
 use std::path::PathBuf;
@@ -67,6 +68,10 @@ pub struct Options {
     #[arg(long, default_value_t = 8081)]
     health_probe_bind_port: u16,
 
+    /// The port of /metrics, or 0 for none.
+    #[arg(long, default_value_t = 8080)]
+    metrics_bind_port: u16,
+
     /// The port on gateway nodes that the load balancer probes.
     #[arg(long, default_value_t = 8082)]
     gateway_lb_probe_port: u16,
@@ -78,6 +83,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = Client::try_default().await?;
     // A replica that waits for the lead is ready, or a rolling update could never replace the leader.
     Health::serve(options.health_probe_bind_port).await?.set_ready(true);
+    metrics::serve(options.metrics_bind_port, &options.namespace)?;
 
     let namespace = options.leader_election_namespace.as_ref().unwrap_or(&options.namespace);
     let lease = options.leader_elect.then(|| Lease::new(&client, namespace));
@@ -117,6 +123,7 @@ async fn lead(options: &Options, client: Client, arm: Arm) -> anyhow::Result<()>
     let drain_deadline = Duration::from_secs(options.drain_deadline_seconds.into());
     let cluster = Cluster::watch(client, &options.namespace, secret_namespace, drain_deadline).await;
     tracing::info!("reconciling");
+    metrics::LEADING.set([], true);
     let settings = Settings {
         probe_port: options.gateway_lb_probe_port,
         sync_interval: Duration::from_secs(options.azure_sync_seconds),
@@ -127,6 +134,7 @@ async fn lead(options: &Options, client: Client, arm: Arm) -> anyhow::Result<()>
         () = provision::run(arm, settings, intents, Arc::new(cluster.clone())) => {}
         () = cluster.clone().publish_intent(intent) => {}
         () = cluster.clone().keep_gateways() => {}
+        () = cluster.clone().keep_metrics() => {}
         () = cluster.clone().keep_guards(), if options.drain_guard => {}
         () = cluster.publish_ranges() => {}
     }

@@ -9,6 +9,7 @@ mod attempts;
 mod balancer;
 mod discovery;
 mod dispatch;
+mod drift;
 mod intent;
 mod ledger;
 mod plan;

@@ -3,6 +3,7 @@
 
 mod plan;
 mod rules;
+mod usage;
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -12,9 +13,11 @@ use ipnet::Ipv4Net;
 
 use crate::apply::{Site, with_retries};
 use crate::firewall::Which;
-use crate::state::TunnelName;
+pub use crate::nft::Count;
+use crate::state::{Step, TunnelName};
 use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard, conntrack, nft};
 use plan::Side;
+pub use usage::{AddressUse, Census, Counts, TunnelCounts};
 
 pub const DEFAULT_NAMESPACE_PATH: &str = "/var/run/netns/ns-static-egress-gateway";
 pub(crate) const HOST_VETH: &str = "host-gateway";
@@ -95,7 +98,9 @@ impl Node {
         let (inner, no_source_port) =
             namespace.run(|| Ok((nft::counters()?, conntrack::failed_inserts()?))).await?;
         let host = self.host.run(nft::counters).await?;
-        let total = |name: &str| [&inner, &host].into_iter().filter_map(|counters| counters.get(name)).sum();
+        let total = |name: &str| {
+            [&inner, &host].into_iter().filter_map(|counters| Some(counters.get(name)?.packets)).sum()
+        };
         Ok(Drops {
             untranslated: total(rules::UNTRANSLATED),
             forbidden: total(rules::FORBIDDEN),
@@ -137,7 +142,7 @@ impl Node {
         )?;
 
         let mut outcome = Outcome { steps: steps.len(), ..Outcome::default() };
-        for planned in steps {
+        for planned in &steps {
             if planned.port.is_some_and(|port| outcome.failed.contains_key(&port)) {
                 continue;
             }
@@ -145,6 +150,13 @@ impl Node {
             if let Err(error) = site.apply(&planned.step, &host, &self.wireguard).await {
                 let Some(port) = planned.port else { return Err(error) };
                 outcome.failed.insert(port, error);
+            }
+        }
+        for planned in &steps {
+            if let Step::DeleteTunnel(tunnel) = &planned.step
+                && let Some(port) = port_of(&tunnel.link).filter(|port| !intent.tunnels.contains_key(port))
+            {
+                usage::forget(&namespace, port).await;
             }
         }
         if let Some(port) = intent.tunnels.keys().find(|port| !outcome.failed.contains_key(port)) {
@@ -161,7 +173,7 @@ impl Node {
             let inner = Site::open(&namespace).await?;
             // The kernel destroys a namespace lazily, and would hold the UDP ports until then.
             for port in inner.observe().await?.links.keys().filter_map(|link| port_of(link)) {
-                let step = crate::state::Step::DeleteTunnel(tunnel_name(port));
+                let step = Step::DeleteTunnel(tunnel_name(port));
                 inner.apply(&step, &host, &self.wireguard).await?;
                 count += 1;
             }

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::Write;
+use std::process::{Command, Stdio};
 
 use anyhow::Context;
-use nftables::helper::{self, DEFAULT_ARGS, DEFAULT_NFT, NftablesError};
+use nftables::helper::{self, DEFAULT_NFT, NftablesError};
 use serde_json::{Value, json};
 
 const FAMILY: &str = "inet";
@@ -12,7 +14,7 @@ pub const NAME: &str = "static-egress";
 
 #[derive(Clone, Default, PartialEq, Hash)]
 pub struct Table {
-    counters: Vec<&'static str>,
+    counters: Vec<String>,
     sets: Vec<Set>,
     chains: Vec<Chain>,
 }
@@ -59,6 +61,12 @@ pub struct Listing {
     pub mappings: BTreeMap<String, String>,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Count {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
 impl Listing {
     pub fn has_rules(&self) -> bool {
         !self.fingerprint.rules.is_empty()
@@ -67,8 +75,12 @@ impl Listing {
 
 impl Table {
     /// Keeps its count when the table is applied again.
-    pub fn counter(mut self, name: &'static str) -> Self {
-        self.counters.push(name);
+    pub fn counter(self, name: &str) -> Self {
+        self.counters([name.to_owned()])
+    }
+
+    pub fn counters(mut self, names: impl IntoIterator<Item = String>) -> Self {
+        self.counters.extend(names);
         self
     }
 
@@ -167,8 +179,14 @@ pub fn list() -> anyhow::Result<Option<Listing>> {
     Ok(query(&["list", "table", FAMILY, NAME])?.as_ref().map(read_listing))
 }
 
-/// Our named counters, in packets.
-pub fn counters() -> anyhow::Result<BTreeMap<String, u64>> {
+/// No rule may refer to them any more.
+pub fn delete_counters(names: &[String]) -> anyhow::Result<()> {
+    let delete = |name| json!({"delete": {"counter": member([&json!({"name": name})])}});
+    run(&Vec::from_iter(names.iter().map(delete))).map(drop)
+}
+
+/// Our named counters.
+pub fn counters() -> anyhow::Result<BTreeMap<String, Count>> {
     Ok(read_counters(&query(&["list", "counters", "table", FAMILY, NAME])?.unwrap_or_default()))
 }
 
@@ -203,8 +221,11 @@ fn read_listing(reply: &Value) -> Listing {
     listing
 }
 
-fn read_counters(reply: &Value) -> BTreeMap<String, u64> {
-    let read = |counter: &Value| Some((counter["name"].as_str()?.to_owned(), counter["packets"].as_u64()?));
+fn read_counters(reply: &Value) -> BTreeMap<String, Count> {
+    let read = |counter: &Value| {
+        let count = Count { packets: counter["packets"].as_u64()?, bytes: counter["bytes"].as_u64()? };
+        Some((counter["name"].as_str()?.to_owned(), count))
+    };
     objects(reply, "counter").filter_map(read).collect()
 }
 
@@ -215,8 +236,17 @@ fn read_mapping(element: &Value) -> Option<(String, String)> {
 /// One transaction. Returns what `nft` printed.
 pub fn run(commands: &[Value]) -> anyhow::Result<String> {
     let batch = json!({"nftables": commands}).to_string();
-    // The crate lets nft write its complaint straight to our standard error.
-    Ok(helper::apply_ruleset_raw(&batch, DEFAULT_NFT, DEFAULT_ARGS)?)
+    // The crate would let nft write its complaint into our log, as plain text.
+    let mut command = Command::new("nft");
+    command.args(["-j", "-f", "-"]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut nft = command.spawn().context("cannot run nft")?;
+    let sent = nft.stdin.take().map(|mut input| input.write_all(batch.as_bytes()));
+    let output = nft.wait_with_output()?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    let first_line = complaint.trim().lines().next().unwrap_or_default();
+    anyhow::ensure!(output.status.success(), "nft failed ({}): {first_line}", output.status);
+    sent.transpose().context("cannot write to nft")?;
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 fn the_table() -> Value {
@@ -274,6 +304,11 @@ pub mod words {
         json!({"counter": counter})
     }
 
+    /// One lookup, however many counters there are. A key that has none ends the rule.
+    pub fn count_by(key: Value, counters: impl Iterator<Item = (String, String)>) -> Value {
+        json!({"counter": {"map": {"key": key, "data": {"set": Vec::from_iter(counters)}}}})
+    }
+
     /// A statement with no arguments, such as `accept`, `drop`, `counter` or `notrack`.
     pub fn then(statement: &str) -> Value {
         json!({statement: null})
@@ -295,7 +330,7 @@ mod tests {
         fn a_listing_is_read_back(
             mappings in btree_map(".*", ".*", 0..5),
             rules in btree_map(".*", 1usize..4, 0..3),
-            counters in btree_map(".*", any::<u64>(), 0..3),
+            counters in btree_map(".*", any::<(u64, u64)>().prop_map(|(packets, bytes)| Count { packets, bytes }), 0..3),
             members in 0usize..5,
         ) {
             let mut all = vec![
@@ -305,7 +340,7 @@ mod tests {
                 json!({"set": {"name": "empty"}}),
             ];
             all.extend(rules.iter().flat_map(|(comment, count)| vec![json!({"rule": {"comment": comment}}); *count]));
-            all.extend(counters.iter().map(|(name, count)| json!({"counter": {"name": name, "packets": count}})));
+            all.extend(counters.iter().map(|(name, count)| json!({"counter": {"name": name, "packets": count.packets, "bytes": count.bytes}})));
             let reply = json!({"nftables": all});
             let fingerprint = Fingerprint { rules, elements: mappings.len() + members };
             prop_assert_eq!(read_listing(&reply), Listing { fingerprint, mappings });

@@ -1,3 +1,4 @@
-//! What the gateway agent and `egress-gateway-probe` share.
+//! What the gateway agent shares with `egress-gateway-probe` and with the generator of the docs.
 
+pub mod metrics;
 pub mod probe;

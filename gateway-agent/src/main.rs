@@ -17,6 +17,7 @@ use egress_common::cidr;
 use egress_common::process::{self, Health};
 use egress_datapath::gateway;
 use egress_datapath::{Monitor, Netns, WireGuard};
+use egress_gateway_agent::metrics;
 use egress_gateway_agent::probe::Board;
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Node;
@@ -53,6 +54,10 @@ struct Options {
     /// The port of /healthz and /readyz.
     #[arg(long, default_value_t = 8081)]
     health_probe_bind_port: u16,
+
+    /// The port of /metrics, or 0 for none. If it is in use, the agent works on and waits for it.
+    #[arg(long, default_value_t = 8080)]
+    metrics_bind_port: u16,
 
     /// Ranges that no tunnel may reach, besides the cluster's own.
     #[arg(long, value_delimiter = ',')]
@@ -94,6 +99,11 @@ async fn run(options: Options) -> anyhow::Result<()> {
 
     let (board, mut service) = (Board::default(), Service::default());
     let (publish, published) = watch::channel(service.clone());
+    let served = {
+        let (service, board) = (published.clone(), board.clone());
+        move || service.borrow().to_spec(&board, None).ready_gateway_configurations
+    };
+    metrics::serve(options.metrics_bind_port, &options.node_name, Arc::clone(&datapath), served)?;
     let key = Key::new(&options.namespace, &options.node_name);
     let mut reporter = Some(report::run(client, key, published, board.clone(), Arc::clone(&datapath)));
     let mut host_events = Monitor::open(&datapath.host).await?;

@@ -4,6 +4,7 @@ mod attachment;
 mod endpoints;
 mod files;
 mod install;
+pub mod metrics;
 mod place;
 mod pods;
 mod presence;
@@ -62,6 +63,10 @@ pub struct Options {
     #[arg(long, default_value_t = 8739)]
     health_probe_bind_port: u16,
 
+    /// The port of /metrics, or 0 for none. If it is in use, the agent works on and waits for it.
+    #[arg(long, default_value_t = 8740)]
+    metrics_bind_port: u16,
+
     /// Ranges that no pod sends through a gateway, besides the cluster's own.
     #[arg(long, value_delimiter = ',')]
     exception_cidrs: Vec<String>,
@@ -102,6 +107,7 @@ pub struct Options {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let exceptions = cidr::parse_list(&options.exception_cidrs).context("invalid --exception-cidrs")?;
     let health = Health::serve(options.health_probe_bind_port).await?;
+    metrics::serve(options.metrics_bind_port, &options.node_name)?;
     // First of all: until the plugin is in place, a gateway's pod would start without a tunnel.
     let (want, wanted) = watch::channel(true);
     let presence = Keeper::start(Installer::new(&options)?, wanted);
@@ -150,6 +156,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 async fn report_health(health: Health, mut presence: watch::Receiver<Presence>) {
     loop {
         health.set_ready(*presence.borrow_and_update() == Presence::InEffect);
+        metrics::PLUGIN_READY.set([], *presence.borrow() == Presence::InEffect);
         if presence.changed().await.is_err() {
             return;
         }

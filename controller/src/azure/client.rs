@@ -9,6 +9,7 @@ use reqwest::Url;
 use serde_json::Value;
 
 use super::{Config, Error, ResourceId, Transport, json, operation, sdk};
+use crate::metrics;
 
 /// The longest that Azure documents.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(1200);
@@ -158,11 +159,12 @@ impl Arm {
             ));
         }
         let invalid = |error: &dyn std::fmt::Display| Error::new("InvalidRequest", error.to_string());
-        let mut authorization = HeaderValue::try_from(format!("Bearer {}", self.tokens.token().await?))
-            .map_err(|error| invalid(&error))?;
+        let token = metrics::SIGN_IN_FAILURES.count_error([], self.tokens.token().await)?;
+        let mut authorization =
+            HeaderValue::try_from(format!("Bearer {token}")).map_err(|error| invalid(&error))?;
         authorization.set_sensitive(true);
         let mut request = http::Request::builder()
-            .method(method)
+            .method(&method)
             .uri(url.as_str())
             .header(header::AUTHORIZATION, authorization)
             .header(header::USER_AGENT, &self.config.user_agent);
@@ -175,8 +177,14 @@ impl Arm {
             }
             None => request.body(Vec::new()),
         };
-        let (parts, body) =
-            self.transport.send(request.map_err(|error| invalid(&error))?).await?.into_parts();
+        let started = tokio::time::Instant::now();
+        let response = self.transport.send(request.map_err(|error| invalid(&error))?).await;
+        metrics::count_request(
+            &method,
+            response.as_ref().ok().map(http::Response::status),
+            started.elapsed(),
+        );
+        let (parts, body) = response?.into_parts();
         let body = serde_json::from_slice(&body).unwrap_or_default();
         let reply = Reply { status: parts.status.as_u16(), headers: parts.headers, body };
         if parts.status.is_success() { Ok(reply) } else { Err(self.refusal(&reply)) }
@@ -186,6 +194,7 @@ impl Arm {
         let mut error = Error::from_body(&reply.body, &format!("Http{}", reply.status));
         error.status = Some(reply.status);
         error.retry_after = reply.retry_after();
+        metrics::AZURE_THROTTLED.add([], error.is_throttling().into());
         if reply.status == 403 {
             error.message +=
                 &format!(" Grant {} a role with that action on that scope.", self.tokens.identity());

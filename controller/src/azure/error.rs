@@ -40,11 +40,15 @@ impl Error {
 
     /// Azure's code, in the form that a condition's reason must have.
     pub(crate) fn reason(&self) -> String {
-        if self.status == Some(429) && !self.is_lost_race() {
+        if self.is_throttling() {
             return "AzureThrottled".to_owned();
         }
         let code: String = self.code.chars().filter(char::is_ascii_alphanumeric).take(100).collect();
         if code.starts_with(char::is_alphabetic) { code } else { "AzureError".to_owned() }
+    }
+
+    pub(super) fn is_throttling(&self) -> bool {
+        self.status == Some(429) && !self.is_lost_race()
     }
 
     /// Azure objects to what was asked, so asking the same again is unlikely to help.

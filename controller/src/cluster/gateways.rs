@@ -16,13 +16,14 @@ use kube::core::ObjectMeta;
 use kube::runtime::events::Recorder;
 use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::family::{
     BALANCER_FINALIZER, Family, GATEWAY_FINALIZER, GATEWAY_UID_ANNOTATION, MACHINES_FINALIZER, is_deleted,
 };
 use super::records::Object;
 use super::{Cluster, MANAGER, is_stale, keys, status, with_deadline};
+use crate::metrics::Reconciliation;
 
 const PARALLEL_GATEWAYS: usize = 16;
 /// Lets the watches catch up with our own writes, and lets other changes share a pass.
@@ -164,11 +165,14 @@ impl Cluster {
         let (key, status) = self.observe(&family, &self.node_view());
         let mut done = true;
         for step in plan(&family, key.as_ref(), status) {
-            let Err(error) = with_deadline(async { Ok(self.apply(&family, step, recorder).await?) }).await
-            else {
-                continue;
-            };
-            if !is_stale(&error) {
+            let (started, deleting) =
+                (Instant::now(), family.parent().is_none_or(|gateway| is_deleted(gateway.meta())));
+            let result = with_deadline(async { Ok(self.apply(&family, step, recorder).await?) }).await;
+            let failed = result.as_ref().is_err_and(|error| !is_stale(error));
+            Reconciliation { gateway: family.key.clone(), deleting }
+                .record_in_cluster(started.elapsed(), failed);
+            let Err(error) = result else { continue };
+            if failed {
                 tracing::warn!(gateway = %family.key, "cannot update a gateway: {error:#}");
             }
             done = false;

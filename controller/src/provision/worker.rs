@@ -13,12 +13,14 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::admission::{self, Fate, Tenant};
 use super::attempts::{Attempts, backoff};
+use super::drift::Drift;
 use super::ledger::Ledger;
 use super::plan::{Action, Change, Planner};
 use super::report::Reporter;
 use super::world::World;
 use super::{Gateway, Node, Record, Settings, Stage, balancer};
 use crate::azure::{Arm, Error, Kind, ResourceId};
+use crate::metrics::{self, Reconciliation};
 
 /// While waiting for something that we cannot poll. A scale set may be read 12 times a minute.
 const WATCH_INTERVAL: Duration = Duration::from_secs(10);
@@ -53,6 +55,7 @@ struct Worker {
     shared: Arc<Shared>,
     pool: PoolReference,
     attempts: Attempts,
+    drift: Drift,
     writes: JoinSet<(ResourceId, Result<(), Error>)>,
     /// How soon the last round wants the next.
     interval: Duration,
@@ -65,6 +68,7 @@ pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watc
         shared,
         pool,
         attempts: Attempts::default(),
+        drift: Drift::default(),
         writes: JoinSet::new(),
         interval: Duration::ZERO,
         has_unsaved: false,
@@ -135,8 +139,10 @@ impl Worker {
             let reported = self.report(&planner, tenant, &changes).await;
             self.check_stored(&tenant.gateway, reported);
         }
+        self.drift.observe(&planner, &changes, &shared.ledger);
         for change in self.attempts.start(&changes, Instant::now()) {
-            self.writes.spawn(apply(Arc::clone(&shared), change));
+            let is_repair = self.drift.is_repair(&change);
+            self.writes.spawn(measure(&shared, &tenants, is_repair, change));
         }
         let waits_for_others =
             changes.iter().any(|change| change.blocked && !self.attempts.is_writing(&change.target));
@@ -260,6 +266,31 @@ impl Worker {
             self.has_unsaved = true;
         }
         result.ok()
+    }
+}
+
+fn measure(
+    shared: &Arc<Shared>,
+    tenants: &[Tenant],
+    is_repair: bool,
+    change: Change,
+) -> impl Future<Output = (ResourceId, Result<(), Error>)> + use<> {
+    let (shared, started) = (Arc::clone(shared), Instant::now());
+    let gateways = tenants.iter().map(|tenant| &tenant.gateway);
+    let shares: Vec<_> = gateways
+        .filter(|gateway| change.gateways.contains(&gateway.uid))
+        .map(|gateway| Reconciliation { gateway: gateway.key.clone(), deleting: gateway.deleting })
+        .collect();
+    async move {
+        let (target, result) = apply(Arc::clone(&shared), change).await;
+        let failed = result.as_ref().is_err_and(|error| !error.is_lost_race());
+        for share in shares {
+            share.record_in_azure(&target, &shared.arm.config.group, started.elapsed(), failed);
+        }
+        if is_repair && result.is_ok() {
+            metrics::count_repair(&target);
+        }
+        (target, result)
     }
 }
 

@@ -1,6 +1,7 @@
 //! The userspace WireGuard engine, as a process of its own.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
 use clap::Parser;
 use egress_datapath::engine::{DEFAULT_SOCKET, Engine};
@@ -24,11 +25,11 @@ struct Options {
 }
 
 #[tokio::main]
-async fn main() -> anyhow::Result<()> {
+async fn main() -> anyhow::Result<ExitCode> {
     let options = Options::parse();
     if options.check {
         tokio::net::UnixStream::connect(&options.socket).await?;
-        return Ok(());
+        return Ok(ExitCode::SUCCESS);
     }
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into()).from_env_lossy();
     // gotatun logs configuration requests whole, and they carry private keys.
@@ -38,10 +39,16 @@ async fn main() -> anyhow::Result<()> {
         .with(filter)
         .with(json.with_writer(std::io::stderr).with_filter(safe))
         .init();
+    std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
 
+    let outcome = serve(&options.socket).await.inspect_err(|error| tracing::error!("{error:#}"));
+    Ok(if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+async fn serve(socket: &Path) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
-        result = Engine::bind(&options.socket)?.run() => result,
+        result = Engine::bind(socket)?.run() => result,
         _ = terminate.recv() => Ok(()),
     }
 }

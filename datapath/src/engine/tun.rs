@@ -26,13 +26,21 @@ impl Tun {
     /// An empty write is invalid on a live link, but fails differently on a deleted one.
     pub fn is_deleted(&self) -> bool {
         let blocking: &tun::Device = &self.0;
-        blocking.send(&[]).is_err_and(|error| error.raw_os_error() == Some(Errno::EBADFD as i32))
+        blocking.send(&[]).is_err_and(|error| is(&error, Errno::EBADFD))
     }
+}
+
+fn is(error: &io::Error, errno: Errno) -> bool {
+    error.raw_os_error() == Some(errno as i32)
 }
 
 impl IpSend for Tun {
     async fn send(&mut self, packet: Packet<Ip>) -> io::Result<()> {
-        self.0.send(&packet.into_bytes()).await.map(drop)
+        match self.0.send(&packet.into_bytes()).await {
+            // The link is deleted or down. That is only loss, and gotatun would log each packet.
+            Err(error) if is(&error, Errno::EBADFD) || is(&error, Errno::EIO) => Ok(()),
+            sent => sent.map(drop),
+        }
     }
 }
 
@@ -42,7 +50,11 @@ impl IpRecv for Tun {
         pool: &mut PacketBufPool,
     ) -> io::Result<impl Iterator<Item = Packet<Ip>> + Send + 'a> {
         let mut packet = pool.get();
-        let length = self.0.recv(&mut packet).await?;
+        let length = match self.0.recv(&mut packet).await {
+            // This is how every device ends, and gotatun would log errors. The engine soon stops it.
+            Err(error) if is(&error, Errno::EBADFD) => std::future::pending().await,
+            received => received?,
+        };
         packet.truncate(length);
         Ok(packet.try_into_ip().ok().into_iter())
     }

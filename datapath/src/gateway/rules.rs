@@ -14,6 +14,35 @@ use crate::probe;
 pub const UNTRANSLATED: &str = "untranslated";
 pub const FORBIDDEN: &str = "forbidden";
 
+/// What each tunnel has a counter for.
+#[derive(Clone, Copy)]
+pub enum Tally {
+    Outbound,
+    Inbound,
+    NewConnections,
+    Forbidden,
+    Untranslated,
+}
+
+impl Tally {
+    pub const ALL: [Self; 5] =
+        [Self::Outbound, Self::Inbound, Self::NewConnections, Self::Forbidden, Self::Untranslated];
+
+    pub fn suffix(self) -> &'static str {
+        match self {
+            Self::Outbound => "-outbound",
+            Self::Inbound => "-inbound",
+            Self::NewConnections => "-connections",
+            Self::Forbidden => "-forbidden",
+            Self::Untranslated => "-untranslated",
+        }
+    }
+
+    pub fn counter(self, port: u16) -> String {
+        link_name(port) + self.suffix()
+    }
+}
+
 /// The metadata service and Azure's platform address would answer a pod as if it were this node.
 const PLATFORM: [Ipv4Net; 2] = [
     Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16),
@@ -33,6 +62,10 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
     let from_pod = || is(meta("iifname"), "wg-*");
     // Only pods' packets are counted: the namespace's own IPv6 chatter ends here too.
     let counted_drop = |counter| vec![from_pod(), count(counter), then("drop")];
+    // The maps have no names, so a release that does not know them flushes them with the rules.
+    let tally = |link: &str, tally: Tally| {
+        count_by(meta(link), translations.keys().map(|port| (link_name(*port), tally.counter(*port))))
+    };
     let from_prober = || {
         is(
             field("ip", "saddr"),
@@ -45,6 +78,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
     Table::default()
         .counter(UNTRANSLATED)
         .counter(FORBIDDEN)
+        .counters(translations.keys().flat_map(|port| Tally::ALL.map(|tally| tally.counter(*port))))
         .ranges("forbidden", "ipv4_addr", forbidden.into_iter())
         .map("secondary-of", ("ifname", "ipv4_addr"), pairs())
         .set("may-send-from", json!(["ifname", "ipv4_addr"]), pairs().map(|pair| json!({"concat": pair})))
@@ -56,6 +90,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
             policy: "drop",
             rules: vec![
                 vec![from_prober(), is(field("ip", "daddr"), probe::ANSWERER), is(field("icmp", "type"), "echo-request"), then("accept")],
+                vec![tally("iifname", Tally::Forbidden)],
                 counted_drop(FORBIDDEN),
             ],
         })
@@ -76,6 +111,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
                 vec![
                     is(meta("iifname"), INNER_VETH),
                     has_flag(ct("state"), ["established", "related"]),
+                    tally("oifname", Tally::Inbound),
                     then("accept"),
                 ],
                 vec![from_prober(), then("drop")],
@@ -85,6 +121,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
                     is_not(field("ip", "daddr"), "@forbidden"),
                     then("accept"),
                 ],
+                vec![tally("iifname", Tally::Forbidden)],
                 counted_drop(FORBIDDEN),
             ],
         })
@@ -96,6 +133,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
             policy: "accept",
             rules: vec![vec![
                 outbound(),
+                tally("iifname", Tally::NewConnections),
                 json!({"snat": {"family": "ip", "addr": {"map": {"key": meta("iifname"), "data": "@secondary-of"}}}}),
             ]],
         })
@@ -108,7 +146,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
             policy: "drop",
             rules: vec![
                 vec![is_not(meta("oifname"), INNER_VETH), then("accept")],
-                vec![is(json!({"concat": [meta("iifname"), field("ip", "saddr")]}), "@may-send-from"), last_hop(), then("accept")],
+                vec![is(json!({"concat": [meta("iifname"), field("ip", "saddr")]}), "@may-send-from"), tally("iifname", Tally::Outbound), last_hop(), then("accept")],
                 // This namespace's own "fragmentation needed", which NAT gives the right address.
                 vec![
                     is(field("icmp", "type"), "destination-unreachable"),
@@ -117,6 +155,7 @@ pub fn inner(translations: &BTreeMap<u16, Ipv4Addr>, forbidden: impl Iterator<It
                     last_hop(),
                     then("accept"),
                 ],
+                vec![tally("iifname", Tally::Untranslated)],
                 counted_drop(UNTRANSLATED),
             ],
         })

@@ -67,6 +67,7 @@ pub struct Pilot {
     was_silent: bool,
     moved_at: Instant,
     next_census: Instant,
+    failovers: u64,
 }
 
 impl Pilot {
@@ -83,7 +84,13 @@ impl Pilot {
             was_silent: false,
             moved_at: now,
             next_census: now + CENSUS_INTERVALS.0,
+            failovers: 0,
         })
+    }
+
+    /// The moves away from a way that had failed, since this was last asked.
+    pub fn take_failovers(&mut self) -> u64 {
+        std::mem::take(&mut self.failovers)
     }
 
     /// How soon to ask [`Self::has_work`] again, if the ways do not change.
@@ -165,6 +172,7 @@ impl Pilot {
                             .await?;
                     }
                     tracing::info!(pod = %steering.address, ?from, to = %way, "moved new connections");
+                    self.failovers += u64::from(is_urgent);
                     self.stuck_since = None;
                 }
                 self.moved_at = Instant::now();

@@ -31,6 +31,7 @@ struct Pair<'a> {
     direct: bool,
     duties: RefCell<[Duty; 2]>,
     steering: RefCell<Steering>,
+    failovers: RefCell<u64>,
     targets: watch::Sender<Targets>,
     reports: watch::Receiver<Reports>,
 }
@@ -77,7 +78,8 @@ impl<'a> Pair<'a> {
         let (targets, aimed) = watch::channel(Targets::new());
         let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
         let (duties, steering) = (RefCell::new([Duty::Serving; 2]), RefCell::new(pod.steering.clone()));
-        let pair = Self { rig, second, pod, direct, duties, steering, targets, reports };
+        let pair =
+            Self { rig, second, pod, direct, duties, steering, failovers: RefCell::new(0), targets, reports };
         pair.converge().await;
         pair
     }
@@ -119,6 +121,7 @@ impl<'a> Pair<'a> {
             if pilot.has_work(&steering, &ways) || steering.gateway.unwrap().public_key != ways.public_key {
                 pilot.steer(&self.pod.sandbox, &mut steering, &ways, &|_| Ok(())).await.unwrap();
                 self.steering.replace(steering.clone());
+                *self.failovers.borrow_mut() += pilot.take_failovers();
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
@@ -168,6 +171,7 @@ fn a_dead_nodes_connections_are_reset_and_its_return_takes_only_new_ones() {
         pair.cut(&[0]).await;
         let mut survivor = pair.stream_by(1).await;
         assert!(is_reset(&mut doomed).await);
+        assert_eq!(*pair.failovers.borrow(), 1);
 
         pair.cut(&[]).await;
         let mut last = pair.stream_by(0).await;
@@ -225,6 +229,7 @@ fn a_drain_fails_no_new_connection_and_lets_old_ones_run_until_it_is_over() {
         pair.duties.borrow_mut()[0] = Duty::Retired;
         assert!(is_reset(&mut old).await);
         echo(&mut new, 1 << 16).await;
+        assert_eq!(*pair.failovers.borrow(), 0);
     });
 }
 

@@ -38,6 +38,8 @@ fn stray_segments_and_flows_without_a_port_are_dropped_and_counted() {
         send_stray(&pods[0], FIN_ACK).await;
         send_stray(&pods[0], RST).await;
         eventually("both are counted", async || drops().await.untranslated == 2).await;
+        let counts = rig.gateway.counts().await.unwrap().tunnels;
+        assert_eq!((counts["wg-6000"].untranslated, counts["wg-6001"].untranslated), (2, 0));
 
         // NAT keeps ports below 512 below 512, so two pods want twice as many as there are.
         let _server = rig.network.run(|| Ok(UdpSocket::bind((OUTSIDE, 9))?)).await.unwrap();
@@ -54,6 +56,10 @@ fn stray_segments_and_flows_without_a_port_are_dropped_and_counted() {
             drops().await.no_source_port > 0
         })
         .await;
+        let usage = rig.gateway.census().await.unwrap().addresses[&SECONDARY_A];
+        assert_eq!(usage.busiest, Some(SocketAddrV4::new(OUTSIDE, 9)));
+        assert!(usage.ports_used > 0.8, "{usage:?}");
+        assert!(rig.gateway.counts().await.unwrap().no_source_port > 0);
         assert_eq!(pods[1].seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
 
         rig.intent.borrow_mut().forbidden.push(OTHER_OUTSIDE.into());
@@ -91,6 +97,8 @@ fn the_tunnel_reaches_neither_the_cluster_nor_the_node_nor_the_platform() {
         }
         let all = Drops { forbidden: targets.len() as u64, ..Drops::default() };
         eventually("each is dropped", async || rig.gateway.drops().await.unwrap() == all).await;
+        let counts = rig.gateway.counts().await.unwrap().tunnels;
+        assert_eq!((counts["wg-6000"].forbidden, counts["wg-6001"].forbidden), (all.forbidden, 0));
         assert_eq!(rig.counter("from-a").await, 0);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);

@@ -4,6 +4,7 @@
 
 mod capacity;
 mod cluster_cnis;
+mod engine_log;
 mod failover;
 mod handshake;
 mod host_firewall;
@@ -14,3 +15,4 @@ mod removal;
 mod repair;
 mod rig;
 mod steering;
+mod usage;

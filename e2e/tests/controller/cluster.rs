@@ -127,6 +127,10 @@ impl Cluster {
             .envs([("AZURE_AUTHORITY_HOST", &self.azure), ("AZURE_POD_IDENTITY_AUTHORITY_HOST", &self.azure)])
             .envs(variables.iter().copied())
             .args(["--cloud-config=azure.json", "--azure-ca-file=ca.pem", "--health-probe-bind-port=0"])
+            .args(
+                (!arguments.iter().any(|flag| flag.starts_with("--metrics")))
+                    .then_some("--metrics-bind-port=0"),
+            )
             .args(arguments);
         Process::start(
             &mut command,

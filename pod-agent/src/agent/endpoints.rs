@@ -126,6 +126,7 @@ impl Endpoints {
         loop {
             if let Err(error) = self.bring_in_step(&store, &residents).await {
                 tracing::warn!("{error:#}");
+                super::metrics::ENDPOINT_FAILURES.add(["sync"], 1);
                 sleep(RETRY_INTERVAL).await;
                 continue;
             }

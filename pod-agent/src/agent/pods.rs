@@ -200,7 +200,8 @@ impl Pods {
     /// Saved first, so that a crash at any later point leaves something to clean up by.
     async fn attach(&self, attachment: &Attachment, deadline: Instant) -> anyhow::Result<()> {
         self.setup.store.save(attachment)?;
-        with_api_deadline(self.setup.endpoints.publish(attachment)).await?;
+        let published = with_api_deadline(self.setup.endpoints.publish(attachment)).await;
+        super::metrics::ENDPOINT_FAILURES.count_error(["create"], published)?;
         let network = self.open(attachment).await?;
         let network = network
             .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?;

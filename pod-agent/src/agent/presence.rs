@@ -70,7 +70,7 @@ impl Keeper {
     }
 
     fn install(&mut self) -> Presence {
-        let installed = self.installer.install();
+        let installed = super::metrics::CONFIG_FAILURES.count_error(["install"], self.installer.install());
         self.losses.retain(|time| time.elapsed() < FIGHT.1);
         self.losses.extend(matches!(installed, Ok(true)).then(Instant::now));
         let in_effect = self.installer.check().and_then(|()| {
@@ -93,7 +93,7 @@ impl Keeper {
             }
             self.installer.remove_binary()
         };
-        let removed = remove.await;
+        let removed = super::metrics::CONFIG_FAILURES.count_error(["uninstall"], remove.await);
         self.complain(removed);
         Presence::Uninstalled
     }
@@ -142,6 +142,7 @@ pub async fn mark_node(client: Client, name: String, mut presence: watch::Receiv
             && let Err(error) = with_api_deadline(marks.update(&api, &name, now)).await
         {
             tracing::warn!("{error:#}");
+            super::metrics::TAINT_FAILURES.add([], 1);
             sleep(RECHECK_INTERVAL).await;
             continue;
         }

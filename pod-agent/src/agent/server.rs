@@ -52,9 +52,9 @@ async fn handle(stream: &mut UnixStream, pods: &Arc<Pods>) -> anyhow::Result<Rep
     let mut reader = BufReader::new(stream.take(MAX_MESSAGE_BYTES));
     timeout(READ_DEADLINE, reader.read_until(b'\n', &mut line)).await.context("no request came")??;
     match &Request::parse(&line)? {
-        Request::Add(sandbox) => {
-            pods.add(sandbox).await.with_context(|| format!("no static egress for {}", sandbox.pod))
-        }
+        Request::Add(sandbox) => super::metrics::time_setup(pods.add(sandbox))
+            .await
+            .with_context(|| format!("no static egress for {}", sandbox.pod)),
         Request::Check(sandbox) => pods.check(sandbox).await,
         Request::Delete { sandbox_id } => pods.delete(sandbox_id).await.map(|()| Reply::NotSteered),
         Request::Collect { network, keep } => pods.collect(network, keep).await.map(|()| Reply::NotSteered),

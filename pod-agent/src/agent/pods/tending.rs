@@ -85,6 +85,7 @@ impl Pods {
         let ways = routing.ways(&stored.gateway);
         if let Some(ways) = &ways {
             post.pilot.steer(&network, &mut steering, ways, &save).await?;
+            crate::agent::metrics::FAILOVERS.add([], post.pilot.take_failovers());
         } else {
             save(&steering)?;
             network.converge(&steering).await?;

@@ -1,0 +1,150 @@
+//! The gateway agent's metrics. The kernel does the counting, and is read only for a scrape.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use egress_common::api::ReadyGateway;
+use egress_common::metrics::{Counter, Exporter, Gauge, Instrument, Source};
+use egress_datapath::gateway::{self, Census, Counts};
+use tokio::time::Instant;
+
+/// The connection table is walked no more often than this, and for at most a twentieth of the time.
+const CENSUS_INTERVAL: Duration = Duration::from_secs(5);
+const CENSUS_REST_FACTOR: u32 = 19;
+/// The chart's alert has the same threshold.
+const SCARCE_PORTS: f64 = 0.8;
+
+static BYTES: Counter<2> = Counter::new(
+    "static_egress_gateway_bytes_total",
+    ["gateway", "direction"],
+    "Bytes of pods' IP packets, without probes or WireGuard's overhead. The direction is `outbound` or `inbound`.",
+);
+static PACKETS: Counter<2> = Counter::new(
+    "static_egress_gateway_packets_total",
+    ["gateway", "direction"],
+    "Packets, likewise. Segments that the kernel has merged count as one.",
+);
+static DROPS: Counter<2> = Counter::new(
+    "static_egress_gateway_dropped_packets_total",
+    ["gateway", "reason"],
+    "Packets dropped as `forbidden` or `untranslated`, or with `no_source_port`. The gateway is empty where the kernel cannot tell.",
+);
+static NEW_CONNECTIONS: Counter<1> = Counter::new(
+    "static_egress_gateway_new_connections_total",
+    ["gateway"],
+    "Connections that pods have begun, UDP flows and pings included.",
+);
+static CONNECTIONS: Gauge<1> =
+    Gauge::new("static_egress_gateway_connections", ["gateway"], "Open TCP connections and UDP flows.");
+static PORTS_USED: Gauge<1> = Gauge::new(
+    "static_egress_gateway_snat_port_usage_ratio",
+    ["gateway"],
+    "The share of source ports in use towards the busiest destination address and port. At 1, new connections to it are dropped.",
+);
+static TABLE_USED: Gauge<0> = Gauge::new(
+    "static_egress_gateway_conntrack_usage_ratio",
+    [],
+    "How full the connection table is, which the node's gateways share. At 1, new connections are dropped.",
+);
+static READ_FAILURES: Counter<0> = Counter::new(
+    "static_egress_gateway_metrics_read_failures_total",
+    [],
+    "Failures to read the kernel for a scrape. What could not be read is left out.",
+);
+
+pub static ALL: &[&dyn Instrument] =
+    &[&BYTES, &PACKETS, &DROPS, &NEW_CONNECTIONS, &CONNECTIONS, &PORTS_USED, &TABLE_USED, &READ_FAILURES];
+
+/// `served` lists the gateways to report on.
+pub fn serve(
+    port: u16,
+    node: &str,
+    datapath: Arc<gateway::Node>,
+    served: impl Fn() -> Vec<ReadyGateway> + Send + 'static,
+) -> anyhow::Result<()> {
+    let reader = Reader {
+        datapath,
+        served,
+        census: None,
+        next_census: Instant::now(),
+        short_of_ports: BTreeSet::new(),
+    };
+    Exporter::new(ALL, Some(node))?.serve(port, reader);
+    Ok(())
+}
+
+struct Reader<F> {
+    datapath: Arc<gateway::Node>,
+    served: F,
+    census: Option<Census>,
+    next_census: Instant,
+    /// The gateways that have been warned of.
+    short_of_ports: BTreeSet<String>,
+}
+
+impl<F: Fn() -> Vec<ReadyGateway> + Send + 'static> Source for Reader<F> {
+    async fn refresh(&mut self) {
+        let counts = if_read(self.datapath.counts().await);
+        let started = Instant::now();
+        if started >= self.next_census {
+            self.census = if_read(self.datapath.census().await);
+            self.next_census = Instant::now() + CENSUS_INTERVAL.max(started.elapsed() * CENSUS_REST_FACTOR);
+        }
+        let gateways = (self.served)();
+        show_counts(&gateways, counts);
+        self.show_census(&gateways);
+    }
+}
+
+impl<F> Reader<F> {
+    fn show_census(&mut self, gateways: &[ReadyGateway]) {
+        CONNECTIONS.clear();
+        PORTS_USED.clear();
+        TABLE_USED.clear();
+        let Some(census) = &self.census else { return };
+        TABLE_USED.set(
+            [],
+            if census.limit == 0 { 0.0 } else { f64::from(census.tracked) / f64::from(census.limit) },
+        );
+        let warned = std::mem::take(&mut self.short_of_ports);
+        for ReadyGateway { static_gateway_configuration: gateway, secondary_ip, .. } in gateways {
+            let Ok(address) = secondary_ip.parse() else { continue };
+            let usage = census.addresses.get(&address).copied().unwrap_or_default();
+            CONNECTIONS.set([gateway], usage.open);
+            PORTS_USED.set([gateway], usage.ports_used);
+            // As a label, the destination would have no bound.
+            if let Some(destination) = usage.busiest.filter(|_| usage.ports_used > SCARCE_PORTS) {
+                self.short_of_ports.insert(gateway.clone());
+                if !warned.contains(gateway) {
+                    tracing::warn!(gateway, %destination, "few source ports are left for a destination");
+                }
+            }
+        }
+    }
+}
+
+fn show_counts(gateways: &[ReadyGateway], counts: Option<Counts>) {
+    BYTES.clear();
+    PACKETS.clear();
+    DROPS.clear();
+    NEW_CONNECTIONS.clear();
+    let Some(counts) = counts else { return };
+    DROPS.add(["", "untranslated"], counts.untranslated_on_host);
+    DROPS.add(["", "no_source_port"], counts.no_source_port);
+    for ReadyGateway { static_gateway_configuration: gateway, interface_name, .. } in gateways {
+        let Some(tunnel) = counts.tunnels.get(interface_name) else { continue };
+        for (direction, count) in [("outbound", tunnel.outbound), ("inbound", tunnel.inbound)] {
+            BYTES.add([gateway, direction], count.bytes);
+            PACKETS.add([gateway, direction], count.packets);
+        }
+        DROPS.add([gateway, "forbidden"], tunnel.forbidden);
+        DROPS.add([gateway, "untranslated"], tunnel.untranslated);
+        NEW_CONNECTIONS.add([gateway], tunnel.new_connections);
+    }
+}
+
+fn if_read<T>(reading: anyhow::Result<T>) -> Option<T> {
+    let reading = READ_FAILURES.count_error([], reading);
+    reading.inspect_err(|error| tracing::warn!("cannot read the kernel for metrics: {error:#}")).ok()
+}
