@@ -48,6 +48,26 @@ schedulingGuard:
   # What happens to an annotated pod that still lacks the nodeSelector: Warn or Deny.
   unguardedPods: Warn
 
+# See docs/metrics.md.
+monitoring:
+  podMonitor:
+    # Has the Prometheus Operator scrape the controller and both agents. It needs the operator's CRDs.
+    enabled: false
+    # More labels, for your Prometheus' podMonitorSelector.
+    labels: {}
+    # How often to scrape, such as 30s. Prometheus' own interval if empty.
+    interval: ""
+  prometheusRule:
+    # The alerts, as a PrometheusRule. It needs the operator's CRDs.
+    enabled: false
+    # More labels, for your Prometheus' ruleSelector.
+    labels: {}
+  dashboard:
+    # The Grafana dashboard, as a ConfigMap with the label grafana_dashboard=1.
+    enabled: false
+    # More labels, for a Grafana that looks for another.
+    labels: {}
+
 # The controller.
 gatewayControllerManager:
   enabled: true
@@ -59,6 +79,8 @@ gatewayControllerManager:
   replicas: 1
   leaderElect: true
   healthProbeBindPort: 8081
+  # The port of /metrics, or 0 for none.
+  metricsBindPort: 8080
   # How often each pool is read from Azure when nothing is happening.
   azureSyncSeconds: 40
   # The client id of an identity that is federated with the controller's service account.
@@ -79,6 +101,8 @@ gatewayDaemonManager:
   imageTag: ""
   imagePullPolicy: IfNotPresent
   healthProbeBindPort: 8081
+  # The port of /metrics on each gateway node, or 0 for none.
+  metricsBindPort: 8080
   extraEnv: []
   priorityClassName: system-node-critical
   resources:
@@ -97,6 +121,8 @@ gatewayCNIManager:
   imageTag: ""
   imagePullPolicy: IfNotPresent
   healthProbeBindPort: 8739
+  # The port of /metrics on each node, or 0 for none.
+  metricsBindPort: 8740
   # Ranges that never go through a gateway, besides the Service, pod and node ranges that the
   # cluster publishes. With Azure CNI, add the pods' subnet or overlay range.
   exceptionCidrs: []

@@ -44,6 +44,7 @@ spec:
           args:
             - --leader-elect={{ $leaderElect }}
             - --health-probe-bind-port={{ $values.healthProbeBindPort }}
+            - --metrics-bind-port={{ include "static-egress.metricsPort" $component }}
             - --gateway-lb-probe-port={{ .Values.common.gatewayLbProbePort }}
             - --azure-sync-seconds={{ $values.azureSyncSeconds }}
             - --drain-deadline-seconds={{ int .Values.drain.deadlineSeconds }}

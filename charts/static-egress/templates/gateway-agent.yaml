@@ -24,6 +24,7 @@ spec:
           command: [egress-gateway-agent]
           args:
             - --health-probe-bind-port={{ $values.healthProbeBindPort }}
+            - --metrics-bind-port={{ include "static-egress.metricsPort" $component }}
             - {{ include "static-egress.exceptionCidrs" . }}
             - {{ include "static-egress.wireguardBackend" . }}
           # Only a privileged container can leave a mount on the node, and the namespace must outlive it.

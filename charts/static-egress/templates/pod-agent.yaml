@@ -33,6 +33,7 @@ spec:
           command: [egress-pod-agent]
           args:
             - --health-probe-bind-port={{ $values.healthProbeBindPort }}
+            - --metrics-bind-port={{ include "static-egress.metricsPort" $component }}
             - {{ include "static-egress.exceptionCidrs" . }}
             - --cni-conf-file={{ $values.cniConfigFileName }}
             - --tunnel-mtu={{ .Values.tunnel.mtu }}
