@@ -3,7 +3,7 @@ TIERS := lint unit datapath controller kind
 # Too slow for every run.
 MORE_TIERS := pools simulation
 
-.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) soak bench images crds
+.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) soak bench images crds metrics-reference
 
 demo:
 	@e2e/demo
@@ -23,3 +23,7 @@ images:
 crds:
 	@source scripts/env.sh && cargo build --workspace --all-targets \
 		&& "$$CARGO_TARGET_DIR/debug/examples/crdgen" charts/static-egress/crds
+
+metrics-reference:
+	@source scripts/env.sh && cargo build --workspace --all-targets \
+		&& "$$CARGO_TARGET_DIR/debug/examples/metricsgen" docs/metrics.md

@@ -27,3 +27,15 @@ if [[ ! -e $TOOLS/.complete ]]; then
     kubernetes-{server,node,client}="$KUBERNETES_VERSION"
   touch "$TOOLS/.complete"
 fi
+
+# Unpacked and not installed, because Debian 12 has it only in the package that starts a server.
+if [[ ! -x $TOOLS/bin/promtool ]]; then
+  say "downloading promtool"
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  download() { env -C "$work" apt-get -o APT::Sandbox::User=root download "$1"; }
+  quietly apt-get update || true
+  download promtool &>/dev/null || quietly download prometheus
+  dpkg -x "$work"/*.deb "$work/root"
+  install "$work/root/usr/bin/promtool" "$TOOLS/bin/"
+fi

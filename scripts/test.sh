@@ -28,6 +28,7 @@ tier_lint() {
   "$CARGO_TARGET_DIR/debug/examples/crdgen" "$generated"
   diff -r "$generated" charts/static-egress/crds || die "the chart's CRDs are out of date: run make crds"
   rm -r "$generated"
+  scripts/check-monitoring.sh
 }
 
 tier_unit() {
@@ -73,7 +74,7 @@ start_lab() {
 }
 
 tier_kind() {
-  local sharing=(tenants:: traffic:: waiting::)
+  local sharing=(metrics:: tenants:: traffic:: waiting::)
   start_lab uniform
   run_tests kind --test-threads=4 "${sharing[@]}"
   # The pools tier has these, and the unit tier has them without traffic.

@@ -7,6 +7,9 @@ mod credentials;
 mod drain;
 mod gateways;
 mod leadership;
+mod metrics;
+#[path = "../support/scrape.rs"]
+mod scrape;
 #[path = "../support/mod.rs"]
 mod support;
 mod validation;

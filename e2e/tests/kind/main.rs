@@ -1,5 +1,5 @@
 //! End-to-end tests in a running lab, which they reach only through `e2e/lab`.
-//! Those in `tenants`, `traffic` and `waiting` can share it. The rest need it to themselves.
+//! Those in `metrics`, `tenants`, `traffic` and `waiting` can share it. The rest need it to themselves.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod bench;
@@ -9,10 +9,13 @@ mod installation;
 mod lab;
 mod lab_commands;
 mod lifecycle;
+mod metrics;
 mod nodes;
 mod outages;
 mod pools;
 mod sandboxes;
+#[path = "../support/scrape.rs"]
+mod scrape;
 mod soak;
 mod streams;
 #[path = "../support/mod.rs"]

@@ -1,0 +1,89 @@
+use egress_e2e::cloud::{items, text};
+use serde_json::{Value, json};
+
+use crate::lab::*;
+use crate::nodes::on;
+use crate::scrape::Scrape;
+
+const MEGABYTE: f64 = 1e6;
+
+fn selector(component: &str) -> String {
+    format!("--selector=app.kubernetes.io/component={component}")
+}
+
+fn scrape(test: &Test) -> Scrape {
+    let mut scrape = Scrape::default();
+    for (component, port) in [("controller", 8080), ("gateway-agent", 8080), ("pod-agent", 8740)] {
+        let pods: Value =
+            serde_json::from_str(&test.system(&["get", "pods", &selector(component), "-o", "json"])).unwrap();
+        for pod in items(&pods["items"]) {
+            let address = text(&pod["status"]["podIP"]);
+            let request = format!(
+                "exec 3<>/dev/tcp/{address}/{port}; printf 'GET /metrics HTTP/1.0\\r\\n\\r\\n' >&3; cat <&3"
+            );
+            scrape.add(component, address, &on(text(&pod["spec"]["nodeName"]), &request));
+        }
+    }
+    scrape
+}
+
+#[test]
+fn traffic_shows_in_the_metrics_every_query_finds_its_series_and_logs_are_json() {
+    let test = Test::start("metrics");
+    test.apply(&[test.gateway("gw", json!({}))]);
+    let nodes = test.names("gatewayNodes").len();
+    let status = test.serving_on("gw", nodes);
+    let (partner, frontend) = (test.partner, text(&status["gatewayServerProfile"]["ip"]));
+    test.start_pods(&[test.pod_running("pod", Some("gw"), &format!("(sleep 9999 | nc {partner} 7 &)"))]);
+    // A gateway refuses what is bound for its own frontend.
+    let script = format!(
+        "head -c {MEGABYTE} /dev/zero | nc -w 60 {partner} 7 | wc -c; curl -s --max-time 1 {frontend}; true"
+    );
+    assert_eq!(test.kubectl(&["exec", "pod", "--", "sh", "-c", &script]).trim(), MEGABYTE.to_string());
+
+    let name = format!("{}/gw", test.namespace);
+    let (own, many) = (("gateway", name.as_str()), f64::MAX);
+    let expected = [
+        ("gateway_bytes_total", vec![own, ("direction", "outbound")], MEGABYTE..=2.0 * MEGABYTE),
+        ("gateway_bytes_total", vec![own, ("direction", "inbound")], MEGABYTE..=2.0 * MEGABYTE),
+        ("gateway_packets_total", vec![own], 10.0..=10_000.0),
+        ("gateway_new_connections_total", vec![own], 2.0..=4.0),
+        ("gateway_connections", vec![own], 1.0..=1.0),
+        ("gateway_snat_port_usage_ratio", vec![own], 1.0 / 64512.0..=4.0 / 64512.0),
+        ("gateway_dropped_packets_total", vec![own, ("reason", "forbidden")], 1.0..=3.0),
+        ("gateway_dropped_packets_total", vec![("reason", "no_source_port")], 0.0..=0.0),
+        ("gateway_ready", vec![own], 1.0..=1.0),
+        ("gateway_node_ready", vec![own], nodes as f64..=nodes as f64),
+        ("azure_requests_total", vec![("method", "PUT")], 1.0..=many),
+        ("pod_setup_duration_seconds_count", vec![("outcome", "steered")], 1.0..=many),
+        ("cni_plugin_ready", vec![("node", test.worker())], 1.0..=1.0),
+    ];
+    let scrape = eventually(|| {
+        let scrape = scrape(&test);
+        for (name, labels, range) in &expected {
+            let found = scrape.sum(&format!("static_egress_{name}"), labels);
+            require(
+                found.is_some_and(|found| range.contains(&found)),
+                format!("{name} {labels:?} is {found:?}"),
+            )?;
+        }
+        Ok(scrape)
+    });
+    scrape.check_queries(|_| true);
+
+    test.delete_everything();
+    for component in ["controller", "gateway-agent", "gateway-probe", "pod-agent", "userspace-wireguard"] {
+        for line in test.system(&["logs", &selector(component), "--tail=-1"]).lines() {
+            let entry: Value =
+                serde_json::from_str(line).unwrap_or_else(|_| panic!("{component} logged {line}"));
+            assert!(
+                entry["level"].is_string() && entry["timestamp"].is_string(),
+                "{component} logged {line}"
+            );
+            assert!(
+                component != "userspace-wireguard" || entry["level"] != "ERROR",
+                "{component} logged {line}"
+            );
+        }
+    }
+}
