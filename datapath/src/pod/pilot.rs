@@ -66,6 +66,7 @@ pub struct Pilot {
     has_given_up: bool,
     /// Whether the current lane's node was silent at the last turn.
     was_silent: bool,
+    failovers: u64,
     census: Census,
     /// For the lanes to other gateways.
     sweep: Census,
@@ -103,7 +104,13 @@ impl Pilot {
             was_silent: false,
             census: Census::start(),
             sweep: Census::start(),
+failovers: 0,
         })
+    }
+
+    /// The moves away from a way that had failed, since this was last asked.
+    pub fn take_failovers(&mut self) -> u64 {
+        std::mem::take(&mut self.failovers)
     }
 
     /// How soon to ask [`Self::has_work`] again, if the ways do not change.
@@ -210,6 +217,7 @@ impl Pilot {
                             .await?;
                     }
                     tracing::info!(pod = %steering.address, ?from, to = %way, "moved new connections");
+                    self.failovers += u64::from(is_urgent);
                     self.stuck_since = None;
                 }
                 self.census = Census::start();

@@ -5,6 +5,7 @@
 mod capacity;
 mod changes;
 mod cluster_cnis;
+mod engine_log;
 mod failover;
 mod handshake;
 mod host_firewall;
@@ -16,3 +17,4 @@ mod removal;
 mod repair;
 mod rig;
 mod steering;
+mod usage;

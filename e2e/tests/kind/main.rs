@@ -1,5 +1,5 @@
 //! End-to-end tests in a running lab, which they reach only through `e2e/lab`.
-//! Those in `live`, `tenants`, `traffic` and `waiting` can share it. The rest need it to themselves.
+//! Those in `live`, `metrics`, `tenants`, `traffic` and `waiting` can share it. The rest need it alone.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod bench;
@@ -11,11 +11,14 @@ mod lab_commands;
 mod lifecycle;
 mod live;
 mod manual;
+mod metrics;
 mod nodes;
 mod outages;
 mod policy;
 mod pools;
 mod sandboxes;
+#[path = "../support/scrape.rs"]
+mod scrape;
 mod soak;
 mod streams;
 #[path = "../support/mod.rs"]

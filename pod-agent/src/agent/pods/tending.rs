@@ -16,7 +16,7 @@ use crate::agent::attachment::Attachment;
 use crate::agent::endpoints::Status;
 use crate::agent::routing::{Routing, UNAVAILABLE};
 use crate::agent::wishes::Wishes;
-use crate::agent::with_api_deadline;
+use crate::agent::{metrics, with_api_deadline};
 
 const REPAIR_PAUSE: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -122,6 +122,7 @@ impl Tender {
         let save = |steering: &Steering| setup.store.save_steering(&attachment, steering);
         if let Some(ways) = &ways {
             pilot.steer(&network, &mut steering, ways, &save).await?;
+metrics::FAILOVERS.add([], pilot.take_failovers());
         } else {
             save(&steering)?;
             network.converge(&steering).await?;
