@@ -48,7 +48,11 @@ spec:
                       properties:
                         key:
                           description: The label.
+                          maxLength: 317
                           type: string
+                          x-kubernetes-validations:
+                          - message: not a valid label name
+                            rule: "!format.qualifiedName().validate(self).hasValue()"
                         operator:
                           description: How the label relates to the values.
                           enum:
@@ -60,6 +64,9 @@ spec:
                         values:
                           description: For In and NotIn.
                           items:
+                            default: ""
+                            maxLength: 63
+                            pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                             type: string
                           type: array
                       required:
@@ -72,18 +79,31 @@ spec:
                           (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
                           0)
                     maxItems: 256
+                    nullable: true
                     type: array
                   matchLabels:
                     additionalProperties:
+                      default: ""
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                       type: string
                     description: Labels that must all be there, with these values.
+                    maxProperties: 256
+                    nullable: true
                     type: object
+                    x-kubernetes-validations:
+                    - message: a key is not a valid label name
+                      rule: self.all(key, !format.qualifiedName().validate(key).hasValue())
                 type: object
                 x-kubernetes-map-type: atomic
                 x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
-                - message: a selector has only matchLabels and matchExpressions
+                - message: >-
+                    a selector has only matchLabels and matchExpressions, with the labels or
+                    requirements under them
                   rule: "size(dyn(self)) == (has(self.matchLabels) ? 1 : 0) + (has(self.matchExpressions) ? 1 : 0)"
+                - message: "this selector names no label with a value: to select everything, write the selector as {}"
+                  rule: "!(has(self.matchLabels) || has(self.matchExpressions)) || (has(self.matchLabels) && size(self.matchLabels) > 0) || (has(self.matchExpressions) && size(self.matchExpressions) > 0)"
               defaultRoute:
                 default: staticEgressGateway
                 description: |-
@@ -104,6 +124,7 @@ spec:
               excludeCidrs:
                 description: Destinations that take the other way than defaultRoute.
                 items:
+                  default: ""
                   maxLength: 64
                   type: string
                   x-kubernetes-validations:
@@ -144,7 +165,11 @@ spec:
                       properties:
                         key:
                           description: The label.
+                          maxLength: 317
                           type: string
+                          x-kubernetes-validations:
+                          - message: not a valid label name
+                            rule: "!format.qualifiedName().validate(self).hasValue()"
                         operator:
                           description: How the label relates to the values.
                           enum:
@@ -156,6 +181,9 @@ spec:
                         values:
                           description: For In and NotIn.
                           items:
+                            default: ""
+                            maxLength: 63
+                            pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                             type: string
                           type: array
                       required:
@@ -168,18 +196,31 @@ spec:
                           (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
                           0)
                     maxItems: 256
+                    nullable: true
                     type: array
                   matchLabels:
                     additionalProperties:
+                      default: ""
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                       type: string
                     description: Labels that must all be there, with these values.
+                    maxProperties: 256
+                    nullable: true
                     type: object
+                    x-kubernetes-validations:
+                    - message: a key is not a valid label name
+                      rule: self.all(key, !format.qualifiedName().validate(key).hasValue())
                 type: object
                 x-kubernetes-map-type: atomic
                 x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
-                - message: a selector has only matchLabels and matchExpressions
+                - message: >-
+                    a selector has only matchLabels and matchExpressions, with the labels or
+                    requirements under them
                   rule: "size(dyn(self)) == (has(self.matchLabels) ? 1 : 0) + (has(self.matchExpressions) ? 1 : 0)"
+                - message: "this selector names no label with a value: to select everything, write the selector as {}"
+                  rule: "!(has(self.matchLabels) || has(self.matchExpressions)) || (has(self.matchLabels) && size(self.matchLabels) > 0) || (has(self.matchExpressions) && size(self.matchExpressions) > 0)"
               provisionPublicIps:
                 default: true
                 description: |-

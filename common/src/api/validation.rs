@@ -5,7 +5,7 @@ use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
 const MAX_EXCLUDE_CIDRS: usize = 8192;
-const MAX_SELECTOR_EXPRESSIONS: usize = 256;
+const MAX_SELECTOR_TERMS: usize = 256;
 
 pub(super) fn gateway_spec(schema: &mut Schema) {
     let set = |path: &str| format!("(has(self.{path}) && self.{path}.trim() != '')");
@@ -86,47 +86,79 @@ pub(super) fn cidr_list(schema: &mut Schema) {
     let rule = Rule::new("self.trim() == '' || isCIDR(self.trim()) || isIP(self.trim())")
         .message(Message::Expression("'\"' + self + '\" is neither a CIDR nor an IP address'".to_owned()));
     schema.insert("maxItems".to_owned(), json!(MAX_EXCLUDE_CIDRS));
+    // The default stands in for a dash with nothing after it, which YAML reads as null.
     schema.insert(
         "items".to_owned(),
-        json!({"type": "string", "maxLength": 64, "x-kubernetes-validations": [rule]}),
+        json!({"type": "string", "default": "", "maxLength": 64, "x-kubernetes-validations": [rule]}),
     );
 }
 
-/// Unknown fields are kept so that they can be refused. Helm would drop them, and what is left of
-/// `{app: web}` selects everything.
+/// Unknown fields and nulls are kept so that they can be refused. Helm would drop them, and what is
+/// left of `{app: web}` selects everything.
 pub(super) fn label_selector(_: &mut SchemaGenerator) -> Schema {
     let only_known = Rule::new(
         "size(dyn(self)) == (has(self.matchLabels) ? 1 : 0) + (has(self.matchExpressions) ? 1 : 0)",
+    )
+    .message(
+        "a selector has only matchLabels and matchExpressions, with the labels or requirements under them",
     );
+    // kubectl itself drops a label that has no value.
+    let not_emptied = Rule::new(
+        "!(has(self.matchLabels) || has(self.matchExpressions)) \
+         || (has(self.matchLabels) && size(self.matchLabels) > 0) \
+         || (has(self.matchExpressions) && size(self.matchExpressions) > 0)",
+    )
+    .message("this selector names no label with a value: to select everything, write the selector as {}");
     let values_fit =
-        Rule::new("(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)");
+        Rule::new("(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)")
+            .message("In and NotIn need values, and the other operators take none");
+    let keys_are_labels = Rule::new("self.all(key, !format.qualifiedName().validate(key).hasValue())")
+        .message("a key is not a valid label name");
+    let key_is_a_label =
+        Rule::new("!format.qualifiedName().validate(self).hasValue()").message("not a valid label name");
+    // With the default, a null is the empty value, as in Kubernetes' own selectors, and is not dropped.
+    let label_value = json!({
+        "type": "string",
+        "default": "",
+        "maxLength": 63,
+        "pattern": "^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$",
+    });
     json_schema!({
         "type": "object",
         "x-kubernetes-map-type": "atomic",
         "x-kubernetes-preserve-unknown-fields": true,
-        "x-kubernetes-validations": [only_known.message("a selector has only matchLabels and matchExpressions")],
+        "x-kubernetes-validations": [only_known, not_emptied],
         "properties": {
             "matchLabels": {
                 "description": "Labels that must all be there, with these values.",
                 "type": "object",
-                "additionalProperties": {"type": "string"},
+                "nullable": true,
+                "maxProperties": MAX_SELECTOR_TERMS,
+                "additionalProperties": label_value,
+                "x-kubernetes-validations": [keys_are_labels],
             },
             "matchExpressions": {
                 "description": "Requirements that must all hold.",
                 "type": "array",
-                "maxItems": MAX_SELECTOR_EXPRESSIONS,
+                "nullable": true,
+                "maxItems": MAX_SELECTOR_TERMS,
                 "items": {
                     "type": "object",
                     "required": ["key", "operator"],
-                    "x-kubernetes-validations": [values_fit.message("In and NotIn need values, and the other operators take none")],
+                    "x-kubernetes-validations": [values_fit],
                     "properties": {
-                        "key": {"description": "The label.", "type": "string"},
+                        "key": {
+                            "description": "The label.",
+                            "type": "string",
+                            "maxLength": 317,
+                            "x-kubernetes-validations": [key_is_a_label],
+                        },
                         "operator": {
                             "description": "How the label relates to the values.",
                             "type": "string",
                             "enum": ["In", "NotIn", "Exists", "DoesNotExist"],
                         },
-                        "values": {"description": "For In and NotIn.", "type": "array", "items": {"type": "string"}},
+                        "values": {"description": "For In and NotIn.", "type": "array", "items": label_value},
                     },
                 },
             },

@@ -7,6 +7,7 @@ mod credentials;
 mod drain;
 mod gateways;
 mod leadership;
+mod manifests;
 #[path = "../support/mod.rs"]
 mod support;
 mod validation;
