@@ -1,5 +1,7 @@
 //! The Azure configuration file, `azure.json`, as people and cloud providers write it.
 
+mod yaml;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -159,14 +161,7 @@ impl<'a> Fields<'a> {
         // PowerShell's `>` writes UTF-16.
         let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
         ensure!(!damaged, "it is not UTF-8 or UTF-16 text");
-        // Only the position is reported: both parsers quote the input, which may be the secret.
-        let document =
-            serde_json::from_str(&text).or_else(|_| serde_saphyr::from_str(&text)).map_err(|error| {
-                let place = error
-                    .location()
-                    .map(|place| format!(" (line {}, column {})", place.line(), place.column()));
-                anyhow!("it is neither JSON nor YAML{}", place.unwrap_or_default())
-            })?;
+        let document = serde_json::from_str(&text).or_else(|_| yaml::parse(&text))?;
         let Value::Object(entries) = document else {
             bail!("it must be a JSON or YAML object");
         };
@@ -205,8 +200,8 @@ impl<'a> Fields<'a> {
 
     fn flag(&self, key: &str) -> anyhow::Result<bool> {
         match self.get(key)?.map(|text| text.to_lowercase()).as_deref() {
-            None | Some("false") => Ok(false),
-            Some("true") => Ok(true),
+            None | Some("false" | "no" | "n" | "off") => Ok(false),
+            Some("true" | "yes" | "y" | "on") => Ok(true),
             Some(other) => bail!("{key} must be true or false, not {other:?}"),
         }
     }

@@ -48,6 +48,29 @@ fn ordinary_variants_read_as_the_clean_file() {
 }
 
 #[test]
+fn yaml_names_that_look_like_numbers_or_booleans_are_read_as_typed() {
+    let rest = as_yaml(&clean()).replace("\"subnetName\": \"subnet\"\n", "");
+    for name in ["1", "010", "1.10", "1e3", "0x1f", "1_000", "12345678901234567890123", "no", "Y"] {
+        let config = parse(format!("tags: {{a: [1]}}\nzone:\nsubnetName: {name}\n{rest}")).unwrap();
+        assert_eq!(config.subnet.name(), name);
+    }
+    for (flag, is_managed) in [("True", true), ("yes", true), ("on", true), ("false", false), ("No", false)] {
+        let config = parse(format!("{}useManagedIdentityExtension: {flag}\n", as_yaml(&clean()))).unwrap();
+        assert_eq!(config.login.identity == Identity::Managed(None), is_managed, "{flag}");
+    }
+}
+
+#[test]
+fn a_comment_in_json_never_hides_the_next_key() {
+    for comment in ["// hunter2\n", "/* hunter2 */", "// \"aadClientSecret\": \"hunter2\",\n//\n"] {
+        let file =
+            clean().to_string().replace('}', &format!(", {comment} \"gatewayLoadBalancerName\": \"mine\"}}"));
+        let message = format!("{:?}", parse(file).unwrap_err());
+        assert!(message.contains("neither JSON nor YAML") && !message.contains("hunter2"), "{message}");
+    }
+}
+
+#[test]
 fn each_cloud_has_its_own_hosts() {
     for (cloud, arm, login, audience) in [
         ("azurecloud", "management.azure.com", "login.microsoftonline.com", "management.core.windows.net"),
