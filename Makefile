@@ -4,6 +4,7 @@ TIERS := lint unit datapath controller kind
 MORE_TIERS := pools simulation
 
 .PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) soak bench images crds
+.PHONY: docs chart check-install
 
 demo:
 	@e2e/demo
@@ -23,3 +24,13 @@ images:
 crds:
 	@source scripts/env.sh && cargo build --workspace --all-targets \
 		&& "$$CARGO_TARGET_DIR/debug/examples/crdgen" charts/static-egress/crds
+
+docs:
+	@source scripts/env.sh && cargo build --workspace --all-targets \
+		&& "$$CARGO_TARGET_DIR/debug/examples/docgen" charts/static-egress docs
+
+chart:
+	@scripts/package-chart.sh target/chart
+
+check-install:
+	@scripts/check-install.sh

@@ -1,10 +1,13 @@
 # The names are kube-egress-gateway's where it has the same setting.
+# `make docs` makes docs/values.md of the comments. One that starts with "Here and below," also
+# describes the later values of its name.
 
 common:
-  # Where the images that `make images` builds have been pushed.
+  # The registry and path of both images. A released chart has the release's.
   imageRepository: localhost
-  # The chart's appVersion if empty.
+  # The tag of both images. The chart's appVersion if empty.
   imageTag: ""
+  # Secrets for pulling them, each as `{name: NAME}`.
   imagePullSecrets: []
   # The port on gateway nodes that the load balancer probes.
   gatewayLbProbePort: 8082
@@ -12,7 +15,7 @@ common:
 config:
   # The contents of azure.json. See docs/install.md.
   azureCloudConfig: {}
-  # Or a Secret in this namespace that has it under the key azure.json.
+  # Instead of `azureCloudConfig`, a Secret in this namespace that has the file under the key azure.json.
   existingSecret: ""
   # More certificates to trust when calling Azure, as PEM.
   caBundle: ""
@@ -34,7 +37,7 @@ tunnel:
 drain:
   # How long connections may stay on a gateway node after it is cordoned. Those left are then reset.
   deadlineSeconds: 600
-  # Makes `kubectl drain` wait for them, by a pod on each gateway node that cannot be evicted.
+  # Makes `kubectl drain` wait for those connections, by a pod on each gateway node that cannot be evicted.
   guard: true
 
 nodeRestriction:
@@ -50,29 +53,42 @@ schedulingGuard:
 
 # The controller.
 gatewayControllerManager:
+  # Whether the controller is installed.
   enabled: true
-  # Here and below, an empty repository or tag means the one under `common`.
+  # Here and below, the image's registry and path. `common.imageRepository` if empty.
   imageRepository: ""
+  # Here and below, the image's name. One of kube-egress-gateway's stands for the default.
   imageName: static-egress-controller
+  # Here and below, the image's tag. `common.imageTag` if empty.
   imageTag: ""
+  # Here and below, when the image is pulled.
   imagePullPolicy: IfNotPresent
+  # How many copies run. One works, and the others wait.
   replicas: 1
+  # Whether it works only while it holds a Lease. More than one replica needs that.
   leaderElect: true
+  # Here and below, the port of /healthz and /readyz. An agent's is a port of its node.
   healthProbeBindPort: 8081
   # How often each pool is read from Azure when nothing is happening.
   azureSyncSeconds: 40
   # The client id of an identity that is federated with the controller's service account.
   workloadIdentityClientId: ""
+  # Here and below, more environment variables, as in a container's `env`.
   extraEnv: []
+  # The labels of the nodes where it may run.
   nodeSelector: {}
+  # The taints that it tolerates.
   tolerations: []
+  # Here and below, the pods' PriorityClass.
   priorityClassName: system-cluster-critical
+  # Here and below, the container's requests and limits.
   resources:
     requests: {cpu: 10m, memory: 64Mi}
     limits: {memory: 512Mi}
 
 # The gateway agent, on gateway nodes.
 gatewayDaemonManager:
+  # Whether the gateway agent is installed.
   enabled: true
   imageRepository: ""
   imageName: static-egress-agent
@@ -84,13 +100,14 @@ gatewayDaemonManager:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
     limits: {memory: 256Mi}
-  # For the process beside it that answers the load balancer's probe.
+  # The requests and limits of the process beside it that answers the load balancer's probe.
   probeResources:
     requests: {cpu: 5m, memory: 8Mi}
     limits: {memory: 64Mi}
 
 # The pod agent and its CNI plugin, on all other Linux nodes.
 gatewayCNIManager:
+  # Whether the pod agent is installed.
   enabled: true
   imageRepository: ""
   imageName: static-egress-agent
@@ -100,13 +117,16 @@ gatewayCNIManager:
   # Ranges that never go through a gateway, besides the Service, pod and node ranges that the
   # cluster publishes. With Azure CNI, add the pods' subnet or overlay range.
   exceptionCidrs: []
-  # It must sort before the cluster's own network configuration.
+  # The network configuration file that the agent writes. It must sort before the cluster's own.
   cniConfigFileName: 01-egressgateway.conflist
+  # Where nodes keep their CNI configuration.
   cniConfigDirectory: /etc/cni/net.d
+  # Where nodes keep their CNI plugins.
   cniBinaryDirectory: /opt/cni/bin
   extraEnv: []
-  # On a node without the agent, a pod's annotation has no effect.
+  # The labels of the nodes where it runs. On a node without the agent, a pod's annotation has no effect.
   nodeSelector: {}
+  # The taints that it tolerates, besides `cni-not-ready`. All of them if empty.
   tolerations:
     - operator: Exists
   priorityClassName: system-node-critical
@@ -117,6 +137,7 @@ gatewayCNIManager:
 
 # WireGuard for nodes whose kernel lacks it. Nodes that have the module still use that.
 userspaceWireguard:
+  # Whether the userspace engine is installed.
   enabled: false
   imageRepository: ""
   imageName: static-egress-agent

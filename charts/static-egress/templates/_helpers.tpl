@@ -48,14 +48,6 @@ imagePullSecrets: {{ toJson ($root.Values.common.imagePullSecrets | default list
 nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") ($values.nodeSelector | default dict) | toJson }}
 {{- end }}
 
-{{- define "static-egress.image" -}}
-{{- $root := index . 0 }}{{ $values := index . 1 }}
-{{- $repository := $values.imageRepository | default $root.Values.common.imageRepository | trim | trimSuffix "/" }}
-{{- /* By way of JSON, because a tag that YAML took for a number would print as 2.0261225e+07. */}}
-{{- $tag := $values.imageTag | default $root.Values.common.imageTag | default $root.Chart.AppVersion | toJson | trimAll "\"" | trim -}}
-{{ printf "%s:%s" (list $repository $values.imageName | compact | join "/") $tag | quote }}
-{{- end }}
-
 {{- define "static-egress.container" -}}
 {{- $values := index . 1 -}}
 image: {{ include "static-egress.image" . }}
@@ -90,6 +82,14 @@ readinessProbe: {httpGet: {path: /readyz, port: {{ . }}}, timeoutSeconds: 5, per
 
 {{- define "static-egress.exceptionCidrs" -}}
 {{ printf "--exception-cidrs=%s" (join "," .Values.gatewayCNIManager.exceptionCidrs) | quote }}
+{{- end }}
+
+{{/* kube-egress-gateway's default is an empty list, and only this agent lifts the cni-not-ready taint. */}}
+{{- define "static-egress.podAgentTolerations" -}}
+{{- $everything := dict "operator" "Exists" }}
+{{- $given := .Values.gatewayCNIManager.tolerations | default (list $everything) }}
+{{- $ours := dict "key" "egressgateway.kubernetes.azure.com/cni-not-ready" "operator" "Exists" }}
+{{- has $everything $given | ternary $given (append $given $ours | uniq) | toJson }}
 {{- end }}
 
 {{- define "static-egress.onGatewayNodes" -}}

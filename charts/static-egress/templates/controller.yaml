@@ -4,6 +4,9 @@
 {{- if and (gt (int $values.replicas) 1) (not $leaderElect) }}
 {{- fail "gatewayControllerManager.replicas above 1 needs gatewayControllerManager.leaderElect" }}
 {{- end }}
+{{- if and (eq (toString $values.enforceBYOPrefixAuthorization) "true") (not .Values.claimPolicy) }}
+{{- fail "gatewayControllerManager.enforceBYOPrefixAuthorization needs claimPolicy: no tag of a prefix is read, so list there which namespaces may use which prefixes" }}
+{{- end }}
 {{- if $values.enabled }}
 apiVersion: apps/v1
 kind: Deployment
@@ -41,6 +44,8 @@ spec:
       containers:
         - name: controller
           {{- include "static-egress.container" (list . $values) | nindent 10 }}
+          # Named, so that another product's image cannot start with these arguments and this identity.
+          command: [egress-controller]
           args:
             - --leader-elect={{ $leaderElect }}
             - --health-probe-bind-port={{ $values.healthProbeBindPort }}

@@ -19,7 +19,7 @@ spec:
       {{- include "static-egress.pod" (list . $values) | nindent 6 }}
       serviceAccountName: static-egress-pod-agent
       hostNetwork: true
-      tolerations: {{ toJson ($values.tolerations | default list) }}
+      tolerations: {{ include "static-egress.podAgentTolerations" . }}
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:

@@ -8,6 +8,8 @@ mod drain;
 mod gateways;
 mod leadership;
 mod manifests;
+mod packaging;
+mod references;
 #[path = "../support/mod.rs"]
 mod support;
 mod validation;

@@ -1,0 +1,19 @@
+#!/bin/bash
+# package-chart.sh FOLDER: packs the chart there, with $IMAGE_REPOSITORY and $IMAGE_TAG as its defaults.
+# shellcheck source=scripts/env.sh
+source "$(dirname "$0")/env.sh"
+(($# == 1)) || die "usage: package-chart.sh FOLDER"
+repository=${IMAGE_REPOSITORY:-}
+[[ $repository =~ ^[a-z0-9][a-z0-9._:/-]*$ ]] ||
+  die "set IMAGE_REPOSITORY to the images' registry and path, in lower case, not \"$repository\""
+
+chart=$(mktemp -d)
+trap 'rm -rf "$chart"' EXIT
+cp -r "$ROOT/charts/static-egress/." "$ROOT/LICENSE" "$chart/"
+sed -i "s|^  imageRepository: localhost\$|  imageRepository: \"$repository\"|" "$chart/values.yaml"
+# Templates cannot see a default that a values file has replaced with kube-egress-gateway's registry.
+sed -i "/^annotations:\$/a\\  static-egress/image-repository: \"$repository\"" "$chart/Chart.yaml"
+for file in values.yaml Chart.yaml; do
+  grep -qF ": \"$repository\"" "$chart/$file" || die "found no place for the repository in $file"
+done
+helm package "$chart" --destination "$1" ${IMAGE_TAG:+--app-version "$IMAGE_TAG"}
