@@ -1,31 +1,33 @@
 #!/bin/bash
-# build-artifacts.sh controller|agent FOLDER: what goes into an image, laid out as in the image.
+# build-artifacts.sh controller|agent|plugin FOLDER: what goes into an image or the plugin's archive,
+# laid out as it is installed.
 set -euo pipefail
 image=$1 out=$2
+# Both images come from one build, so that the second reuses the first's.
+built=(--workspace --exclude egress-e2e --exclude kubectl-egress)
 case $image in
   controller) packages=(-p egress-controller) binaries=(egress-controller) ;;
   agent)
     packages=(-p egress-gateway-agent -p egress-pod-agent -p egress-datapath)
     binaries=(egress-{gateway-agent,gateway-probe,pod-agent,cni,uninstall,wireguard})
     ;;
+  plugin) packages=(-p kubectl-egress) binaries=(kubectl-egress) built=(-p kubectl-egress) ;;
   *)
     echo "unknown image $image" >&2
     exit 2
     ;;
 esac
 
-# Both images come from one build, so that the second reuses the first's. It is static because
-# egress-cni runs on the node, whose C library may be older than ours.
+# Static, because egress-cni and the plugin run on machines whose C library may be older than ours.
 target=$(rustc --print host-tuple)
-RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" \
-  --workspace --exclude egress-e2e --exclude kubectl-egress
+RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" "${built[@]}"
 mkdir -p "$out"/usr/local/bin "$out"/usr/share/doc/static-egress
 install -t "$out/usr/local/bin" "${binaries[@]/#/${CARGO_TARGET_DIR:-target}/$target/release/}"
 
 notices=$out/usr/share/doc/static-egress
 cp LICENSE NOTICE "$notices/"
 cargo tree --locked "${packages[@]}" --edges normal,no-proc-macro --prefix none --no-dedupe --format '{p} {l}' |
-  grep -v '^$\|^egress-' | sort -u >"$notices/THIRD-PARTY"
+  grep -v '^$\|^egress-\|^kubectl-egress ' | sort -u >"$notices/THIRD-PARTY"
 manifests=$(cargo metadata --locked --format-version 1 | grep -o '"manifest_path":"[^"]*"' | cut -d'"' -f4)
 while read -r name version _; do
   crate=$name-${version#v}

@@ -27,3 +27,8 @@ if [[ ! -e $TOOLS/.complete ]]; then
     kubernetes-{server,node,client}="$KUBERNETES_VERSION"
   touch "$TOOLS/.complete"
 fi
+
+if [[ ! -x $TOOLS/bin/actionlint ]]; then
+  say "installing actionlint"
+  quietly micromamba install -y -p "$TOOLS" -c conda-forge --freeze-installed actionlint
+fi

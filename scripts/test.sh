@@ -14,7 +14,7 @@ test_binary() {
 run_tests() { CARGO_MANIFEST_DIR=$ROOT/e2e "$(test_binary "$1")" "${@:2}"; }
 
 tier_lint() {
-  local generated
+  local generated page
   # A folder of its own has a lock of its own, so other tiers need not wait for it.
   local checks=(--locked --workspace --all-targets --target-dir "$CARGO_TARGET_DIR/lint")
   cargo fmt --all --check
@@ -27,7 +27,12 @@ tier_lint() {
   generated=$(mktemp -d)
   "$CARGO_TARGET_DIR/debug/examples/crdgen" "$generated"
   diff -r "$generated" charts/static-egress/crds || die "the chart's CRDs are out of date: run make crds"
+  "$CARGO_TARGET_DIR/debug/examples/docgen" charts/static-egress "$generated"
+  for page in api.md values.md; do
+    diff "$generated/$page" "docs/$page" || die "docs/$page is out of date: run make docs"
+  done
   rm -r "$generated"
+  actionlint .github/workflows/*.yaml
 }
 
 tier_unit() {
