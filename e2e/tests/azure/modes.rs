@@ -1,6 +1,6 @@
 //! Where addresses come from, and who may claim what.
 
-use egress_controller::provision::Stage;
+use egress_controller::provision::{Node, Stage};
 use egress_e2e::cloud::Kind;
 use egress_e2e::seed::{self, Pool, PoolKind};
 use serde_json::json;
@@ -45,6 +45,25 @@ fn every_change_of_source_works_and_leaks_nothing() {
             assert_eq!(rig.snapshot(), before);
         });
     }
+}
+
+#[test]
+fn an_empty_profile_is_no_profile_and_private_mode_needs_no_prefix_size() {
+    both_ways(async |rig| {
+        rig.add_pool(Pool::for_lab(PoolKind::Uniform, 2));
+        rig.apply("public", json!({"gatewayNodepoolName": seed::POOL_NAME, "gatewayVmssProfile": {}}));
+        let addresses = rig.serving("public", 2).await.addresses;
+        assert_eq!(addresses, rig.get(&managed_prefix("public"))["properties"]["ipPrefix"]);
+
+        let pool = rig.add_pool(Pool { prefix_size: None, ..Pool::new(PoolKind::Uniform, "second", 1) });
+        let node =
+            Node { name: "n".to_owned(), provider_id: pool.provider_id(0), address: None, excluded: false };
+        rig.backing.intent.send_modify(|intent| intent.nodes.push(node));
+        let profile = json!({"vmssResourceGroup": pool.group, "vmssName": pool.scale_set_name()});
+        rig.apply("private", json!({"gatewayVmssProfile": profile, "provisionPublicIps": false}));
+        let record = rig.serving("private", 1).await;
+        assert_eq!(record.addresses, record.profiles[0].secondary_ip);
+    });
 }
 
 #[test]
