@@ -3,7 +3,8 @@ TIERS := lint unit datapath controller kind
 # Too slow for every run.
 MORE_TIERS := pools simulation
 
-.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) soak bench images crds metrics-reference
+.PHONY: demo test $(addprefix test-,$(TIERS) $(MORE_TIERS)) soak bench images crds
+.PHONY: docs chart check-install
 
 demo:
 	@e2e/demo
@@ -24,6 +25,13 @@ crds:
 	@source scripts/env.sh && cargo build --workspace --all-targets \
 		&& "$$CARGO_TARGET_DIR/debug/examples/crdgen" charts/static-egress/crds
 
-metrics-reference:
+docs:
 	@source scripts/env.sh && cargo build --workspace --all-targets \
+		&& "$$CARGO_TARGET_DIR/debug/examples/docgen" charts/static-egress docs \
 		&& "$$CARGO_TARGET_DIR/debug/examples/metricsgen" docs/metrics.md
+
+chart:
+	@scripts/package-chart.sh target/chart
+
+check-install:
+	@scripts/check-install.sh

@@ -28,4 +28,4 @@ ports=$(render podMonitor --set gatewayControllerManager.metricsBindPort=0,gatew
 
 cp docs/metrics.md "$work"
 "$CARGO_TARGET_DIR/debug/examples/metricsgen" "$work/metrics.md"
-diff "$work/metrics.md" docs/metrics.md || die "docs/metrics.md is out of date: run make metrics-reference"
+diff "$work/metrics.md" docs/metrics.md || die "docs/metrics.md is out of date: run make docs"

@@ -28,6 +28,11 @@ if [[ ! -e $TOOLS/.complete ]]; then
   touch "$TOOLS/.complete"
 fi
 
+if [[ ! -x $TOOLS/bin/actionlint ]]; then
+  say "installing actionlint"
+  quietly micromamba install -y -p "$TOOLS" -c conda-forge --freeze-installed actionlint
+fi
+
 # Unpacked and not installed, because Debian 12 has it only in the package that starts a server.
 if [[ ! -x $TOOLS/bin/promtool ]]; then
   say "downloading promtool"

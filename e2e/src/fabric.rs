@@ -77,7 +77,7 @@ impl Fabric {
         }
         run("ip", &["-batch", "-"], &commands).await?;
         run("nft", &["-f", "-"], ruleset::SKELETON).await?;
-        outside::serve().await?;
+        outside::serve(address).await?;
         let fabric = Arc::new(Self { cloud, address, machines, state: Mutex::default() });
         fabric.program().await?;
         Ok(fabric)

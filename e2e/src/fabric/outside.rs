@@ -14,7 +14,8 @@ pub const ECHO_HOSTS: [Ipv4Addr; 2] = [Ipv4Addr::new(198, 51, 100, 10), Ipv4Addr
 /// In a peered network, so it sees private addresses as they are.
 pub const PRIVATE_ECHO_HOST: Ipv4Addr = Ipv4Addr::new(10, 250, 0, 10);
 
-pub async fn serve() -> anyhow::Result<()> {
+/// `own` is the fabric's address.
+pub async fn serve(own: Ipv4Addr) -> anyhow::Result<()> {
     let tell = async |ConnectInfo(caller): ConnectInfo<SocketAddr>| caller.ip().to_string();
     let web = Router::new().fallback(tell).into_make_service_with_connect_info::<SocketAddr>();
     tokio::spawn(axum::serve(TcpListener::bind((Ipv4Addr::UNSPECIFIED, 80)).await?, web).into_future());
@@ -31,7 +32,10 @@ pub async fn serve() -> anyhow::Result<()> {
             tokio::spawn(speak_later(BufReader::new(stream)));
         }
     });
-    tokio::spawn(answer_queries(UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 53)).await?));
+    // A socket for each, or every answer would come from the fabric's address.
+    for host in ECHO_HOSTS.into_iter().chain([PRIVATE_ECHO_HOST, own]) {
+        tokio::spawn(answer_queries(UdpSocket::bind((host, 53)).await?));
+    }
     Ok(())
 }
 

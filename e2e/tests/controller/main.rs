@@ -10,6 +10,9 @@ mod leadership;
 mod metrics;
 #[path = "../support/scrape.rs"]
 mod scrape;
+mod manifests;
+mod packaging;
+mod references;
 #[path = "../support/mod.rs"]
 mod support;
 mod validation;

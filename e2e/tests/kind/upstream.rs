@@ -175,7 +175,7 @@ impl<'a> Upstream<'a> {
             ip netns exec {namespace} bash -ec '
                 router=$(ip route show default | cut -d" " -f3); ip route flush dev eth0; ip route add $router dev eth0
                 for range in 10.244.0.0/16 10.96.0.0/16 169.254.169.254; do ip route add $range via $router; done
-                ip route add default via inet6 fe80::1 dev wg0; ip route add default via $router table 8738
+                ip -4 route add 0.0.0.0/0 via inet6 fe80::1 dev wg0; ip route add default via $router table 8738
                 ip rule add fwmark 8738 table 8738; sysctl -q net.ipv4.conf.{{all,eth0}}.rp_filter=2
                 iptables -t mangle -A PREROUTING -i eth0 -j MARK --set-mark 8738
                 iptables -t mangle -A PREROUTING -j CONNMARK --save-mark
