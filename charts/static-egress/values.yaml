@@ -17,6 +17,9 @@ config:
   # More certificates to trust when calling Azure, as PEM.
   caBundle: ""
 
+# Installs only the controller, which then changes nothing and answers `kubectl egress check` and `plan`.
+dryRun: false
+
 # Which namespaces may claim which pools and prefixes. If empty, any may. For example:
 #   - namespaces: [payments]
 #     pools: [gwpool, my-group/my-scale-set]
@@ -59,6 +62,8 @@ gatewayControllerManager:
   replicas: 1
   leaderElect: true
   healthProbeBindPort: 8081
+  # Where `kubectl egress check` and `plan` reach it, through the API server.
+  reviewBindPort: 8083
   # How often each pool is read from Azure when nothing is happening.
   azureSyncSeconds: 40
   # The client id of an identity that is federated with the controller's service account.

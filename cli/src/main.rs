@@ -1,18 +1,47 @@
-//! `kubectl egress`.
+//! `kubectl egress`. It only reads, and knows of Azure only what the controller tells it.
 
-use std::io::{ErrorKind, Write};
+mod check;
+mod cluster;
+mod completion;
+mod controller;
+mod explain;
+mod installation;
+mod ips;
+mod output;
+mod plan;
+mod remedies;
+mod status;
+
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Context;
-use clap::{Parser, Subcommand};
-use egress_common::api::StaticGatewayConfiguration;
-use kube::config::KubeConfigOptions;
-use kube::{Api, Client, Config, ResourceExt};
+use clap::{Args, Parser, Subcommand};
+use cluster::Cluster;
+use output::{Exit, Format, Report};
 
-/// Shows static-egress gateways.
+/// Longer than the controller allows itself for a review.
+const DEADLINE: Duration = Duration::from_secs(180);
+
+/// Shows static-egress gateways, and explains where a pod's traffic leaves from.
 #[derive(Parser)]
 #[command(name = "kubectl-egress", bin_name = "kubectl egress", version)]
+#[command(after_help = "Exit status: 0 if all is well, 1 if it is not, 2 if that could not be told.")]
 struct Options {
+    #[command(flatten)]
+    target: Target,
+
+    /// How to print the result.
+    #[arg(short, long, global = true, value_enum, default_value_t = Format::Text)]
+    output: Format,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Args, Default)]
+struct Target {
     /// The namespace to look in [default: the context's].
     #[arg(short, long, global = true)]
     namespace: Option<String>,
@@ -25,61 +54,68 @@ struct Options {
     #[arg(long, global = true)]
     context: Option<String>,
 
-    #[command(subcommand)]
-    command: Command,
+    /// The kubeconfig file to use.
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+
+    /// Where static-egress is installed [default: found by its labels].
+    #[arg(long, global = true, value_name = "NAMESPACE", env = "STATIC_EGRESS_NAMESPACE")]
+    install_namespace: Option<String>,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show gateways with their addresses, nodes, pods and health.
+    Status {
+        /// Only this gateway.
+        gateway: Option<String>,
+    },
     /// Print the addresses to hand to a partner, one prefix or address on each line.
     Ips {
         /// Only this gateway.
         gateway: Option<String>,
     },
+    /// Follow a pod's traffic to the address that it leaves from, or to the first broken step.
+    Explain {
+        /// NAME, pod/NAME or NAMESPACE/NAME.
+        pod: String,
+        /// An address or host name, HOST:PORT, or a URL such as https://HOST or udp://HOST:PORT.
+        destination: Option<explain::Destination>,
+    },
+    /// Look for what would stop an installation or a takeover.
+    Check,
+    /// Show the changes that the controller would make in Azure.
+    Plan,
+    /// Print kubectl_complete-egress, the script by which kubectl completes these commands.
+    Completion,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     egress_common::process::install_crypto();
-    match run(Options::parse()).await {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    if let Some(words) = completion::requested() {
+        return output::print(&completion::complete(words).await, Exit::Fine);
+    }
+    let options = Options::parse();
+    // Scripts rely on 1 from `ips`, whatever went wrong.
+    let on_error = if matches!(options.command, Command::Ips { .. }) { Exit::Broken } else { Exit::Unknown };
+    let finished = tokio::time::timeout(DEADLINE, run(&options)).await;
+    match finished.context("the cluster does not answer").flatten() {
+        Ok(report) => report.print(options.output),
+        Err(error) => output::fail(&error, on_error),
     }
 }
 
-async fn run(options: Options) -> anyhow::Result<()> {
-    let config = match options.context {
-        None => Config::infer().await?,
-        context => Config::from_kubeconfig(&KubeConfigOptions { context, ..Default::default() }).await?,
-    };
-    let namespace = options.namespace.unwrap_or_else(|| config.default_namespace.clone());
-    let client = Client::try_from(config)?;
-    let api: Api<StaticGatewayConfiguration> = match options.all_namespaces {
-        true => Api::all(client),
-        false => Api::namespaced(client, &namespace),
-    };
-    let Command::Ips { gateway: name } = options.command;
-    let mut gateways = api.list(&Default::default()).await.context("cannot list gateways")?.items;
-    gateways.retain(|gateway| name.as_ref().is_none_or(|name| gateway.name_any() == *name));
-    anyhow::ensure!(!gateways.is_empty(), "no gateway found");
-
-    let mut lines = String::new();
-    for gateway in &gateways {
-        // All or nothing: a partner must never be handed a list with a gap.
-        let addresses = gateway
-            .status
-            .as_ref()
-            .map(|status| &status.egress_ip_prefix)
-            .filter(|addresses| !addresses.is_empty());
-        let addresses =
-            addresses.with_context(|| format!("the gateway {} has no addresses yet", gateway.name_any()))?;
-        lines.extend(addresses.split(',').map(|address| format!("{address}\n")));
-    }
-    match std::io::stdout().write_all(lines.as_bytes()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
+async fn run(options: &Options) -> anyhow::Result<Report> {
+    let cluster = Cluster::connect(&options.target);
+    match &options.command {
+        Command::Status { gateway } => status::run(&cluster.await?, gateway.as_deref()).await,
+        Command::Ips { gateway } => ips::run(&cluster.await?, gateway.as_deref()).await,
+        Command::Explain { pod, destination } => {
+            explain::run(&cluster.await?, pod, destination.as_ref()).await
+        }
+        Command::Check => check::run(&cluster.await?).await,
+        Command::Plan => plan::run(&cluster.await?).await,
+        Command::Completion => Ok(completion::script()),
     }
 }

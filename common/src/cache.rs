@@ -87,7 +87,7 @@ impl<T> Clone for Cache<T> {
 }
 
 impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
-    /// Starts watching, and returns after the first complete listing.
+    /// Starts watching, and returns after the first complete listing. The watch ends with the last clone.
     ///
     /// Only what `project` returns is kept, and only a change in that counts as a change.
     pub async fn start<K>(
@@ -99,7 +99,13 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
         let (sender, mut receiver) = watch::channel(Objects::default());
-        tokio::spawn(follow(api, config, project, sender));
+        let readers = sender.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                () = follow(api, config, project, sender) => {}
+                () = readers.closed() => {}
+            }
+        });
         wait_for_change(&mut receiver).await;
         Self(receiver)
     }

@@ -6,9 +6,12 @@ pub mod cache;
 pub mod cidr;
 pub mod cluster_ranges;
 pub mod conditions;
+pub mod misspelling;
 pub mod names;
 pub mod policy;
 pub mod process;
+pub mod review;
+pub mod routes;
 pub mod selection;
 #[cfg(test)]
 mod testing;

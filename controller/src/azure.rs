@@ -10,6 +10,7 @@ mod error;
 mod id;
 pub(crate) mod json;
 mod operation;
+mod permissions;
 mod sdk;
 mod transport;
 
@@ -21,4 +22,5 @@ pub use error::Error;
 pub(crate) use id::Kind;
 pub use id::ResourceId;
 pub(crate) use id::is_name;
+pub(crate) use permissions::Permissions;
 pub use transport::{Https, Transport};

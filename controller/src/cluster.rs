@@ -5,6 +5,7 @@ mod gateways;
 mod guards;
 mod keys;
 mod lease;
+mod preview;
 mod ranges;
 mod records;
 mod status;

@@ -6,6 +6,7 @@
 pub mod azure;
 mod cluster;
 pub mod provision;
+mod review;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -70,18 +71,59 @@ pub struct Options {
     /// The port on gateway nodes that the load balancer probes.
     #[arg(long, default_value_t = 8082)]
     gateway_lb_probe_port: u16,
+
+    /// Write nothing to Azure or the cluster, and take no Lease. Only answer `kubectl egress check` and `plan`.
+    #[arg(long, default_value_t = false, num_args = 0..=1, default_missing_value = "true", action = clap::ArgAction::Set)]
+    dry_run: bool,
+
+    /// With --dry-run: print the checks and the plan, and exit. The status is 1 if a check fails.
+    #[arg(long)]
+    once: bool,
+
+    /// The port on which `kubectl egress check` and `plan` are answered [default: none].
+    #[arg(long, requires = "pod_uid")]
+    review_bind_port: Option<u16>,
+
+    /// The UID of the controller's pod, which callers on that port must know.
+    #[arg(long, env = "MY_POD_UID", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pod_uid: Option<String>,
+}
+
+impl Options {
+    async fn watch(&self, client: Client) -> Cluster {
+        let secret_namespace = self.secret_namespace.as_ref().unwrap_or(&self.namespace);
+        let drain_deadline = Duration::from_secs(self.drain_deadline_seconds.into());
+        Cluster::watch(client, &self.namespace, secret_namespace, drain_deadline).await
+    }
+
+    fn settings(&self) -> Settings {
+        Settings {
+            probe_port: self.gateway_lb_probe_port,
+            sync_interval: Duration::from_secs(self.azure_sync_seconds),
+            policy: self.claim_policy.clone(),
+        }
+    }
 }
 
 /// Returns when told to stop, and fails if it loses the lead.
 pub async fn run(options: Options) -> anyhow::Result<()> {
+    anyhow::ensure!(options.dry_run || !options.once, "--once needs --dry-run");
     let arm = connect_to_azure(&options)?;
     let client = Client::try_default().await?;
+    let reader = arm.read_only();
+    if options.once {
+        return review::print(&options, &client, &reader).await;
+    }
     // A replica that waits for the lead is ready, or a rolling update could never replace the leader.
     Health::serve(options.health_probe_bind_port).await?.set_ready(true);
 
     let namespace = options.leader_election_namespace.as_ref().unwrap_or(&options.namespace);
-    let lease = options.leader_elect.then(|| Lease::new(&client, namespace));
+    let lease = (options.leader_elect && !options.dry_run).then(|| Lease::new(&client, namespace));
     let work = async {
+        if options.dry_run {
+            tracing::info!("dry run: nothing will be changed");
+            return std::future::pending().await;
+        }
         let Some(lease) = &lease else {
             return lead(&options, client.clone(), arm).await;
         };
@@ -93,6 +135,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     };
     tokio::select! {
         result = work => result?,
+        result = review::serve(&options, &client, &reader) => result?,
         result = process::stop_requested() => result?,
     }
     if let Some(lease) = lease {
@@ -113,18 +156,11 @@ fn connect_to_azure(options: &Options) -> anyhow::Result<Arm> {
 
 /// The watches start only now, so that they show everything the previous leader wrote.
 async fn lead(options: &Options, client: Client, arm: Arm) -> anyhow::Result<()> {
-    let secret_namespace = options.secret_namespace.as_ref().unwrap_or(&options.namespace);
-    let drain_deadline = Duration::from_secs(options.drain_deadline_seconds.into());
-    let cluster = Cluster::watch(client, &options.namespace, secret_namespace, drain_deadline).await;
+    let cluster = options.watch(client).await;
     tracing::info!("reconciling");
-    let settings = Settings {
-        probe_port: options.gateway_lb_probe_port,
-        sync_interval: Duration::from_secs(options.azure_sync_seconds),
-        policy: options.claim_policy.clone(),
-    };
     let (intent, intents) = watch::channel(cluster.intent());
     tokio::select! {
-        () = provision::run(arm, settings, intents, Arc::new(cluster.clone())) => {}
+        () = provision::run(arm, options.settings(), intents, Arc::new(cluster.clone())) => {}
         () = cluster.clone().publish_intent(intent) => {}
         () = cluster.clone().keep_gateways() => {}
         () = cluster.clone().keep_guards(), if options.drain_guard => {}

@@ -14,6 +14,7 @@ mod ledger;
 mod plan;
 mod policy;
 mod pool;
+mod preview;
 mod record;
 mod report;
 mod worker;
@@ -24,6 +25,7 @@ use std::time::Duration;
 
 pub use intent::{Gateway, Intent, Node};
 pub use policy::ClaimPolicy;
+pub(crate) use preview::preview;
 pub(crate) use record::PROVISIONING;
 pub use record::{Record, Records, Stage};
 use tokio::sync::watch;

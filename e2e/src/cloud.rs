@@ -127,6 +127,9 @@ impl Cloud {
             });
         }
         let remaining = self.buckets.take(call, self.switches.throttling)?;
+        if let Some(permissions) = self.directory.permissions(&principal, call) {
+            return Ok(permissions);
+        }
         self.authorize(&principal, call)?;
         let mut reply = self.route(call, effect)?;
         reply.headers.extend(remaining);

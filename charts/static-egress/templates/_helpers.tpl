@@ -65,6 +65,7 @@ terminationMessagePolicy: FallbackToLogsOnError
 env:
   - {name: MY_POD_NAMESPACE, valueFrom: {fieldRef: {fieldPath: metadata.namespace}}}
   - {name: MY_NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+  - {name: MY_POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
   {{- range $values.extraEnv }}
   - {{ toJson . }}
   {{- end }}

@@ -14,6 +14,14 @@ kind: ClusterRole
 metadata:
   {{- include "static-egress.clusterMetadata" $component | nindent 2 }}
 rules:
+{{- if .Values.dryRun }}
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [staticgatewayconfigurations, gatewaylbconfigurations, gatewayvmconfigurations]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch]
+{{- else }}
   - apiGroups: [egressgateway.kubernetes.azure.com]
     resources: [staticgatewayconfigurations]
     verbs: [get, list, watch, patch]
@@ -35,12 +43,21 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, patch]
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
   {{- include "static-egress.metadata" $component | nindent 2 }}
 rules:
+{{- if .Values.dryRun }}
+  - apiGroups: [""]
+    resources: [secrets, pods]
+    verbs: [list, watch]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [gatewaystatuses]
+    verbs: [list, watch]
+{{- else }}
   - apiGroups: [""]
     resources: [secrets]
     verbs: [list, watch, create, patch, delete]
@@ -71,5 +88,6 @@ rules:
     resources: [leases]
     resourceNames: [0a299682.microsoft.com]
     verbs: [get, update]
+{{- end }}
 {{- include "static-egress.bindings" $component }}
 {{- end }}

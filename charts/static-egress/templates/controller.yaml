@@ -4,6 +4,9 @@
 {{- if and (gt (int $values.replicas) 1) (not $leaderElect) }}
 {{- fail "gatewayControllerManager.replicas above 1 needs gatewayControllerManager.leaderElect" }}
 {{- end }}
+{{- if and .Values.dryRun (lookup "apps/v1" "DaemonSet" .Release.Namespace "static-egress-pod-agent") }}
+{{- fail "dryRun would remove the agents of this running installation; kubectl egress check and plan work without it" }}
+{{- end }}
 {{- if $values.enabled }}
 apiVersion: apps/v1
 kind: Deployment
@@ -47,6 +50,8 @@ spec:
             - --gateway-lb-probe-port={{ .Values.common.gatewayLbProbePort }}
             - --azure-sync-seconds={{ $values.azureSyncSeconds }}
             - --drain-deadline-seconds={{ int .Values.drain.deadlineSeconds }}
+            - --review-bind-port={{ $values.reviewBindPort | default 8083 }}
+            - --dry-run={{ .Values.dryRun | default false }}
             - --drain-guard={{ .Values.drain.guard }}
             - {{ printf "--claim-policy=%s" (toJson (.Values.claimPolicy | default list)) | quote }}
             {{- if .Values.config.caBundle }}

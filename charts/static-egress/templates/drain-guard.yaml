@@ -1,7 +1,7 @@
 {{- $agent := .Values.gatewayDaemonManager }}
 {{- $component := list . "drain-guard" }}
 {{- $image := include "static-egress.image" (list . $agent) }}
-{{- if and .Values.drain.guard .Values.gatewayControllerManager.enabled }}
+{{- if and .Values.drain.guard .Values.gatewayControllerManager.enabled (not .Values.dryRun) }}
 # kubectl drain ignores the pods of DaemonSets. The controller keeps one of these on each gateway node, and
 # deletes it once the node's connections have gone.
 apiVersion: v1

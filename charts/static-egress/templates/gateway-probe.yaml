@@ -1,7 +1,7 @@
 {{- $agent := .Values.gatewayDaemonManager }}
 {{- $values := set (omit $agent "healthProbeBindPort") "resources" ($agent.probeResources | default dict) }}
 {{- $component := list . "gateway-probe" }}
-{{- if $values.enabled }}
+{{- if and $values.enabled (not .Values.dryRun) }}
 # Answers the load balancer from the gateway agent's files, so that traffic outlives the agent.
 apiVersion: apps/v1
 kind: DaemonSet

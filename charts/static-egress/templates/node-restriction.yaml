@@ -24,7 +24,7 @@ metadata:
 {{- $callersNode := "request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')" }}
 {{- $noNode := "the caller's token names no node: an agent must use the token that is bound to its pod" }}
 
-{{- if and .Values.nodeRestriction.enabled .Values.gatewayCNIManager.enabled }}
+{{- if and .Values.nodeRestriction.enabled .Values.gatewayCNIManager.enabled (not .Values.dryRun) }}
 {{ include "static-egress.restriction" (list . "own-endpoints") }}
 spec:
   failurePolicy: Fail
@@ -155,7 +155,7 @@ spec:
     {{- end }}
 {{- end }}
 
-{{- if and .Values.nodeRestriction.enabled .Values.gatewayDaemonManager.enabled }}
+{{- if and .Values.nodeRestriction.enabled .Values.gatewayDaemonManager.enabled (not .Values.dryRun) }}
 {{ include "static-egress.restriction" (list . "own-gateway-status") }}
 spec:
   failurePolicy: Fail

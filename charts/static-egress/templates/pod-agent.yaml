@@ -1,6 +1,6 @@
 {{- $values := .Values.gatewayCNIManager }}
 {{- $component := list . "pod-agent" }}
-{{- if $values.enabled }}
+{{- if and $values.enabled (not .Values.dryRun) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:

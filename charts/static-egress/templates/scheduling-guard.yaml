@@ -15,7 +15,7 @@ matchConditions:
 
 {{- $component := list . "scheduling-guard" }}
 {{- $label := "egressgateway.kubernetes.azure.com/cni-ready" }}
-{{- if and .Values.schedulingGuard.enabled .Values.gatewayCNIManager.enabled }}
+{{- if and .Values.schedulingGuard.enabled .Values.gatewayCNIManager.enabled (not .Values.dryRun) }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:

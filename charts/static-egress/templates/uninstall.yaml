@@ -8,7 +8,7 @@ annotations:
 {{- $values := omit .Values.gatewayCNIManager "healthProbeBindPort" "nodeSelector" }}
 {{- $component := list . "uninstall" }}
 {{- $beforeTheJob := include "static-egress.uninstallHook" 0 }}
-{{- if $values.enabled }}
+{{- if and $values.enabled (not .Values.dryRun) }}
 # Has the agents take the plugin off their nodes, and then removes our label and taint from every node.
 apiVersion: batch/v1
 kind: Job

@@ -90,6 +90,14 @@ impl Arm {
         Self { config: Arc::new(config), transport, tokens }
     }
 
+    pub(crate) fn read_only(&self) -> Self {
+        Self { transport: Arc::new(super::transport::ReadOnly(Arc::clone(&self.transport))), ..self.clone() }
+    }
+
+    pub(crate) fn identity(&self) -> String {
+        self.tokens.identity()
+    }
+
     pub(crate) async fn get(&self, id: &ResourceId) -> Result<Option<Value>, Error> {
         match sdk::get(self, id).await {
             Ok(reply) if json::id_of(&reply.body).is_some() => Ok(Some(reply.body)),

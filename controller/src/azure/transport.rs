@@ -1,6 +1,7 @@
 //! HTTP.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -15,6 +16,19 @@ const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 #[async_trait]
 pub trait Transport: Send + Sync {
     async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Vec<u8>>, Error>;
+}
+
+/// Refuses whatever could change something.
+pub(super) struct ReadOnly(pub Arc<dyn Transport>);
+
+#[async_trait]
+impl Transport for ReadOnly {
+    async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Vec<u8>>, Error> {
+        if request.method() != http::Method::GET {
+            return Err(Error::new("InvalidRequest", "a dry run writes nothing"));
+        }
+        self.0.send(request).await
+    }
 }
 
 /// One pool of connections for ARM and for tokens.

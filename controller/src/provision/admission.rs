@@ -100,7 +100,7 @@ fn check_pool(world: &World, nodes: &[Node], gateway: &Gateway) -> Result<(), Ve
     Ok(())
 }
 
-fn check_balancers(world: &World) -> Result<(), Verdict> {
+pub fn check_balancers(world: &World) -> Result<(), Verdict> {
     let ours = world.backend_pool.root();
     for (id, balancer) in &world.balancers {
         let name = id.name();

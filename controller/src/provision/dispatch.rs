@@ -71,7 +71,7 @@ pub async fn run(shared: Arc<Shared>, mut intent: watch::Receiver<Intent>) {
 }
 
 /// Also says whether everything that it had to record was stored.
-async fn dispatch(
+pub async fn dispatch(
     shared: &Shared,
     intent: &Intent,
     discovery: &mut Discovery,

@@ -17,6 +17,10 @@ pub(super) const RECONFIGURING: &str = "Reconfiguring";
 pub(super) const MOVING: &str = "Moving";
 pub(super) const DELETING: &str = "Deleting";
 
+pub(super) fn is_passing(verdict: &Verdict) -> bool {
+    [PROVISIONING, RECONFIGURING, MOVING, DELETING].contains(&verdict.reason.as_str())
+}
+
 /// `pool`, `claimed_prefixes` and `managed_prefix` are stored before Azure is written to, so they
 /// cover everything that may need cleaning up.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -47,8 +51,7 @@ impl Record {
 
     /// Whether it is waiting for Azure rather than for a person.
     pub(super) fn is_in_transition(&self) -> bool {
-        let passing = [PROVISIONING, RECONFIGURING, MOVING, DELETING];
-        self.verdicts.values().any(|verdict| passing.contains(&verdict.reason.as_str()))
+        self.verdicts.values().any(is_passing)
     }
 
     pub fn holds(&self, stage: Stage) -> bool {

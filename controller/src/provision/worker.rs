@@ -49,7 +49,7 @@ pub enum Role {
     Hold(Option<(Stage, Verdict)>),
 }
 
-struct Worker {
+pub struct Worker {
     shared: Arc<Shared>,
     pool: PoolReference,
     attempts: Attempts,
@@ -61,14 +61,7 @@ struct Worker {
 }
 
 pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watch::Receiver<Assignment>) {
-    let mut worker = Worker {
-        shared,
-        pool,
-        attempts: Attempts::default(),
-        writes: JoinSet::new(),
-        interval: Duration::ZERO,
-        has_unsaved: false,
-    };
+    let mut worker = Worker::new(shared, pool);
     let mut failures = 0;
     while assignments.has_changed().is_ok() {
         // Before reading, so that a write which counts as done is in what is read.
@@ -96,6 +89,17 @@ pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watc
 }
 
 impl Worker {
+    pub fn new(shared: Arc<Shared>, pool: PoolReference) -> Self {
+        Self {
+            shared,
+            pool,
+            attempts: Attempts::default(),
+            writes: JoinSet::new(),
+            interval: Duration::ZERO,
+            has_unsaved: false,
+        }
+    }
+
     async fn wait(&mut self, assignments: &mut watch::Receiver<Assignment>, last_round: Instant) {
         let mut deadline = last_round + self.interval;
         loop {
@@ -150,7 +154,7 @@ impl Worker {
         Ok(())
     }
 
-    fn prefixes_of(&self, assignment: &Assignment) -> BTreeSet<ResourceId> {
+    pub fn prefixes_of(&self, assignment: &Assignment) -> BTreeSet<ResourceId> {
         let config = &self.shared.arm.config;
         let of = |(gateway, role): &(Gateway, Role)| {
             let claimed = self.shared.ledger.record(gateway).unwrap_or_default().claimed_prefixes;
@@ -163,7 +167,7 @@ impl Worker {
     }
 
     /// Decides each gateway's fate, and stores its claims before anything is written for it.
-    async fn take_in(&mut self, assignment: &Assignment, world: &World) -> Vec<Tenant> {
+    pub async fn take_in(&mut self, assignment: &Assignment, world: &World) -> Vec<Tenant> {
         let shared = Arc::clone(&self.shared);
         let fates = admission::admit(&shared.arm.config, world, &assignment.nodes, &assignment.gateways);
         let mut tenants = Vec::new();

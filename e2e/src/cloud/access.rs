@@ -143,12 +143,24 @@ impl Directory {
         }
     }
 
-    pub(super) fn allows(&self, principal: &str, action: &str, scope: &str) -> bool {
-        self.grants.iter().any(|grant| {
-            grant.principal == principal
-                && (same(scope, &grant.scope) || is_within(scope, &grant.scope))
-                && grant.actions.iter().any(|granted| same(granted, action))
+    fn grants_on(&self, principal: &str, scope: &str) -> impl Iterator<Item = &Grant> {
+        self.grants.iter().filter(move |grant| {
+            grant.principal == principal && (same(scope, &grant.scope) || is_within(scope, &grant.scope))
         })
+    }
+
+    pub(super) fn allows(&self, principal: &str, action: &str, scope: &str) -> bool {
+        self.grants_on(principal, scope)
+            .any(|grant| grant.actions.iter().any(|granted| same(granted, action)))
+    }
+
+    /// The caller's own roles on a scope. `None` if the call is not for those.
+    pub(super) fn permissions(&self, principal: &str, call: &Call) -> Option<Reply> {
+        let scope = call.path.strip_suffix("/providers/Microsoft.Authorization/permissions")?;
+        let roles =
+            self.grants_on(principal, scope).map(|grant| json!({"actions": grant.actions, "notActions": []}));
+        (call.method == Method::GET && call.query("api-version").is_some())
+            .then(|| Reply::new(200, json!({"value": roles.collect::<Vec<_>>()})))
     }
 }
 

@@ -5,8 +5,11 @@ mod admission;
 mod cluster;
 mod credentials;
 mod drain;
+mod dry_run;
+mod explain;
 mod gateways;
 mod leadership;
+mod plugin;
 #[path = "../support/mod.rs"]
 mod support;
 mod validation;

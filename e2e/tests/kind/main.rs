@@ -11,6 +11,7 @@ mod lab_commands;
 mod lifecycle;
 mod nodes;
 mod outages;
+mod plugin;
 mod pools;
 mod sandboxes;
 mod soak;

@@ -1,0 +1,88 @@
+//! The cluster's own network plugin, and its pods' addresses.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use egress_common::conditions::Verdict;
+use egress_common::names::CNI_READY_LABEL;
+use egress_common::review::Finding;
+use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use kube::ResourceExt;
+use kube::api::ListParams;
+
+use super::Findings;
+use super::nodes::is_linux;
+use crate::cluster::{Cluster, is_gateway_node, list};
+use crate::installation::{CONTROLLER, Installation};
+use crate::output::some_of;
+
+pub const CNI: &str = "CNI";
+pub const POD_RANGES: &str = "pod ranges";
+
+/// By the name of the DaemonSet.
+const PLUGINS: [(&str, &str); 6] = [
+    ("azure-cns", "Azure CNI"),
+    ("calico-node", "Calico"),
+    ("cilium", "Cilium"),
+    ("kindnet", "kindnet"),
+    ("kube-flannel-ds", "Flannel"),
+    ("kube-multus-ds", "Multus"),
+];
+
+pub async fn cni(cluster: &Cluster, nodes: &[Node]) -> Findings {
+    let maps =
+        list::<ConfigMap>(cluster.all(), ListParams::default().fields("metadata.name=cilium-config")).await?;
+    let is_exclusive = |map: &&ConfigMap| {
+        map.data
+            .as_ref()
+            .and_then(|data| data.get("cni-exclusive"))
+            .is_some_and(|value| value.trim() == "true")
+    };
+    if let Some(map) = maps.iter().find(is_exclusive) {
+        let home = map.namespace().unwrap_or_default();
+        let message =
+            format!("{home}/cilium-config has cni-exclusive, so Cilium removes our plugin's configuration.");
+        return Ok(vec![Finding::failed(CNI, Verdict::no("CniExclusive", message))]);
+    }
+
+    let sets = list::<DaemonSet>(cluster.all(), ListParams::default()).await?;
+    let sets: BTreeSet<_> = sets.iter().map(ResourceExt::name_any).collect();
+    let found = some_of(PLUGINS.iter().filter(|(set, _)| sets.contains(*set)).map(|(_, name)| name));
+    let found = if found.is_empty() { "No known network plugin".to_owned() } else { found };
+    let workers = nodes.iter().filter(|node| is_linux(node) && !is_gateway_node(node));
+    let (chained, others): (Vec<_>, Vec<_>) =
+        workers.partition(|node| node.labels().contains_key(CNI_READY_LABEL));
+    let finding = if chained.is_empty() {
+        Finding::unknown(CNI, "Whether ours can be chained shows only once a pod agent runs.")
+    } else if others.is_empty() {
+        Finding::ok(CNI, "Ours is in effect on every worker node.")
+    } else {
+        let names = some_of(others.iter().map(|node| node.name_any()));
+        Finding::failed(CNI, Verdict::no("PluginNotInEffect", format!("Ours is not in effect on {names}.")))
+    };
+    Ok(vec![Finding { message: format!("{found} was found. {}", finding.message), ..finding }])
+}
+
+/// The controller's own address stands for those of all pods.
+pub async fn pod_ranges(cluster: &Cluster, installation: Option<&Installation>) -> Findings {
+    let Some(installation) = installation.filter(|found| found.has_pod_agent()) else {
+        return Ok(Vec::new());
+    };
+    let pods = installation.pods(cluster, CONTROLLER, None).await?;
+    let sample = pods.iter().find_map(|pod| pod.status.as_ref()?.pod_ip.as_ref()?.parse::<IpAddr>().ok());
+    let Some((sample, mut ranges)) = sample.zip(installation.cluster_ranges(cluster).await?) else {
+        return Ok(vec![Finding::unknown(
+            POD_RANGES,
+            "Not checked, because the controller has not started.",
+        )]);
+    };
+    ranges.extend(installation.exceptions()?);
+    Ok(vec![match ranges.iter().find(|range| range.contains(&sample)) {
+        Some(range) => Finding::ok(POD_RANGES, format!("Traffic to pods in {range} stays out of tunnels.")),
+        None => {
+            let message = format!("Traffic to a pod such as {sample} would enter the tunnel.");
+            Finding::warning(POD_RANGES, Verdict::no("PodRangeUnknown", message))
+        }
+    }])
+}

@@ -1,0 +1,110 @@
+//! Reading from the API server.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use egress_common::api::StaticGatewayConfiguration;
+use egress_common::cache::Key;
+use egress_common::names::GATEWAY_NODE_LABELS;
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::ListParams;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::core::DeserializeGuard;
+use kube::{Api, Client, Config, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+
+use crate::Target;
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
+
+pub trait Object: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned {}
+
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned> Object for K {}
+
+/// Each gateway, or why it cannot be read.
+pub type Gateways = BTreeMap<Key, Result<StaticGatewayConfiguration, String>>;
+
+pub struct Cluster {
+    pub client: Client,
+    pub namespace: String,
+    pub all_namespaces: bool,
+    pub install_namespace: Option<String>,
+}
+
+impl Cluster {
+    pub async fn connect(target: &Target) -> anyhow::Result<Self> {
+        let choice = KubeConfigOptions { context: target.context.clone(), ..Default::default() };
+        let mut config = match (&target.kubeconfig, &target.context) {
+            (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &choice).await?,
+            (None, Some(_)) => Config::from_kubeconfig(&choice).await?,
+            (None, None) => Config::infer().await?,
+        };
+        config.connect_timeout = Some(CONNECT_DEADLINE);
+        Ok(Self {
+            namespace: target.namespace.clone().unwrap_or_else(|| config.default_namespace.clone()),
+            all_namespaces: target.all_namespaces,
+            install_namespace: target.install_namespace.clone(),
+            client: Client::try_from(config)?,
+        })
+    }
+
+    /// The namespace that `-n` and `-A` ask for. `None` is all.
+    pub fn scope(&self) -> Option<&str> {
+        (!self.all_namespaces).then_some(&self.namespace)
+    }
+
+    pub fn all<K: Object>(&self) -> Api<K> {
+        Api::all(self.client.clone())
+    }
+
+    pub fn within<K: Object + Resource<Scope = NamespaceResourceScope>>(
+        &self,
+        namespace: Option<&str>,
+    ) -> Api<K> {
+        namespace.map_or_else(|| self.all(), |namespace| Api::namespaced(self.client.clone(), namespace))
+    }
+
+    pub async fn gateways(&self, namespace: Option<&str>, name: Option<&str>) -> anyhow::Result<Gateways> {
+        let api: Api<DeserializeGuard<StaticGatewayConfiguration>> = self.within(namespace);
+        let found = list(api, ListParams::default()).await?.into_iter();
+        let found =
+            found.map(|gateway| (Key::of(gateway.meta()), gateway.0.map_err(|invalid| invalid.error)));
+        Ok(found.filter(|(key, _)| name.is_none_or(|name| key.name == name)).collect())
+    }
+}
+
+pub async fn list<K: Object>(api: Api<K>, which: ListParams) -> anyhow::Result<Vec<K>> {
+    let listed = api.list(&which).await.map_err(brief);
+    Ok(listed.with_context(|| format!("cannot list {}", K::plural(&())))?.items)
+}
+
+pub async fn get<K: Object>(api: Api<K>, name: &str) -> anyhow::Result<Option<K>> {
+    api.get_opt(name).await.map_err(brief).with_context(|| format!("cannot read the {} {name}", K::kind(&())))
+}
+
+/// The API server's own words, without the rest of its reply.
+pub fn brief(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => anyhow!("{}", status.message.trim()),
+        other => other.into(),
+    }
+}
+
+pub fn is_ready(pod: &Pod) -> bool {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    pod.metadata.deletion_timestamp.is_none()
+        && conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
+pub fn node_of(pod: &Pod) -> Option<&str> {
+    pod.spec.as_ref()?.node_name.as_deref()
+}
+
+pub fn is_gateway_node(node: &Node) -> bool {
+    GATEWAY_NODE_LABELS
+        .iter()
+        .any(|(label, value)| node.labels().get(*label).is_some_and(|found| found == value))
+}

@@ -1,0 +1,145 @@
+//! Follows a pod's traffic step by step, on what the cluster says now. It sends no packet.
+
+mod destination;
+mod gateway;
+mod policy;
+mod route;
+mod selection;
+mod tunnel;
+
+use anyhow::{Context, anyhow, ensure};
+pub use destination::Destination;
+use destination::Resolved;
+use egress_common::api::{StaticGatewayConfiguration, StaticGatewayConfigurationStatus};
+use egress_common::cache::Key;
+use egress_common::conditions::{READY, Verdict};
+use egress_common::review::{Finding, Outcome};
+use egress_common::selection::Candidate;
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::json;
+
+use crate::cluster::{Cluster, get};
+use crate::installation::Installation;
+use crate::output::{self, Exit, Report, paint};
+use crate::remedies;
+
+/// What every step may look at.
+struct Case<'a> {
+    cluster: &'a Cluster,
+    key: Key,
+    pod: Pod,
+    candidate: Candidate,
+    destination: Option<Resolved>,
+    installation: anyhow::Result<Option<Installation>>,
+}
+
+impl Case<'_> {
+    fn installation(&self) -> anyhow::Result<Option<&Installation>> {
+        self.installation.as_ref().map(Option::as_ref).map_err(|error| anyhow!("{error:#}"))
+    }
+
+    fn phase(&self) -> &str {
+        self.pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default()
+    }
+}
+
+/// The pod's gateway.
+struct Chosen {
+    key: Key,
+    gateway: StaticGatewayConfiguration,
+    status: StaticGatewayConfigurationStatus,
+}
+
+impl Chosen {
+    fn is_ready(&self) -> bool {
+        Verdict::find(&self.status.conditions, READY).is_some_and(|ready| ready.holds)
+    }
+}
+
+#[derive(Default)]
+struct Walk {
+    steps: Vec<Finding>,
+    gateway: Option<Key>,
+    addresses: Vec<String>,
+}
+
+impl Walk {
+    /// `None` ends the walk. A step that could not be looked at does not.
+    fn record(&mut self, name: &str, step: anyhow::Result<Finding>) -> Option<()> {
+        let finding = step.unwrap_or_else(|error| Finding::unknown(name, format!("{error:#}")));
+        let goes_on = finding.outcome != Outcome::Failed;
+        self.steps.push(finding);
+        goes_on.then_some(())
+    }
+
+    async fn follow(&mut self, case: &Case<'_>) -> Option<()> {
+        let mut chosen = None;
+        self.record(selection::STEP, selection::check(case, &mut chosen).await)?;
+        let chosen = chosen?;
+        self.gateway = Some(chosen.key.clone());
+        self.record(route::STEP, route::check(case, &chosen).await)?;
+        self.record(policy::STEP, policy::check(case).await)?;
+        let mut link = tunnel::Link::Unknown;
+        self.record(tunnel::STEP, tunnel::check(case, &chosen, &mut link).await)?;
+        let (finding, nodes) = gateway::nodes(&chosen, &link);
+        self.record(gateway::NODE_STEP, Ok(finding))?;
+        let (finding, addresses) = gateway::azure(case, &chosen, &nodes).await;
+        self.addresses = addresses;
+        self.record(gateway::AZURE_STEP, Ok(finding))
+    }
+}
+
+pub async fn run(cluster: &Cluster, pod: &str, destination: Option<&Destination>) -> anyhow::Result<Report> {
+    ensure!(!cluster.all_namespaces, "a pod cannot be found by name across all namespaces: use -n");
+    let key = match pod.split_once('/') {
+        None => Key::new(&cluster.namespace, pod),
+        Some(("pod" | "pods" | "po", name)) => Key::new(&cluster.namespace, name),
+        Some((namespace, name)) => Key::new(namespace, name),
+    };
+    let is_name =
+        |text: &str| !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c));
+    ensure!(is_name(&key.namespace) && is_name(&key.name), "{pod:?} is not the name of a pod");
+    let pod = get::<Pod>(cluster.within(Some(&key.namespace)), &key.name).await?;
+    let pod = pod.with_context(|| format!("there is no pod {key}"))?;
+    let resolved = match destination {
+        Some(destination) => Some(destination.resolve().await?),
+        None => None,
+    };
+    let installation = Installation::find(cluster).await;
+    let home = installation.iter().flatten().next().map_or("", |found| &found.namespace);
+    let candidate = Candidate::of(&pod, home);
+    let case = Case { cluster, key, pod, candidate, destination: resolved, installation };
+
+    let mut walk = Walk::default();
+    walk.follow(&case).await;
+    Ok(conclude(&case, destination.map(|destination| destination.host.as_str()), walk))
+}
+
+fn conclude(case: &Case, host: Option<&str>, Walk { mut steps, gateway, addresses }: Walk) -> Report {
+    remedies::add(&mut steps);
+    let worst = steps.iter().map(|step| step.outcome).max().unwrap_or(Outcome::Unknown);
+    let first = steps.iter().find(|step| step.outcome == worst).map_or("", |step| &step.name);
+    let (who, seen) = (host.unwrap_or("A destination on the internet"), addresses.join(" or "));
+    let (exit, conclusion) = match worst {
+        Outcome::Ok | Outcome::Warning => (Exit::Fine, format!("{who} sees {seen}")),
+        Outcome::Failed => (Exit::Broken, format!("The first broken step is: {first}")),
+        Outcome::Unknown if seen.is_empty() => {
+            (Exit::Unknown, format!("Cannot tell, because of the step: {first}"))
+        }
+        Outcome::Unknown => {
+            (Exit::Unknown, format!("Unconfirmed. If the unknown steps are in order, it is {seen}"))
+        }
+    };
+    Report {
+        text: format!("{}\n{}\n", output::findings(&steps), paint(worst, &conclusion)),
+        json: json!({
+            "pod": case.key.to_string(),
+            "destination": host,
+            "gateway": gateway.map(|key| key.to_string()),
+            "outcome": worst,
+            "addresses": addresses,
+            "steps": steps,
+        }),
+        exit,
+    }
+}

@@ -1,0 +1,28 @@
+//! The addresses to hand to a partner.
+
+use anyhow::{Context, anyhow, ensure};
+use egress_common::api::StaticGatewayConfigurationStatus;
+use serde_json::json;
+
+use crate::cluster::Cluster;
+use crate::output::{Exit, Report, clean};
+
+pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report> {
+    let gateways = cluster.gateways(cluster.scope(), name).await?;
+    ensure!(!gateways.is_empty(), "no gateway found");
+    let (mut text, mut listed) = (String::new(), Vec::new());
+    for (key, gateway) in gateways {
+        // All or nothing: a partner must never be handed a list with a gap.
+        let gateway = gateway.map_err(|error| anyhow!("the gateway {} cannot be read: {error}", key.name))?;
+        let addresses = gateway.status.as_ref().map(addresses).filter(|addresses| !addresses.is_empty());
+        let addresses =
+            addresses.with_context(|| format!("the gateway {} has no addresses yet", key.name))?;
+        text.extend(addresses.iter().map(|address| clean(address) + "\n"));
+        listed.push(json!({"namespace": key.namespace, "name": key.name, "addresses": addresses}));
+    }
+    Ok(Report { text, json: json!({"gateways": listed}), exit: Exit::Fine })
+}
+
+pub fn addresses(status: &StaticGatewayConfigurationStatus) -> Vec<String> {
+    status.egress_ip_prefix.split(',').filter(|address| !address.is_empty()).map(str::to_owned).collect()
+}

@@ -1,0 +1,173 @@
+//! Gateways, their nodes and their pods at a glance.
+
+use std::collections::BTreeSet;
+
+use anyhow::ensure;
+use egress_common::api::{GatewayNode, PodEndpoint, StaticGatewayConfiguration};
+use egress_common::cache::Key;
+use egress_common::conditions::{DEGRADED, READY, Verdict};
+use egress_common::review::{Finding, Outcome};
+use egress_common::selection::parse_reference;
+use kube::ResourceExt;
+use kube::api::ListParams;
+use serde::Serialize;
+use serde_json::json;
+
+use crate::cluster::{Cluster, list};
+use crate::installation::{CONTROLLER, Installation, POD_AGENT};
+use crate::output::{self, Exit, Report, clean, paint, table};
+use crate::{ips, remedies};
+
+#[derive(Serialize)]
+struct Summary {
+    #[serde(flatten)]
+    key: Key,
+    health: Health,
+    addresses: Vec<String>,
+    nodes: Vec<GatewayNode>,
+    /// `None` if PodEndpoints cannot be read.
+    pods: Option<Pods>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+enum Health {
+    Ready,
+    Degraded,
+    NotReady,
+}
+
+#[derive(Serialize)]
+struct Pods {
+    connected: usize,
+    total: usize,
+}
+
+pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report> {
+    let gateways = cluster.gateways(cluster.scope(), name).await?;
+    ensure!(name.is_none() || !gateways.is_empty(), "no gateway found");
+    let mut findings = Vec::new();
+    let agents = components(cluster, &mut findings).await.unwrap_or_else(|error| {
+        findings.push(Finding::unknown("installation", format!("This may be out of date: {error:#}")));
+        None
+    });
+    // Pods of other namespaces may use a gateway too, but not everyone may look there.
+    let endpoints = match list::<PodEndpoint>(cluster.all(), ListParams::default()).await {
+        Err(_) => list(cluster.within(cluster.scope()), ListParams::default()).await.ok(),
+        listed => listed.ok(),
+    };
+
+    let mut summaries = Vec::new();
+    for (key, gateway) in gateways {
+        let (health, problem) = judge(&gateway);
+        findings.extend(problem.map(|finding| finding.about(&key)));
+        let status = gateway.ok().and_then(|gateway| gateway.status).unwrap_or_default();
+        let pods = endpoints.as_ref().map(|endpoints| count(&key, endpoints, agents.as_ref()));
+        if let Some(Pods { connected, total }) = pods.as_ref().filter(|pods| pods.connected < pods.total) {
+            let message = format!("{} of {total} pods are not known to be connected.", total - connected);
+            findings.push(Finding::warning("pods", Verdict::no("PodsNotConnected", message)).about(&key));
+        }
+        summaries.push(Summary {
+            key,
+            health,
+            addresses: ips::addresses(&status),
+            nodes: status.nodes,
+            pods,
+        });
+    }
+    remedies::add(&mut findings);
+
+    let is_broken = findings.iter().any(|found| matches!(found.outcome, Outcome::Warning | Outcome::Failed));
+    let mut parts = tables(cluster, &summaries);
+    parts.extend((!findings.is_empty()).then(|| output::findings(&findings)));
+    Ok(Report {
+        text: parts.join("\n"),
+        json: json!({"gateways": summaries, "findings": findings}),
+        exit: if is_broken { Exit::Broken } else { Exit::Fine },
+    })
+}
+
+/// Returns the nodes whose pod agent is ready.
+async fn components(
+    cluster: &Cluster,
+    findings: &mut Vec<Finding>,
+) -> anyhow::Result<Option<BTreeSet<String>>> {
+    let Some(installation) = Installation::find(cluster).await?.filter(|found| !found.is_dry_run()) else {
+        let why = Verdict::no("NotInstalled", "static-egress is not installed, or only as a dry run.");
+        findings.push(Finding::warning("installation", why));
+        return Ok(None);
+    };
+    if installation.ready_on(cluster, CONTROLLER).await?.is_empty() {
+        let why = Verdict::no("ControllerNotRunning", "No controller is ready, so this may be out of date.");
+        findings.push(Finding::warning("installation", why));
+    }
+    installation.ready_on(cluster, POD_AGENT).await.map(Some)
+}
+
+fn judge(gateway: &Result<StaticGatewayConfiguration, String>) -> (Health, Option<Finding>) {
+    let not_ready = |why| (Health::NotReady, Some(Finding::failed("gateway", why)));
+    let conditions = match gateway {
+        Ok(gateway) => gateway.status.as_ref().map_or(&[][..], |status| &status.conditions),
+        Err(error) => return not_ready(Verdict::no("InvalidSpec", format!("It cannot be read: {error}"))),
+    };
+    match (Verdict::find(conditions, READY), Verdict::find(conditions, DEGRADED)) {
+        (None, _) => not_ready(Verdict::no("NoStatus", "The controller has not described it.")),
+        (Some(ready), _) if !ready.holds => not_ready(ready),
+        (_, Some(degraded)) if degraded.holds => {
+            (Health::Degraded, Some(Finding::warning("gateway", degraded)))
+        }
+        _ => (Health::Ready, None),
+    }
+}
+
+/// An endpoint's status counts only while the agent that keeps it is ready.
+fn count(gateway: &Key, endpoints: &[PodEndpoint], agents: Option<&BTreeSet<String>>) -> Pods {
+    let uses_it = |endpoint: &&PodEndpoint| {
+        let namespace = endpoint.namespace().unwrap_or_default();
+        parse_reference(&namespace, &endpoint.spec.static_gateway_configuration) == *gateway
+    };
+    let is_connected = |endpoint: &&PodEndpoint| {
+        let ready = endpoint.status.as_ref().and_then(|status| Verdict::find(&status.conditions, READY));
+        ready.is_some_and(|ready| ready.holds)
+            && agents.is_none_or(|nodes| nodes.contains(&endpoint.spec.node_name))
+    };
+    let users = || endpoints.iter().filter(uses_it);
+    Pods { connected: users().filter(is_connected).count(), total: users().count() }
+}
+
+fn tables(cluster: &Cluster, summaries: &[Summary]) -> Vec<String> {
+    if summaries.is_empty() {
+        let place = cluster.scope().map(|namespace| format!(" in the namespace {namespace}"));
+        return vec![format!("There are no gateways{}.\n", place.unwrap_or_default())];
+    }
+    let row = |namespace: &str, cells: [String; 5]| {
+        let cells = cells.map(|cell| if cell.is_empty() { "-".to_owned() } else { cell });
+        cluster.all_namespaces.then(|| namespace.to_owned()).into_iter().chain(cells).collect::<Vec<_>>()
+    };
+    let heading = |names: [&str; 5]| vec![row("NAMESPACE", names.map(str::to_owned))];
+    let mut gateways = heading(["GATEWAY", "HEALTH", "ADDRESSES", "NODES", "PODS"]);
+    let mut nodes = heading(["GATEWAY", "NODE", "STATE", "ZONE", "ADDRESS"]);
+    for summary in summaries {
+        let Key { namespace, name } = &summary.key;
+        let outcome = match summary.health {
+            Health::Ready => Outcome::Ok,
+            Health::Degraded => Outcome::Warning,
+            Health::NotReady => Outcome::Failed,
+        };
+        let health = paint(outcome, &format!("{:?}", summary.health));
+        let serving =
+            format!("{}/{}", summary.nodes.iter().filter(|node| node.ready).count(), summary.nodes.len());
+        let pods =
+            summary.pods.as_ref().map_or("?".to_owned(), |pods| format!("{}/{}", pods.connected, pods.total));
+        gateways
+            .push(row(namespace, [name.clone(), health, clean(&summary.addresses.join(",")), serving, pods]));
+        for GatewayNode { machine, ready, reason, .. } in &summary.nodes {
+            let state = paint(if *ready { Outcome::Ok } else { Outcome::Warning }, reason);
+            let address = if machine.public_ip.is_empty() { &machine.private_ip } else { &machine.public_ip };
+            nodes.push(row(
+                namespace,
+                [name.clone(), clean(&machine.name), state, clean(&machine.zone), clean(address)],
+            ));
+        }
+    }
+    [gateways, nodes].iter().filter(|rows| rows.len() > 1).map(|rows| table(rows)).collect()
+}

@@ -1,0 +1,86 @@
+//! The cluster's part of a review. It only reads.
+
+use std::sync::Arc;
+
+use egress_common::api::{GatewayLBConfiguration, GatewayVMConfiguration};
+use egress_common::cache::Key;
+use egress_common::conditions::Verdict;
+use egress_common::names;
+use egress_common::review::{Finding, Review, Unplanned};
+use kube::core::ObjectMeta;
+use kube::{Resource, ResourceExt};
+
+use super::Cluster;
+use super::family::{BALANCER_FINALIZER, Family, MACHINES_FINALIZER, is_deleted};
+use crate::azure::Arm;
+use crate::provision::{self, Intent, Settings};
+
+const KEY: &str = "key";
+
+impl Cluster {
+    pub async fn review(&self, arm: &Arm, settings: Settings) -> Review {
+        let mut families = self.families();
+        families.sort_by_key(Family::created);
+        let gateways = families.iter().filter_map(|family| with_children(family).to_provision()).collect();
+        let intent = Intent { gateways, ..self.intent() };
+        let mut review = provision::preview(arm, settings, &intent, Arc::new(self.clone())).await;
+
+        review.checks.extend(families.iter().filter_map(|family| self.check_key(family)));
+        let mut malformed = self.gateways.read().malformed.clone();
+        malformed.extend(self.balancers.read().malformed.clone());
+        malformed.extend(self.machines.read().malformed.clone());
+        malformed.retain(|key, _| intent.gateways.iter().all(|gateway| gateway.key != *key));
+        for (key, error) in malformed {
+            let why =
+                Verdict::no("InvalidSpec", format!("It or one of its children cannot be read: {error}"));
+            review.checks.push(Finding::failed("gateway", why.clone()).about(&key));
+            review.plan.unplanned.push(Unplanned {
+                gateway: key.to_string(),
+                reason: why.reason,
+                message: why.message,
+            });
+        }
+        review
+    }
+
+    /// Running pods know the key that the status shows. `None` if it shows none yet.
+    fn check_key(&self, family: &Family) -> Option<Finding> {
+        let gateway = family.parent().filter(|gateway| !is_deleted(gateway.meta()))?;
+        let profile = &gateway.status.as_ref()?.gateway_server_profile;
+        let published = Some(&profile.public_key).filter(|key| !key.is_empty())?;
+        let secret = Key::new(&self.secret_namespace, &names::key_secret(&gateway.uid()?));
+        let changes = |message: String| Finding::failed(KEY, Verdict::no("KeyWouldChange", message));
+        let finding = match self.keys.read().valid.get(&secret) {
+            Some(key) if key.public_key.as_ref() == Some(published) => Finding::ok(KEY, "It keeps its key."),
+            Some(_) => changes(format!("The Secret {secret} does not hold the key that its pods know.")),
+            None => {
+                let home = profile.private_key_secret_ref.as_ref().and_then(|found| found.namespace.as_ref());
+                let hint =
+                    home.map(|home| format!(" Its status says that the key is in the namespace {home}."));
+                changes(format!("There is no Secret {secret}.{}", hint.unwrap_or_default()))
+            }
+        };
+        Some(finding.about(&family.key))
+    }
+}
+
+/// The family as it would be once the controller had made and adopted the children.
+fn with_children(family: &Family) -> Family {
+    let mut family = family.clone();
+    let Some(uid) = family.parent().filter(|gateway| !is_deleted(gateway.meta())).and_then(ResourceExt::uid)
+    else {
+        return family;
+    };
+    let adopt = |child: &mut ObjectMeta, finalizer: &str| {
+        child.uid.get_or_insert_with(|| format!("new-{uid}"));
+        child.finalizers.get_or_insert_default().push(finalizer.to_owned());
+    };
+    let name = family.key.name.clone();
+    let balancer =
+        family.balancer.get_or_insert_with(|| GatewayLBConfiguration::new(&name, Default::default()));
+    adopt(balancer.meta_mut(), BALANCER_FINALIZER);
+    let machines =
+        family.machines.get_or_insert_with(|| GatewayVMConfiguration::new(&name, Default::default()));
+    adopt(machines.meta_mut(), MACHINES_FINALIZER);
+    family
+}

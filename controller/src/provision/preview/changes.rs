@@ -1,0 +1,140 @@
+//! The planner's changes, as a person reads them.
+
+use std::collections::BTreeSet;
+
+use egress_common::review::{self, Verb};
+use serde_json::Value;
+
+use super::difference;
+use crate::azure::{Config, ResourceId, Write};
+use crate::provision::admission::{self, Fate, Tenant};
+use crate::provision::balancer::{self, PortScope, Share};
+use crate::provision::plan::{Action, Change, Phase, Planner};
+use crate::provision::pool::Shape;
+use crate::provision::world::World;
+
+#[derive(Default)]
+pub struct Changes {
+    listed: Vec<review::Change>,
+    /// All pools share one write to the load balancer.
+    shares: Vec<Share>,
+    balancer: Option<Value>,
+    balancer_gateways: Vec<String>,
+}
+
+impl Changes {
+    pub fn add(&mut self, planner: &Planner, changes: &[Change]) {
+        let is_preparing = changes.iter().any(|change| change.phase == Phase::Prepare);
+        for change in changes {
+            let tenants =
+                planner.tenants.iter().filter(|tenant| change.gateways.contains(&tenant.gateway.uid));
+            let gateways: Vec<_> = tenants.map(|tenant| tenant.gateway.key.to_string()).collect();
+            match &change.action {
+                Action::Balance(share) => {
+                    self.shares.push(share.clone());
+                    self.balancer = planner.world.balancer().cloned();
+                    self.balancer_gateways.extend(gateways);
+                }
+                Action::Write(write) => {
+                    let waits = change.blocked
+                        || (is_preparing && matches!(change.phase, Phase::Model | Phase::Machine));
+                    let described = describe(write, present(planner.world, &write.id).as_ref(), gateways);
+                    self.listed.push(review::Change { waits, ..described });
+                }
+            }
+        }
+        for tenant in planner.tenants {
+            let is_planned = |id: &ResourceId| {
+                changes
+                    .iter()
+                    .any(|change| change.target == *id && change.gateways.contains(&tenant.gateway.uid))
+            };
+            for (verb, id, detail) in
+                foresee(planner, tenant).into_iter().filter(|(_, id, _)| !is_planned(id))
+            {
+                self.add_later(verb, &id, tenant, detail);
+            }
+        }
+    }
+
+    fn add_later(&mut self, verb: Verb, id: &ResourceId, tenant: &Tenant, detail: Option<String>) {
+        let gateway = tenant.gateway.key.to_string();
+        match self.listed.iter_mut().find(|change| change.waits && change.resource == id.as_str()) {
+            Some(change) => {
+                change.gateways.push(gateway);
+                change.details.extend(detail);
+            }
+            None => self.listed.push(review::Change {
+                verb,
+                resource: id.to_string(),
+                gateways: vec![gateway],
+                details: detail.into_iter().collect(),
+                waits: true,
+            }),
+        }
+    }
+
+    pub fn finish(mut self, config: &Config) -> Vec<review::Change> {
+        let (shares, existing) = (Vec::from_iter(&self.shares), self.balancer.as_ref());
+        if let Some(write) = balancer::plan(config, existing, &shares, PortScope::Frontend) {
+            self.listed.insert(0, describe(&write, existing, self.balancer_gateways));
+        }
+        self.listed.sort_by_key(|change| change.waits);
+        self.listed
+    }
+}
+
+/// The resource as it is, in the form in which it would be written.
+fn present(world: &World, id: &ResourceId) -> Option<Value> {
+    match world.pool.carriers().chain(&world.pool.other_nics).find(|carrier| carrier.id == *id) {
+        Some(carrier) => carrier.rewrite(carrier.ip_configurations().to_vec()).body,
+        None => world.prefixes.get(id).or(world.public_ips.get(id)).cloned(),
+    }
+}
+
+fn describe(write: &Write, before: Option<&Value>, gateways: Vec<String>) -> review::Change {
+    let (verb, details) = match (before, &write.body) {
+        (_, None) => (Verb::Delete, Vec::new()),
+        (None, Some(body)) => (Verb::Create, difference::describe(&Value::Null, body)),
+        (Some(before), Some(body)) if before == body => {
+            (Verb::Update, vec!["written again, because its last write failed".to_owned()])
+        }
+        (Some(before), Some(body)) => (Verb::Update, difference::describe(before, body)),
+    };
+    review::Change { verb, resource: write.id.to_string(), gateways, details, waits: false }
+}
+
+/// The planner leaves out a change until its prerequisites exist. These are sure to follow.
+fn foresee(planner: &Planner, tenant: &Tenant) -> Vec<(Verb, ResourceId, Option<String>)> {
+    let (world, name) = (planner.world, tenant.ip_configuration());
+    let mut later = Vec::new();
+    if tenant.service().is_some() {
+        let members: BTreeSet<_> = planner.allocate(tenant).members;
+        let carriers = world.pool.carriers();
+        for carrier in
+            carriers.filter(|found| found.shape == Shape::UniformModel || members.contains(&found.id))
+        {
+            let public_ip = tenant.prefix().map(|prefix| planner.public_ip_id(prefix, &carrier.id));
+            let new_ip =
+                public_ip.filter(|id| carrier.shape == Shape::Nic && !world.public_ips.contains_key(id));
+            let awaits_source =
+                new_ip.is_some() || tenant.prefix().is_some_and(|prefix| world.range(prefix).is_none());
+            later.extend(new_ip.map(|id| (Verb::Create, id, None)));
+            if awaits_source || !carrier.has(name) {
+                let sign = if carrier.has(name) { '~' } else { '+' };
+                later.push((
+                    Verb::Update,
+                    carrier.id.clone(),
+                    Some(format!("{sign} ipConfigurations {name}")),
+                ));
+            }
+        }
+    } else if tenant.fate == Fate::Release && admission::has_rule(world, &tenant.gateway) {
+        let detail = format!("- loadBalancingRules {}", tenant.rule());
+        later.push((Verb::Update, planner.config.balancer.clone(), Some(detail)));
+    }
+    if !matches!(tenant.fate, Fate::Hold(_)) {
+        later.extend(planner.prefix_to_delete(tenant).map(|(id, _)| (Verb::Delete, id.clone(), None)));
+    }
+    later
+}

@@ -1,0 +1,136 @@
+//! Whether each pool is fit for gateways, also before it has any.
+
+use std::collections::BTreeSet;
+
+use egress_common::api::PoolReference;
+use egress_common::conditions::Verdict;
+use egress_common::review::Finding;
+
+use super::roles::Needs;
+use super::verdict_of;
+use crate::azure::{Arm, Collection, Error, Kind, ResourceId, json};
+use crate::provision::Node;
+use crate::provision::admission::{self, Tenant};
+use crate::provision::discovery::{Discovery, Found};
+use crate::provision::intent::Selector;
+use crate::provision::pool::{POOL_NAME_TAG, PREFIX_SIZE_TAG};
+use crate::provision::world::World;
+
+const POOL: &str = "pool";
+const BALANCER: &str = "load balancer";
+const NAT: &str = "NAT gateway";
+const SIZE: &str = "prefix size";
+
+pub fn check(pool: &PoolReference, world: &World, nodes: &[Node], tenants: &[Tenant]) -> Vec<Finding> {
+    if !world.pool.exists {
+        return Vec::new();
+    }
+    let mut findings = vec![labels(world, nodes)];
+    findings.push(match admission::check_balancers(world) {
+        Ok(()) => Finding::ok(BALANCER, "It is in no load balancer that conflicts with ours."),
+        Err(why) => Finding::failed(BALANCER, why),
+    });
+    if tenants.is_empty() || tenants.iter().any(|tenant| tenant.gateway.spec.provision_public_ips) {
+        findings.push(match admission::nat_gateway(world) {
+            None => Finding::ok(NAT, "Its subnet has none."),
+            Some(why) => Finding::failed(NAT, why),
+        });
+        findings.push(prefix_size(world, tenants));
+    }
+    let name = pool.scale_set_id.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or(&pool.name);
+    findings.into_iter().map(|finding| finding.about(name)).collect()
+}
+
+fn labels(world: &World, nodes: &[Node]) -> Finding {
+    let running = || world.pool.members.iter().filter(|member| member.is_running());
+    let strangers = running().filter(|member| member.node(nodes).is_none());
+    let names: Vec<_> =
+        strangers.filter_map(|member| Some(member.vm.as_ref()?.machine.name.as_str())).collect();
+    let why = Verdict::no(
+        "NodeNotFound",
+        format!("These machines have not joined the cluster as gateway nodes: {}.", names.join(", ")),
+    );
+    match (running().count(), names.len()) {
+        (0, _) => Finding::failed(POOL, Verdict::no("NoMachines", "It has no running machine.")),
+        (all, 0) => Finding::ok(POOL, format!("Each running machine is a gateway node ({all}).")),
+        (all, missing) if missing < all => Finding::warning(POOL, why),
+        _ => Finding::failed(POOL, why),
+    }
+}
+
+/// Judges the smallest prefix that the pool has or would get.
+fn prefix_size(world: &World, tenants: &[Tenant]) -> Finding {
+    let length = |tenant: &Tenant| {
+        let existing = world.range(tenant.prefix()?).map(|range| range.prefix_len());
+        existing.or(tenant.service()?.prefix_length)
+    };
+    let Some(length) = tenants.iter().filter_map(length).max().or(world.pool.prefix_length) else {
+        let message = format!("It has no {PREFIX_SIZE_TAG} tag, so a gateway must bring a size or a prefix.");
+        return Finding::warning(SIZE, Verdict::no("PrefixSizeUnknown", message));
+    };
+    let (addresses, machines) = (1u64 << 32u8.saturating_sub(length), world.pool.members.len() as u64);
+    let message = format!("A /{length} has {addresses} addresses, and the pool needs {machines}.");
+    match addresses.cmp(&machines) {
+        std::cmp::Ordering::Less => Finding::failed(SIZE, Verdict::no("PrefixTooSmall", message)),
+        std::cmp::Ordering::Equal => Finding::warning(SIZE, Verdict::no("PrefixFull", message)),
+        std::cmp::Ordering::Greater => Finding::ok(SIZE, message),
+    }
+}
+
+/// The pools of the gateway nodes that are in none of `used`.
+pub async fn check_unused(arm: &Arm, nodes: &[Node], used: &[&World], needs: &mut Needs) -> Vec<Finding> {
+    let members = || used.iter().flat_map(|world| &world.pool.members);
+    let is_unused = |node: &&Node| members().all(|member| member.node(std::slice::from_ref(*node)).is_none());
+    let mut findings = Vec::new();
+    let selectors = match select(arm, nodes.iter().filter(is_unused), &mut findings).await {
+        Ok(selectors) => selectors,
+        Err(error) => return vec![Finding::failed(POOL, verdict_of(&error))],
+    };
+    for found in Discovery::default().find(arm, selectors).await.into_values() {
+        match found {
+            Found::Pool(pool) => match World::read(arm, &pool, BTreeSet::new()).await {
+                Ok(world) => {
+                    needs.add(&arm.config, &world, &[]);
+                    findings.extend(check(&pool, &world, nodes, &[]));
+                }
+                Err(error) => findings.push(Finding::failed(POOL, verdict_of(&error))),
+            },
+            Found::Nothing(why) => findings.push(Finding::failed(POOL, why)),
+            Found::Unknown(error) => findings.push(Finding::failed(POOL, verdict_of(&error))),
+        }
+    }
+    findings
+}
+
+/// How a gateway would choose each node's pool.
+async fn select(
+    arm: &Arm,
+    nodes: impl Iterator<Item = &Node>,
+    findings: &mut Vec<Finding>,
+) -> Result<BTreeSet<Selector>, Error> {
+    let (mut selectors, mut vms) = (BTreeSet::new(), None);
+    for node in nodes {
+        let id = node.provider_id.strip_prefix("azure://").and_then(|id| id.parse::<ResourceId>().ok());
+        let selector = match id {
+            Some(id) if id.kind() == Some(Kind::Instance) => Some(Selector::ScaleSet(id.root())),
+            Some(id) => {
+                if vms.is_none() {
+                    vms = Some(arm.list(Collection::Vms(arm.config.group.clone())).await?);
+                }
+                vms.iter().flatten().find(|vm| json::refers_to(vm, &id)).and_then(|vm| {
+                    let set =
+                        json::id_of(&vm["properties"]["virtualMachineScaleSet"]).map(Selector::ScaleSet);
+                    set.or(json::tag(vm, POOL_NAME_TAG).map(|name| Selector::Name(name.trim().to_owned())))
+                })
+            }
+            None => None,
+        };
+        if selector.is_none() {
+            let message =
+                format!("Its providerID leads to no scale set, and to no VM tagged {POOL_NAME_TAG}.");
+            findings.push(Finding::unknown(POOL, message).about(&node.name));
+        }
+        selectors.extend(selector);
+    }
+    Ok(selectors)
+}

@@ -1,0 +1,148 @@
+//! Whether the identity can sign in, and may do what these pools and gateways will need.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use egress_common::conditions::Verdict;
+use egress_common::review::Finding;
+use serde_json::Value;
+
+use super::verdict_of;
+use crate::azure::{Arm, Config, Error, Permissions, ResourceId, json};
+use crate::provision::admission::Tenant;
+use crate::provision::pool::{Carrier, Shape};
+use crate::provision::world::World;
+
+const IDENTITY: &str = "identity";
+const SUBNET: &str = "subnet";
+const ROLES: &str = "roles";
+
+const SETS: &str = "Microsoft.Compute/virtualMachineScaleSets";
+const BALANCERS: &str = "Microsoft.Network/loadBalancers";
+const PREFIXES: &str = "Microsoft.Network/publicIPPrefixes";
+const SUBNETS: &str = "Microsoft.Network/virtualNetworks/subnets";
+const OWN: [&str; 4] = ["read", "write", "delete", JOIN];
+const JOIN: &str = "join/action";
+/// A write needs a right on each of these that its body names, even if that part is unchanged.
+const JOINED: [(&str, &str, &str); 5] = [
+    ("subnet", SUBNETS, JOIN),
+    ("networkSecurityGroup", "Microsoft.Network/networkSecurityGroups", JOIN),
+    (
+        "applicationSecurityGroups",
+        "Microsoft.Network/applicationSecurityGroups",
+        "joinIpConfiguration/action",
+    ),
+    ("loadBalancerBackendAddressPools", BALANCERS, "backendAddressPools/join/action"),
+    ("loadBalancerInboundNatRules", BALANCERS, "inboundNatRules/join/action"),
+];
+
+/// Actions, by the narrowest scope on which they can be granted.
+#[derive(Default)]
+pub struct Needs {
+    actions: BTreeMap<ResourceId, BTreeSet<String>>,
+    has_balancer: bool,
+}
+
+impl Needs {
+    fn need(&mut self, scope: &ResourceId, kind: &str, verbs: &[&str]) {
+        self.actions
+            .entry(scope.clone())
+            .or_default()
+            .extend(verbs.iter().map(|verb| format!("{kind}/{verb}")));
+    }
+
+    /// A pool without gateways is taken to get one with a prefix of ours.
+    pub fn add(&mut self, config: &Config, world: &World, tenants: &[Tenant]) {
+        self.has_balancer |= world.balancer().is_some();
+        world.pool.carriers().for_each(|carrier| self.add_carrier(carrier));
+        let requests = tenants.iter().filter_map(|tenant| tenant.gateway.request(config).ok());
+        let prefixes: Vec<_> = requests.filter_map(|request| request.prefix).collect();
+        if tenants.is_empty() || prefixes.iter().any(|prefix| prefix.managed) {
+            self.need(&config.group, PREFIXES, &OWN);
+        }
+        for prefix in prefixes.iter().filter(|prefix| !prefix.managed) {
+            self.need(&prefix.id, PREFIXES, &["read", JOIN]);
+        }
+        let has_nics = world.pool.carriers().any(|carrier| carrier.shape == Shape::Nic);
+        if has_nics && (tenants.is_empty() || !prefixes.is_empty()) {
+            self.need(&config.group, "Microsoft.Network/publicIPAddresses", &OWN);
+        }
+    }
+
+    /// What is read is left out: the pool has just been read.
+    fn add_carrier(&mut self, carrier: &Carrier) {
+        match carrier.shape {
+            Shape::UniformModel | Shape::FlexibleModel => self.need(&carrier.id, SETS, &["write"]),
+            Shape::Instance => self.need(&carrier.id.root(), SETS, &["virtualMachines/write"]),
+            Shape::Nic => self.need(&carrier.id.group(), "Microsoft.Network/networkInterfaces", &["write"]),
+        }
+        self.add_references(&carrier.rewrite(carrier.ip_configurations().to_vec()).body.unwrap_or_default());
+    }
+
+    fn add_references(&mut self, document: &Value) {
+        for (field, kind, verb) in JOINED {
+            let value = &document[field];
+            for id in json::items(value).iter().chain([value]).filter_map(json::id_of) {
+                self.need(&if kind == SUBNETS { id } else { id.root() }, kind, &[verb]);
+            }
+        }
+        let fields = document.as_object().into_iter().flat_map(|fields| fields.values());
+        fields.chain(json::items(document)).for_each(|inner| self.add_references(inner));
+    }
+}
+
+pub async fn check(arm: &Arm, mut needs: Needs) -> Vec<Finding> {
+    let (config, identity) = (&arm.config, arm.identity());
+    let subnet = match arm.get(&config.subnet).await {
+        Ok(Some(_)) => Finding::ok(SUBNET, format!("{} exists.", config.subnet.name())),
+        Ok(None) => {
+            Finding::failed(SUBNET, Verdict::no("SubnetNotFound", format!("There is no {}.", config.subnet)))
+        }
+        Err(error) if error.status == Some(403) => Finding::failed(SUBNET, verdict_of(&error)),
+        Err(error) => {
+            let skipped = Finding::unknown(ROLES, "Not checked, because Azure cannot be read.");
+            return vec![Finding::failed(IDENTITY, verdict_of(&error)), skipped];
+        }
+    };
+    let mut findings = vec![Finding::ok(IDENTITY, format!("Signed in as {identity}.")), subnet];
+
+    let balancer = if needs.has_balancer { config.balancer.clone() } else { config.balancer.group() };
+    needs.need(&balancer, BALANCERS, &["read", "write", "delete", "backendAddressPools/join/action"]);
+    needs.need(&config.subnet, SUBNETS, &[JOIN]);
+    let mut known = BTreeMap::new();
+    let before = findings.len();
+    for (scope, actions) in needs.actions {
+        match missing(arm, &mut known, &scope, actions).await {
+            Ok(missing) if missing.is_empty() => {}
+            Ok(missing) => {
+                let message = format!("On {scope}, {identity} lacks {}.", Vec::from_iter(missing).join(", "));
+                findings.push(Finding::failed(ROLES, Verdict::no("AuthorizationFailed", message)));
+            }
+            Err(error) => findings.push(Finding::unknown(ROLES, error.to_string()).about(scope)),
+        }
+    }
+    if findings.len() == before {
+        findings
+            .push(Finding::ok(ROLES, "The identity has every action that the pools which were read need."));
+    }
+    findings
+}
+
+/// Roles are mostly given on groups, so a resource itself is asked about only if its group falls short.
+async fn missing(
+    arm: &Arm,
+    known: &mut BTreeMap<ResourceId, Result<Permissions, Error>>,
+    scope: &ResourceId,
+    mut actions: BTreeSet<String>,
+) -> Result<BTreeSet<String>, Error> {
+    for place in [scope.group(), scope.clone()] {
+        if !actions.is_empty() && !known.contains_key(&place) {
+            known.insert(place.clone(), Permissions::read(arm, &place).await);
+        }
+        match known.get(&place) {
+            Some(Ok(permissions)) => actions.retain(|action| !permissions.allow(action)),
+            Some(Err(error)) if place == *scope && !actions.is_empty() => return Err(error.clone()),
+            _ => {}
+        }
+    }
+    Ok(actions)
+}

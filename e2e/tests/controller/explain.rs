@@ -1,0 +1,328 @@
+//! `kubectl egress explain`, `status` and `ips`. The controller and Azure's faults are real; the
+//! agents, which need nodes, are played.
+
+use egress_common::names::GATEWAY_ANNOTATION;
+use egress_e2e::cloud::{Effect, Fault, items, text};
+use egress_e2e::seed;
+use serde_json::{Value, json};
+
+use crate::cluster::*;
+use crate::plugin::*;
+
+const PARTNER: &str = "198.51.100.10";
+
+/// The gateway `gw` on two nodes, and the pod `client`, connected to the first.
+struct Scene {
+    cluster: Cluster,
+    gateway: Value,
+    _controller: Process,
+}
+
+impl Scene {
+    fn start() -> Self {
+        let cluster = Cluster::start(2);
+        let controller = cluster.controller(&["--azure-sync-seconds=1", "--drain-guard=false"], &[]);
+        cluster.kubectl(&["create", "serviceaccount", "default"]);
+        cluster.apply(&[on_the_pool("gw")]);
+        let gateway = cluster.await_provisioned("gw");
+        let first = cluster.play_node_at(&gateway, 0);
+        cluster.play_node_at(&gateway, 1);
+        cluster.play_component("controller", "worker", &[]);
+        cluster.play_component("pod-agent", "worker", &[]);
+        cluster.await_reason("gw", "NodesReady", "Serving");
+        eventually(|| {
+            let map = cluster.try_get(&["configmap/static-egress-cluster", "-n", SYSTEM])?;
+            require(text(&map["data"]["ranges"]).contains("10.96."), map)
+        });
+        let scene = Self { cluster, gateway, _controller: controller };
+        scene.pod("client", "Running", |_| {});
+        scene.endpoint("client", "Connected", &first);
+        scene
+    }
+
+    fn node(&self, index: usize, field: &str) -> &str {
+        text(&self.gateway["status"]["nodes"][index][field])
+    }
+
+    fn pod(&self, name: &str, phase: &str, edit: impl FnOnce(&mut Value)) {
+        let mut pod = json!({
+            "apiVersion": "v1", "kind": "Pod",
+            "metadata": {"name": name, "labels": {"app": name}, "annotations": {GATEWAY_ANNOTATION: "gw"}},
+            "spec": {"nodeName": "worker", "containers": [{"name": "a", "image": "a"}]},
+        });
+        edit(&mut pod);
+        self.cluster.apply(&[pod]);
+        self.cluster.patch(&["pod", name, "--subresource=status"], json!({"status": {"phase": phase}}));
+    }
+
+    /// A pod that waits for this gateway.
+    fn pod_for(&self, gateway: &str) {
+        self.pod(&gateway.replace('/', "-"), "Pending", |pod| {
+            pod["metadata"]["annotations"][GATEWAY_ANNOTATION] = json!(gateway)
+        });
+    }
+
+    fn endpoint(&self, name: &str, reason: &str, via: &str) {
+        let uid = self.cluster.get(&format!("pod/{name}"))["metadata"]["uid"].clone();
+        self.cluster.apply(&[json!({
+            "apiVersion": GROUP_VERSION, "kind": "PodEndpoint",
+            "metadata": {"name": name, "ownerReferences": [{"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}]},
+            "spec": {"staticGatewayConfiguration": "gw", "nodeName": "worker"},
+        })]);
+        let ready = json!({
+            "type": "Ready", "status": if reason == "Connected" { "True" } else { "False" }, "reason": reason,
+            "message": "As played.", "lastTransitionTime": "2026-01-01T00:00:00Z",
+        });
+        let status = json!({"status": {"gatewayNode": via, "conditions": [ready]}});
+        self.cluster.patch(&["podep", name, "--subresource=status"], status);
+    }
+
+    fn set_agent_arguments(&self, arguments: &[&str]) {
+        let patch =
+            json!([{"op": "replace", "path": "/spec/template/spec/containers/0/args", "value": arguments}]);
+        let agent = "daemonset/static-egress-pod-agent";
+        self.cluster.kubectl(&["patch", agent, "-n", SYSTEM, "--type=json", "-p", &patch.to_string()]);
+    }
+
+    /// Waits until `explain` blames this step and reason, with a remedy and no address.
+    #[track_caller]
+    fn breaks(&self, question: &str, blame: &str, words: &str) {
+        eventually(|| {
+            let answer = self.cluster.egress(&format!("explain {question} -o json"));
+            let report = answer.json();
+            let last = items(&report["steps"]).last().unwrap();
+            let is_right = answer.status == 1
+                && with_outcome(&report["steps"], "failed") == [blame]
+                && text(&last["message"]).contains(words)
+                && !text(&last["remedy"]).is_empty()
+                && report["addresses"] == json!([]);
+            require(is_right, answer.text)
+        });
+    }
+
+    #[track_caller]
+    fn works(&self, question: &str, addresses: &[&str], warnings: &[&str]) {
+        eventually(|| {
+            let answer = self.cluster.egress(&format!("explain {question} -o json"));
+            let report = answer.json();
+            let is_right = report["addresses"] == json!(addresses)
+                && with_outcome(&report["steps"], "warning") == warnings;
+            require(answer.status == 0 && is_right, answer.text)
+        });
+    }
+}
+
+#[test]
+fn explain_names_the_step_that_is_broken_in_the_cluster() {
+    let scene = Scene::start();
+    let (cluster, node, address) = (&scene.cluster, scene.node(0, "name"), scene.node(0, "publicIp"));
+    let to_partner = &format!("client {PARTNER}");
+    cluster
+        .egress(&format!("explain pod/{to_partner}"))
+        .assert(0, &[&format!("\n{PARTNER} sees {address}\n")]);
+    scene.works("client 10.250.0.10", &[scene.node(0, "privateIp")], &[]);
+    cluster.egress("explain nobody").assert(2, &["no pod default/nobody"]);
+    cluster.egress("explain client 10.0.0.0/8").assert(2, &["neither one IP address"]);
+
+    // P12.
+    let annotate = |annotations: Value| move |pod: &mut Value| pod["metadata"]["annotations"] = annotations;
+    scene.pod("host", "Running", |pod| pod["spec"]["hostNetwork"] = json!(true));
+    scene.breaks("host", "selection: GatewayIgnoredOnHostNetwork", "");
+    scene.pod("slip", "Running", annotate(json!({"kubernetes.azure.com/static-gateway-configuraton": "gw"})));
+    scene.breaks("slip", "selection: GatewayAnnotationMisspelt", "configuraton");
+    scene.pod_for("absent");
+    scene.breaks("absent", "selection: GatewayNotFound", "default/absent");
+    scene.pod("plain", "Running", annotate(json!({})));
+    scene.breaks("plain", "selection: NoGateway", "");
+
+    // P3: it has a gateway now, but started without the plugin.
+    cluster.patch(&["sgc/gw"], json!({"spec": {"podSelector": {"matchLabels": {"app": "plain"}}}}));
+    scene.breaks("plain", "tunnel: GatewayTunnelMissing", "");
+    cluster.egress("explain plain").assert(1, &["podSelector", "Remedy: Restart the pod", "step is: tunnel"]);
+
+    // P5: the endpoint is that of an earlier pod of the same name.
+    scene.endpoint("plain", "Connected", node);
+    scene.works("plain", &[address], &[]);
+    cluster.kubectl(&["delete", "pod/plain", "--force"]);
+    scene.pod("plain", "Pending", |_| {});
+    scene.breaks("plain", "tunnel: PodStarting", "");
+
+    // Another namespace's gateway, without its consent and with it.
+    cluster.kubectl(&["create", "namespace", "other"]);
+    let mut shared = gateway("gw", json!({"gatewayNodepoolName": "none"}));
+    shared["metadata"]["namespace"] = json!("other");
+    cluster.apply(&[shared]);
+    scene.pod_for("other/gw");
+    scene.breaks("other-gw", "selection: NotAllowed", "namespace default");
+    cluster.patch(&["sgc/gw", "-n", "other"], json!({"spec": {"allowedNamespaces": {}}}));
+    scene.breaks("other-gw", "Azure: PoolNotFound", "none");
+
+    // P7, P11 and P8.
+    scene.set_agent_arguments(&["--exception-cidrs=192.0.2.0/24", "--enforce-network-policy=true"]);
+    scene.breaks("client 10.96.0.10", "route: NotTunnelled", "cluster's own range 10.96.0.0/16");
+    scene.breaks("client 224.0.0.1", "route: NotTunnelled", "never goes");
+    scene.breaks("client 192.0.2.1", "route: NotTunnelled", "exceptionCidrs");
+    scene.breaks("client 2001:db8::1", "route: NotIPv4", "");
+    cluster.patch(&["sgc/gw"], json!({"spec": {"excludeCidrs": ["198.51.100.0/24"]}}));
+    scene.breaks(to_partner, "route: NotTunnelled", "gateway's excludeCidrs");
+    cluster.patch(&["sgc/gw"], json!({"spec": {"defaultRoute": "azureNetworking"}}));
+    scene.breaks("client 203.0.113.10", "route: NotTunnelled", "azureNetworking");
+    scene.works(to_partner, &[address], &[]);
+
+    let rule = json!({"to": [{"ipBlock": {"cidr": "198.51.100.0/28"}}], "ports": [{"port": 443}]});
+    cluster.apply(&[json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "only-https"},
+        "spec": {"podSelector": {}, "egress": [rule]},
+    })]);
+    scene.works(&format!("client https://{PARTNER}"), &[address], &[]);
+    scene.works(to_partner, &[address], &["policy: PolicyRestricts"]);
+    scene.breaks(&format!("client udp://{PARTNER}:443"), "policy: DeniedByPolicy", "only-https");
+    scene.breaks("client 198.51.100.99", "policy: DeniedByPolicy", "198.51.100.99");
+    scene.set_agent_arguments(&["--enforce-network-policy=false"]);
+    scene.works("client 198.51.100.99", &[address], &["policy: PolicyNotEnforced"]);
+    cluster.kubectl(&["delete", "networkpolicy/only-https"]);
+
+    // P1: the endpoint still says that it is connected.
+    cluster.set_ready(&["pod/pod-agent", "-n", SYSTEM], false);
+    scene.breaks(to_partner, "tunnel: PodAgentNotReady", "worker");
+    assert_eq!(cluster.egress("status -o json").json()["gateways"][0]["pods"]["connected"], 0);
+    cluster.set_ready(&["pod/pod-agent", "-n", SYSTEM], true);
+    scene.pod("astray", "Running", |pod| pod["spec"]["nodeName"] = json!(node));
+    scene.breaks("astray", "tunnel: NoPodAgent", "gateway node");
+
+    // G9: a partition, and then the load balancer as the way.
+    scene.endpoint("client", "NoNodeAnswers", "");
+    scene.breaks(to_partner, "tunnel: NoNodeAnswers", "");
+    scene.endpoint("client", "Connected", "");
+    scene.works(to_partner, &[address, scene.node(1, "publicIp")], &[]);
+    scene.endpoint("client", "Connected", node);
+
+    // Traffic does not depend on our processes.
+    cluster.set_ready(&["pod/agent-0", "pod/controller", "-n", SYSTEM], false);
+    scene.works(to_partner, &[address], &["gateway node: AgentNotRunning", "Azure: ControllerNotRunning"]);
+    cluster.set_ready(&["pod/agent-0", "pod/controller", "-n", SYSTEM], true);
+
+    // G8, and then P13.
+    cluster.set_ready(&["node", node, scene.node(1, "name")], false);
+    scene.endpoint("client", "NoNodeAnswers", "");
+    scene.breaks(to_partner, "gateway node: NodeNotReady", node);
+    cluster.kubectl(&["delete", "sgc/gw", "--wait=false"]);
+    scene.breaks(to_partner, "selection: GatewayNotFound", "dropped");
+}
+
+#[test]
+fn explain_names_what_is_broken_in_azure() {
+    let scene = Scene::start();
+    let (cluster, address) = (&scene.cluster, scene.node(0, "publicIp"));
+
+    // A8, for a gateway that works and for a new one.
+    cluster.withhold(&["loadBalancers/read"]);
+    scene.works("client", &[address], &["Azure: AuthorizationFailed"]);
+    cluster.apply(&[on_the_pool("new")]);
+    scene.pod_for("new");
+    scene.breaks("new", "Azure: AuthorizationFailed", "loadBalancers/read");
+    cluster.kubectl(&["delete", "sgc/new", "--wait=false"]);
+    cluster.withhold(&[]);
+
+    // A9.
+    let prefix = cluster.get("gwvm/gw")["status"]["managedPrefixId"].clone();
+    cluster.apply(&[gateway(
+        "thief",
+        json!({"gatewayNodepoolName": seed::POOL_NAME, "publicIpPrefixId": prefix}),
+    )]);
+    scene.pod_for("thief");
+    scene.breaks("thief", "Azure: PrefixInUse", "default/gw");
+
+    // A7.
+    let refuse = |method: &str, status, code: &str| {
+        let effect = Effect::Refuse { status, code: code.to_owned(), retry_after: None };
+        cluster.cloud.lock().faults =
+            vec![Fault { method: method.to_owned(), path: String::new(), times: u32::MAX, effect }];
+    };
+    refuse("GET", 429, "TooManyRequests");
+    scene.works("client", &[address], &["Azure: AzureThrottled"]);
+    cluster.cloud.lock().faults.clear();
+    scene.works("client", &[address], &[]);
+
+    // A12.
+    cluster.set_nat_gateway(true);
+    scene.breaks("client", "Azure: SubnetHasNatGateway", "aks-subnet");
+    cluster.set_nat_gateway(false);
+    scene.works("client", &[address], &[]);
+
+    // A1, and A2 when the repair fails.
+    cluster.cloud.lock().faults = vec![Fault {
+        method: "PUT".to_owned(),
+        path: "virtualMachines/".to_owned(),
+        times: u32::MAX,
+        effect: Effect::FailOperation("AllocationFailed".to_owned()),
+    }];
+    cluster.edit_instance(|list| list.truncate(1));
+    scene.breaks("client", "Azure: AllocationFailed", "instance 0");
+}
+
+#[test]
+fn the_plugin_has_kubectls_habits() {
+    let scene = Scene::start();
+    let (cluster, prefix) = (&scene.cluster, text(&scene.gateway["status"]["egressIpPrefix"]));
+    assert_eq!(cluster.egress("ips").text, format!("{prefix}\n"));
+    assert_eq!(cluster.egress("ips -A -o json").json()["gateways"][0]["addresses"], json!([prefix]));
+    cluster.egress("ips -n kube-system").assert(1, &["no gateway found"]);
+    cluster.egress("status --context nowhere").assert(2, &["nowhere"]);
+    cluster
+        .egress("status -A --context test")
+        .assert(0, &["NAMESPACE", prefix, "2/2", "1/1", scene.node(1, "publicIp")]);
+
+    // This user may read little, and is told so rather than given a guess.
+    cluster.kubectl(&[
+        "create",
+        "role",
+        "tenant",
+        "--verb=get,list",
+        "--resource=pods,podendpoints,networkpolicies",
+    ]);
+    let user = format!("--serviceaccount={SYSTEM}:static-egress-controller");
+    cluster.kubectl(&["create", "rolebinding", "tenant", "--role=tenant", &user]);
+    cluster
+        .egress("explain client --kubeconfig controller")
+        .assert(2, &["forbidden", "Unconfirmed", scene.node(0, "publicIp")]);
+
+    let plugin = binary("kubectl-egress");
+    let on_a_terminal = |variables: &[(&str, &str)]| {
+        let mut script = cluster.command("script");
+        script.env("TERM", "xterm").envs(variables.iter().copied());
+        let command = format!("'{}' status", plugin.display());
+        let shown = Answer::of(script.args(["-qec", &command, "/dev/null"]).output().unwrap());
+        shown.assert(0, &[prefix]);
+        shown.text.contains('\x1b')
+    };
+    assert!(on_a_terminal(&[]) && !on_a_terminal(&[("NO_COLOR", "1")]));
+    assert!(!cluster.egress("status").text.contains('\x1b'));
+
+    // kubectl itself finds the plugin and its helper.
+    let folder = cluster.folder.path();
+    std::os::unix::fs::symlink(&plugin, folder.join("kubectl-egress")).unwrap();
+    let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
+    let install = "kubectl egress completion >kubectl_complete-egress && chmod +x kubectl_complete-egress";
+    assert!(cluster.command("sh").env("PATH", &path).args(["-c", install]).status().unwrap().success());
+    for (words, expected) in [
+        ("explain ", "client\n:4\n"),
+        ("explain -n egress-system pod-", "pod-agent\n:4\n"),
+        ("ips ", "gw\n:4\n"),
+        ("status -n kube-s", "kube-system\n:4\n"),
+        ("status --cont", "--context\n:4\n"),
+        ("status -o j", "json\n:4\n"),
+    ] {
+        let mut kubectl = cluster.command("kubectl");
+        kubectl.env("PATH", &path).args(["__complete", "egress"]).args(words.split(' '));
+        assert_eq!(Answer::of(kubectl.output().unwrap()).text, expected, "{words}");
+    }
+
+    cluster.apply(&[gateway("lost", json!({"gatewayNodepoolName": "none"}))]);
+    cluster.await_reason("lost", "Ready", "PoolNotFound");
+    cluster
+        .egress("status")
+        .assert(1, &["NotReady", "[PoolNotFound]", "Remedy: Correct gatewayNodepoolName"]);
+    let partial = cluster.egress("ips");
+    assert_eq!((partial.status, partial.text.as_str()), (1, ""));
+}
