@@ -7,9 +7,11 @@ pub mod cidr;
 pub mod cluster_ranges;
 pub mod conditions;
 pub mod metrics;
+pub mod misspelling;
 pub mod names;
 pub mod policy;
 pub mod process;
+pub mod review;
 pub mod routes;
 pub mod selection;
 #[cfg(test)]

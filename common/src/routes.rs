@@ -16,7 +16,8 @@ const ALWAYS_DIRECT: [&str; 8] = [
     "ff00::/8",
 ];
 
-/// What is tunnelled, and what is direct even so. `local` is the cluster's ranges and the chart's exceptions.
+/// What is tunnelled, and what is direct. An address in both is direct.
+/// `local` is the cluster's ranges and the exceptions.
 pub fn split(default_route: DefaultRoute, excluded: &[IpNet], local: &[IpNet]) -> (Vec<IpNet>, Vec<IpNet>) {
     let mut direct = local.to_vec();
     direct.extend(ALWAYS_DIRECT.iter().filter_map(|range| range.parse::<IpNet>().ok()));

@@ -7,6 +7,9 @@
 {{- if and (eq (toString $values.enforceBYOPrefixAuthorization) "true") (not .Values.claimPolicy) }}
 {{- fail "gatewayControllerManager.enforceBYOPrefixAuthorization needs claimPolicy: no tag of a prefix is read, so list there which namespaces may use which prefixes" }}
 {{- end }}
+{{- if and .Values.dryRun (lookup "apps/v1" "DaemonSet" .Release.Namespace "static-egress-pod-agent") }}
+{{- fail "dryRun would remove the agents of this running installation; kubectl egress check and plan work without it" }}
+{{- end }}
 {{- if $values.enabled }}
 apiVersion: apps/v1
 kind: Deployment
@@ -54,6 +57,8 @@ spec:
             - --gateway-lb-probe-port={{ .Values.common.gatewayLbProbePort }}
             - --azure-sync-seconds={{ $values.azureSyncSeconds }}
             - --drain-deadline-seconds={{ int .Values.drain.deadlineSeconds }}
+            - --review-bind-port={{ $values.reviewBindPort | default 8083 }}
+            - --dry-run={{ .Values.dryRun | default false }}
             - --drain-guard={{ .Values.drain.guard }}
             - {{ printf "--claim-policy=%s" (toJson (.Values.claimPolicy | default list)) | quote }}
             {{- if .Values.config.caBundle }}

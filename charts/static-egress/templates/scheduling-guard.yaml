@@ -44,7 +44,7 @@ variables:
   {{- end }}
 {{- end }}
 
-{{- if and .Values.schedulingGuard.enabled .Values.gatewayCNIManager.enabled }}
+{{- if and .Values.schedulingGuard.enabled .Values.gatewayCNIManager.enabled (not .Values.dryRun) }}
 {{- /* The second kind is given each gateway of the pod's namespace in turn. */}}
 {{- range $name, $bySelector := dict "scheduling-guard" false "selector-guard" true }}
 {{- $component := list $ $name }}

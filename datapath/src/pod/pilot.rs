@@ -104,7 +104,7 @@ impl Pilot {
             was_silent: false,
             census: Census::start(),
             sweep: Census::start(),
-failovers: 0,
+            failovers: 0,
         })
     }
 

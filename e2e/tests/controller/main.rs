@@ -5,14 +5,17 @@ mod admission;
 mod cluster;
 mod credentials;
 mod drain;
+mod dry_run;
+mod explain;
 mod gateways;
 mod leadership;
+mod manifests;
 mod metrics;
+mod packaging;
+mod plugin;
+mod references;
 #[path = "../support/scrape.rs"]
 mod scrape;
-mod manifests;
-mod packaging;
-mod references;
 #[path = "../support/mod.rs"]
 mod support;
 mod validation;

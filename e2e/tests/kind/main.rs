@@ -14,6 +14,7 @@ mod manual;
 mod metrics;
 mod nodes;
 mod outages;
+mod plugin;
 mod policy;
 mod pools;
 mod sandboxes;

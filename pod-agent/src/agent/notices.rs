@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use egress_common::cache::{Cache, Key};
-use egress_common::names::GATEWAY_ANNOTATION;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use kube::runtime::events::{Event, EventType, Recorder};
@@ -92,10 +91,7 @@ impl Notices {
                 (Some(_), _) if pod.is_on_host => {
                     vec![uncovered("GatewayIgnoredOnHostNetwork", "a hostNetwork pod cannot use a gateway")]
                 }
-                (None, Some(slip)) => {
-                    let cause = format!("it has {slip}, but needs the annotation {GATEWAY_ANNOTATION}");
-                    vec![uncovered("GatewayAnnotationMisspelt", &cause)]
-                }
+                (None, Some(slip)) => vec![uncovered("GatewayAnnotationMisspelt", slip)],
                 _ => Vec::new(),
             };
         };

@@ -1,12 +1,12 @@
 //! The pods on this node.
 
 use egress_common::cache::Cache;
+use egress_common::misspelling;
 use egress_common::selection::Candidate;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 
-const MAX_TYPOS: usize = 3;
 /// Parts of the usual names of runtime classes that write straight to the pod's link.
 const OWN_NETWORK_STACKS: [&str; 3] = ["kata", "gvisor", "runsc"];
 
@@ -21,7 +21,7 @@ pub struct Resident {
     pub candidate: Candidate,
     /// Why no gateway could hold it.
     pub obstacle: Option<String>,
-    /// An annotation or label that was probably meant to be ours.
+    /// What is wrong with an annotation or label that was probably meant to be ours.
     pub slip: Option<String>,
 }
 
@@ -33,8 +33,6 @@ pub async fn watch(client: &Client, node_name: &str, own_namespace: String) -> C
 /// `None` for a pod that has ended.
 fn read(pod: &Pod, own_namespace: &str) -> Option<Resident> {
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    let annotations = pod.annotations().keys().map(|key| ("annotation", key));
-    let mut keys = annotations.chain(pod.labels().keys().map(|key| ("label", key)));
     let resident = Resident {
         uid: pod.uid()?,
         running: phase == Some("Running"),
@@ -43,9 +41,7 @@ fn read(pod: &Pod, own_namespace: &str) -> Option<Resident> {
         is_on_host: pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)),
         candidate: Candidate::of(pod, own_namespace),
         obstacle: obstacle(pod),
-        slip: keys
-            .find(|(_, key)| resembles_the_annotation(key))
-            .map(|(kind, key)| format!("the {kind} {key}")),
+        slip: misspelling::find(pod),
     };
     (!matches!(phase, Some("Succeeded" | "Failed"))).then_some(resident)
 }
@@ -55,48 +51,4 @@ pub fn obstacle(pod: &Pod) -> Option<String> {
     OWN_NETWORK_STACKS.iter().any(|runtime| class.contains(runtime)).then(|| {
         format!("the runtime class {class} has a network stack of its own, which would bypass the gateway")
     })
-}
-
-/// Whatever its prefix, case and punctuation.
-fn resembles_the_annotation(key: &str) -> bool {
-    let name = key.rsplit('/').next().unwrap_or(key).to_lowercase().replace(['-', '_', '.'], "");
-    name == "staticgateway"
-        || name == "staticgatewayconfig"
-        || strsim::levenshtein(&name, "staticgatewayconfiguration") <= MAX_TYPOS
-}
-
-#[cfg(test)]
-mod tests {
-    use egress_common::names::GATEWAY_ANNOTATION;
-    use proptest::prelude::*;
-
-    use super::*;
-
-    #[test]
-    fn other_products_keys_are_not_taken_for_ours() {
-        for key in
-            ["gateway.istio.io/managed", "gateway.networking.k8s.io/gateway-name", "static", "configuration"]
-        {
-            assert!(!resembles_the_annotation(key), "{key}");
-        }
-        for key in [
-            "kubernetes.azure.com/StaticGatewayConfiguration",
-            "static-gateway-config",
-            "azure.com/static_gateway",
-        ] {
-            assert!(resembles_the_annotation(key), "{key}");
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::testing::seeded())]
-
-        #[test]
-        fn any_one_slip_is_noticed(place in 0..GATEWAY_ANNOTATION.len(), typed in "[a-z]{0,2}") {
-            prop_assume!(GATEWAY_ANNOTATION.as_bytes()[place] != b'/');
-            let mut key = GATEWAY_ANNOTATION.to_owned();
-            key.replace_range(place..=place, &typed);
-            prop_assert!(resembles_the_annotation(&key));
-        }
-    }
 }

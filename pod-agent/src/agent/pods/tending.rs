@@ -122,7 +122,7 @@ impl Tender {
         let save = |steering: &Steering| setup.store.save_steering(&attachment, steering);
         if let Some(ways) = &ways {
             pilot.steer(&network, &mut steering, ways, &save).await?;
-metrics::FAILOVERS.add([], pilot.take_failovers());
+            metrics::FAILOVERS.add([], pilot.take_failovers());
         } else {
             save(&steering)?;
             network.converge(&steering).await?;
