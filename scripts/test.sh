@@ -95,6 +95,7 @@ tier_pools() {
 }
 
 tier_soak() {
+  export LAB_OPTIMISED=yes
   start_lab uniform
   run_tests kind --test-threads=1 --ignored --nocapture soak::
 }

@@ -42,8 +42,9 @@ pub struct Connection {
     pub is_tcp: bool,
     /// Whether anything could still be lost with it. A ping is over when it is answered.
     pub is_open: bool,
-    /// Its destination has answered, and is not this namespace itself.
-    pub is_answered_from_afar: bool,
+    pub is_answered: bool,
+    /// It ends in the namespace that it began in, perhaps by NAT.
+    pub is_local: bool,
     identity: ConntrackAttribute,
 }
 
@@ -181,7 +182,7 @@ fn read_connection(attributes: Vec<ConntrackAttribute>) -> Option<Connection> {
     let (is_tcp, is_open) = (protocol == Some(Protocol::Tcp), !has_ended && protocol != Some(Protocol::Icmp));
     let (answerer, translated, _) = reply?;
     let is_local = answerer.ip().is_loopback() || answerer.ip() == source.ip();
-    let (translated, is_answered_from_afar) = (*translated.ip(), is_answered && !is_local);
+    let translated = *translated.ip();
     Some(Connection {
         source,
         destination,
@@ -189,7 +190,8 @@ fn read_connection(attributes: Vec<ConntrackAttribute>) -> Option<Connection> {
         mark,
         is_tcp,
         is_open,
-        is_answered_from_afar,
+        is_answered,
+        is_local,
         identity,
     })
 }

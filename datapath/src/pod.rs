@@ -102,6 +102,21 @@ impl Sandbox {
         self.pod.netns.run(|| sockets::mark_all(|_, _| DIRECT_MARK)).await.map(|()| true)
     }
 
+    /// Keeps one-way flows on the current lane, for a pod that is about to change gateways. If the next
+    /// is on the same node, it would know them by the old gateway's address, and drop them.
+    pub async fn keep_unanswered_flows(&self, steering: &Steering) -> anyhow::Result<()> {
+        let steering = steering.clone();
+        let pin = move || {
+            let table = conntrack::Table::open()?;
+            let flows = table.list(|flow| {
+                let has_path = flow.mark & (lane::MARK_MASK | DIRECT_MARK) != 0;
+                !flow.is_tcp && !has_path && steering.is_tunnelled(*flow.destination.ip()) && !flow.is_local
+            })?;
+            flows.iter().try_for_each(|flow| table.set_mark(flow, flow.mark | steering.lane.mark()))
+        };
+        self.pod.netns.run(pin).await
+    }
+
     /// Returns how many steps it took.
     pub async fn converge(&self, steering: &Steering) -> anyhow::Result<usize> {
         // Each runs `nft`, and a failover brings all of a node's pods here at once.

@@ -56,7 +56,7 @@ pub async fn check(case: &Case<'_>, chosen: &mut Option<Chosen>) -> anyhow::Resu
         let message =
             format!("{named} does not allow the namespace {home}. The pod's traffic for it is dropped.");
         let remedy = format!("Have the gateway's owner set allowedNamespaces to match the labels of {home}.");
-        return Ok(Finding { remedy, ..Finding::failed(STEP, Verdict::no("NotAllowed", message)) });
+        return Ok(Finding { remedy, ..Finding::failed(STEP, Verdict::no("GatewayNotAllowed", message)) });
     }
 
     let mut message = format!("The pod uses the gateway {key}, chosen by {source}.");

@@ -1,7 +1,7 @@
 //! How a pod's traffic should be steered. The agent stores this, so a new field needs a default.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Net};
@@ -73,6 +73,11 @@ impl Steering {
             other_lanes: BTreeMap::new(),
             permits: None,
         }
+    }
+
+    pub(super) fn is_tunnelled(&self, destination: Ipv4Addr) -> bool {
+        let lists = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&IpAddr::from(destination)));
+        lists(&self.tunnelled) && !lists(&self.direct)
     }
 
     /// Those that lead to the pod's gateway, the current one first.

@@ -67,7 +67,7 @@ fn convert_marks() -> anyhow::Result<()> {
     for connection in table.list(|connection| connection.mark & (MARK_MASK | DIRECT_MARK) == 0)? {
         if connection.mark == MARK_AND_TABLE {
             table.set_mark(&connection, DIRECT_MARK)?;
-        } else if connection.is_answered_from_afar {
+        } else if connection.is_answered && !connection.is_local {
             table.set_mark(&connection, connection.mark | Lane::default().mark())?;
         }
     }

@@ -69,6 +69,28 @@ fn each_connection_keeps_its_path_while_the_pod_joins_changes_and_leaves_gateway
     });
 }
 
+#[test]
+fn a_flow_that_is_never_answered_survives_a_change_to_a_gateway_on_the_same_node() {
+    run(async |rig| {
+        let mut pod = rig.steered_pod(PORT_A).await;
+        let flow = Flow::open(rig, &pod).await;
+        rig.intent
+            .borrow_mut()
+            .tunnels
+            .get_mut(&PORT_B)
+            .unwrap()
+            .pods
+            .insert(pod.steering.key.public_key(), pod.steering.address);
+        rig.converge_gateway().await;
+        pod.sandbox.keep_unanswered_flows(&pod.steering).await.unwrap();
+        pod.steering.change_gateway("a", Some("b"));
+        pod.steering.gateway = Some(rig.gateway_at(PORT_B));
+        pod.converge().await;
+        assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
+        assert_eq!(flow.client_says(b"later").await, flow.seen_as);
+    });
+}
+
 /// As Istio does it: all TCP is redirected, except what the proxy's group sends.
 #[test]
 fn what_a_sidecar_redirects_and_sends_on_leaves_by_the_gateway() {

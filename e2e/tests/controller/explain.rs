@@ -153,7 +153,7 @@ fn explain_names_the_step_that_is_broken_in_the_cluster() {
     shared["metadata"]["namespace"] = json!("other");
     cluster.apply(&[shared]);
     scene.pod_for("other/gw");
-    scene.breaks("other-gw", "selection: NotAllowed", "namespace default");
+    scene.breaks("other-gw", "selection: GatewayNotAllowed", "namespace default");
     cluster.patch(&["sgc/gw", "-n", "other"], json!({"spec": {"allowedNamespaces": {}}}));
     scene.breaks("other-gw", "Azure: PoolNotFound", "none");
 

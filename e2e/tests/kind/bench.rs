@@ -108,6 +108,23 @@ fn edit_times(test: &Test) -> Vec<u64> {
     times
 }
 
+/// One pod changes its gateway, leaves it and joins again. Sorted.
+fn annotation_times(test: &Test) -> Vec<u64> {
+    test.apply(&[test.gateway("other", json!({}))]);
+    test.prefix("other");
+    let trial = |gateway: Option<&str>| {
+        let pattern =
+            if gateway.is_some() { "]default dev wg.* table 8739" } else { "Deleted default .* table 8739" };
+        let time = time_to_routes(test, pattern, 1, || test.name_gateway("pod/pod0-0", gateway));
+        let way = gateway.map_or(test.shared_address.into(), |name| test.prefix(name));
+        assert!(way.contains(&test.seen_from("pod0-0", test.other_host)));
+        time
+    };
+    let mut times: Vec<_> = [Some("other"), None, Some("gw")].repeat(4).into_iter().map(trial).collect();
+    times.sort();
+    times
+}
+
 #[test]
 #[ignore = "make bench"]
 fn a_worker_with_100_pods() {
@@ -135,6 +152,13 @@ fn a_worker_with_100_pods() {
         rank(&edits, 100)
     );
 
+    let changes = annotation_times(&test);
+    println!(
+        "a change of annotation takes {} ms at the median, {} at most",
+        rank(&changes, 50),
+        rank(&changes, 100)
+    );
+
     let (node, endpoints) = (test.names("gatewayNodes")[0], test.get("podendpoints"));
     let on_it = items(&endpoints["items"])
         .iter()
@@ -149,5 +173,5 @@ fn a_worker_with_100_pods() {
     let without = percent();
     println!("the idle pod agent uses {without:.2}% of a core without probing");
     configure(&test, "Direct", true);
-    assert!(with - without < 1.0 && rank(&edits, 100) < 2000);
+    assert!(with - without < 1.0 && rank(&edits, 100) < 2000 && rank(&changes, 100) < 2000);
 }

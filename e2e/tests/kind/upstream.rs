@@ -239,17 +239,16 @@ fn provision(test: &Test, uids: &[String]) -> (Ipv4Net, Ipv4Addr, Vec<[String; 3
     };
     extend(&mut set["properties"]["virtualMachineProfile"]["networkProfile"]);
     put(&set_id, set);
-    let profile = |instance: &Value| {
-        let mut instance = instance.clone();
+    let profile = |id: &Value| {
+        let mut instance = arm("GET", text(id), Value::Null);
         extend(&mut instance["properties"]["networkProfileConfiguration"]);
-        let instance = put(text(&instance["id"]), instance.clone())["properties"].take();
+        let instance = put(text(id), instance)["properties"].take();
         let nic = arm("GET", text(&instance["networkProfile"]["networkInterfaces"][0]["id"]), Value::Null);
         let address =
             |index: usize| &nic["properties"]["ipConfigurations"][index]["properties"]["privateIPAddress"];
         [&instance["osProfile"]["computerName"], address(0), address(1)].map(|value| text(value).to_owned())
     };
-    let resources = azure_resources();
-    let instances = items(&resources).iter().filter(|resource| resource["instanceId"].is_string());
+    let instances = items(&info["gatewayVmIds"]).iter();
     (
         text(&prefix["properties"]["ipPrefix"]).parse().unwrap(),
         text(&frontend).parse().unwrap(),

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 
 use super::attachment::Store;
 use super::residents::Resident;
-use super::routing::{Routing, UNAVAILABLE};
+use super::routing::Routing;
 use super::wishes::{Wish, Wishes};
 use super::with_api_deadline;
 
@@ -116,9 +116,8 @@ impl Notices {
             let failure = self.failures.borrow().get(&pod.uid).cloned().filter(|_| pod.running);
             notices.extend(failure.map(|cause| uncovered(NO_TUNNEL, &cause)));
         } else if let Some(refusal) = self.routing.refusal(gateway, &pod.candidate.namespace) {
-            let reason = if refusal.reason == UNAVAILABLE { UNAVAILABLE } else { "GatewayNotAllowed" };
             notices.push((
-                reason,
+                refusal.reason,
                 format!("The pod's traffic for its gateway is dropped: {}.", refusal.message),
             ));
         }

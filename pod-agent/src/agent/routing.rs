@@ -104,13 +104,15 @@ impl Routing {
         (is_known || pod.named_gateway.is_some()).then(|| pod.choose(tenant, offers))
     }
 
-    /// The namespaces in which a pod may get a gateway without naming one.
-    pub fn scope(&self) -> BTreeSet<String> {
+    /// The namespaces in which a pod may get a gateway without naming one. One with a malformed gateway
+    /// stays as it was in `old`.
+    pub fn scope(&self, old: &BTreeSet<String>) -> BTreeSet<String> {
         let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
         let selecting = gateways.valid.iter().filter(|(_, known)| known.offer.selects_pods());
         let defaulting = tenants.valid.iter().filter(|(_, tenant)| tenant.default_gateway.is_some());
-        selecting
-            .map(|(key, _)| key.namespace.clone())
+        let unknown = gateways.malformed.keys().filter(|key| old.contains(&key.namespace));
+        (selecting.map(|(key, _)| key).chain(unknown))
+            .map(|key| key.namespace.clone())
             .chain(defaulting.map(|(key, _)| key.name.clone()))
             .collect()
     }
@@ -126,7 +128,7 @@ impl Routing {
                 None
             }
             Some(_) => refuse(
-                "NotAllowed",
+                "GatewayNotAllowed",
                 format!(
                     "the gateway {gateway} does not allow the namespace {namespace}: its allowedNamespaces must select it"
                 ),

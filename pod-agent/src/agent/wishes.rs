@@ -10,7 +10,7 @@ use egress_common::cache::{Cache, Key};
 use egress_common::policy::{self, Policy, Restriction};
 use egress_common::selection::{Candidate, Choice, Offer, Tenant};
 use egress_datapath::pod::Permit;
-use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::api::core::v1::{Namespace, Pod};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::ListParams;
 use kube::core::DeserializeGuard;
@@ -104,6 +104,14 @@ impl Sources {
         }
     }
 
+    /// For a pod that is running. Its own watch and those of gateways and namespaces lag apart, and
+    /// together could show a choice that never held.
+    pub async fn confirms(&self, pod: &Key, uid: &str, gateway: Option<&Key>) -> anyhow::Result<bool> {
+        let pod = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace).get(&pod.name).await?;
+        let chosen = self.read_gateway(&Candidate::of(&pod, &self.own_namespace)).await?;
+        Ok(pod.metadata.uid.as_deref() == Some(uid) && chosen.as_ref() == gateway)
+    }
+
     async fn read_gateway(&self, pod: &Candidate) -> anyhow::Result<Option<Key>> {
         if pod.named_gateway.is_some() || pod.is_exempt {
             return Ok(pod.choose(None, []).map(|choice| choice.gateway));
@@ -115,9 +123,15 @@ impl Sources {
         let (namespaces, all) = (Api::<Namespace>::all(self.client.clone()), ListParams::default());
         let (gateways, namespace) = tokio::try_join!(gateways.list(&all), namespaces.get(&pod.namespace))
             .context("cannot read the pod's namespace and its gateways")?;
-        let readable = gateways.iter().filter_map(|gateway| gateway.0.as_ref().ok());
-        let offers: BTreeMap<_, _> =
-            readable.map(|gateway| (Key::of(&gateway.metadata), Offer::of(gateway))).collect();
+        let mut offers = BTreeMap::new();
+        for gateway in gateways {
+            match gateway.0 {
+                Ok(gateway) => offers.insert(Key::of(&gateway.metadata), Offer::of(&gateway)),
+                Err(invalid) => {
+                    bail!("the gateway {} may select the pod, but is malformed", Key::of(&invalid.metadata))
+                }
+            };
+        }
         Ok(pod.choose(Some(&Tenant::of(&namespace)), &offers).map(|choice| choice.gateway))
     }
 
@@ -155,9 +169,11 @@ impl Sources {
     pub fn keep_scope(&self) -> anyhow::Result<()> {
         let (mut routing, own_namespace) = (self.routing.clone(), self.own_namespace.clone());
         let write = move |routing: &Routing| {
-            let new = Scope { own_namespace: own_namespace.clone(), namespaces: routing.scope() };
             let path = Path::new(scope::PATH);
-            if Scope::read(path).is_ok_and(|old| old == new) {
+            let old = Scope::read(path).unwrap_or_default();
+            let new =
+                Scope { own_namespace: own_namespace.clone(), namespaces: routing.scope(&old.namespaces) };
+            if old == new {
                 return Ok(());
             }
             files::replace(path, &serde_json::to_vec(&new)?, 0o644)

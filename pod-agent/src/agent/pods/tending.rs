@@ -9,7 +9,7 @@ use egress_common::selection::write_reference;
 use egress_datapath::pod::{self, Pilot, Steering, Ways};
 use egress_datapath::{Memory, Monitor, Netns};
 use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::Pods;
 use crate::agent::attachment::Attachment;
@@ -26,6 +26,9 @@ const IDLE_TICK: Duration = Duration::from_secs(15);
 const AUDIT_INTERVAL: Duration = Duration::from_secs(1800);
 /// How long new connections keep their old way while a pod's next gateway gets to know it.
 const APPROACH: Duration = Duration::from_secs(1);
+
+/// The pod cannot fail over meanwhile.
+const CONFIRMATION: Duration = Duration::from_secs(2);
 
 /// Keeps the pod's namespace alive.
 struct Post {
@@ -111,9 +114,11 @@ impl Tender {
             None => Pilot::new(&network, &attachment.steering, setup.probing).await?,
         };
         let (mut steering, ways) = (self.intended(&attachment), self.ways(&attachment));
+        let is_behind = self.next_gateway(&attachment).is_some();
         let pilot = &mut self.post.insert(Post { monitor, pilot }).pilot;
         pilot.sweep(&network, &mut steering).await?;
-        if attachment.gateway.is_none() && steering.other_lanes.is_empty() {
+        let is_idle = attachment.gateway.is_none() && steering.other_lanes.is_empty();
+        if is_idle && !is_behind {
             // Converging first resets what is left on a lane that was cut off.
             network.converge(&steering).await?;
             network.remove().await?;
@@ -159,6 +164,10 @@ impl Tender {
         let Ok(ranges) = next.as_ref().map(|next| self.routing.ranges_or_everything(next)).transpose() else {
             return Ok(false);
         };
+        let confirmed = self.pods.setup.sources.confirms(&attachment.pod, &attachment.pod_uid, next.as_ref());
+        if !matches!(timeout(CONFIRMATION, confirmed).await, Ok(Ok(true))) {
+            return Ok(false);
+        }
         let namespace = attachment.pod.namespace.clone();
         let name =
             |gateway: &Option<Key>| gateway.as_ref().map(|gateway| write_reference(&namespace, gateway));
@@ -168,7 +177,13 @@ impl Tender {
         {
             tracing::debug!(pod = %attachment.pod, "moving without a handshake: {error:#}");
         }
+        if self.next_gateway(attachment).as_ref() != Some(&next) {
+            return Ok(false);
+        }
         let steering = &mut attachment.steering;
+        if steering.gateway.is_some() && next.is_some() {
+            network.keep_unanswered_flows(steering).await?;
+        }
         steering.change_gateway(&name(&attachment.gateway).unwrap_or_default(), name(&next).as_deref());
         (steering.tunnelled, steering.direct) = ranges.unwrap_or_default();
         tracing::info!(pod = %attachment.pod, from = name(&attachment.gateway), to = name(&next), "changed gateway");
@@ -246,12 +261,14 @@ impl Tender {
 
     async fn await_work(&mut self, attachment: &Attachment) {
         let steering = &attachment.steering;
-        let (rested, audit) = (Instant::now() + REPAIR_PAUSE, Instant::now() + AUDIT_INTERVAL);
+        let is_behind = self.next_gateway(attachment).is_some();
+        let next_look = Instant::now() + if is_behind { RETRY_INTERVAL } else { AUDIT_INTERVAL };
+        let rested = Instant::now() + REPAIR_PAUSE;
         loop {
             let ways = self.ways(attachment);
             let Some(Post { monitor, pilot }) = &mut self.post else { return };
             let tick = ways.map_or(IDLE_TICK, |ways| pilot.tick(steering, &ways));
-            let sweep = pilot.next_sweep(steering).map_or(audit, Instant::from_std);
+            let sweep = pilot.next_sweep(steering).map_or(next_look, |due| next_look.min(due.into()));
             let kernel_changed = async {
                 sleep_until(rested).await;
                 monitor.changed().await;
