@@ -54,6 +54,10 @@ impl Installation {
         self.controller.as_ref().and_then(|spec| argument(spec, "--dry-run")) == Some("true")
     }
 
+    pub fn skips_the_lease(&self) -> bool {
+        self.controller.as_ref().and_then(|spec| argument(spec, "--leader-elect")) == Some("false")
+    }
+
     pub fn has_pod_agent(&self) -> bool {
         self.pod_agent.is_some()
     }

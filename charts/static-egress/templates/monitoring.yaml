@@ -30,7 +30,7 @@ spec:
   podMetricsEndpoints:
     {{- toYaml $endpoints | nindent 4 }}
 {{- end }}
-{{- if $prometheusRule.enabled }}
+{{- if and $prometheusRule.enabled (not .Values.dryRun) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -99,6 +99,7 @@ pub async fn takeover(cluster: &Cluster, installation: Option<&Installation>) ->
         let found = format!("kube-egress-gateway's controller is in the namespace {home}");
         let gaps = [
             (!elects).then(|| "it takes no Lease".to_owned()),
+            installation.filter(|ours| ours.skips_the_lease()).map(|_| "ours takes no Lease".to_owned()),
             installation
                 .filter(|ours| ours.namespace != home)
                 .map(|ours| format!("ours is in {}", ours.namespace)),

@@ -7,7 +7,7 @@ use egress_common::review::Finding;
 use egress_common::selection::{Choice, Offer, Tenant, is_well_formed};
 use k8s_openapi::api::core::v1::Namespace;
 
-use super::{Case, Chosen};
+use super::{Case, Chosen, tunnel};
 use crate::cluster::get;
 use crate::output::some_of;
 
@@ -30,6 +30,13 @@ pub async fn check(case: &Case<'_>, chosen: &mut Option<Chosen>) -> anyhow::Resu
     let choice = case.candidate.choose(tenant.as_ref(), offers.iter().map(|(key, offer)| (key, offer)));
     let Some(Choice { gateway: key, source, overruled }) = choice else {
         let namespace = if case.candidate.is_exempt { None } else { namespace? };
+        let endpoint = tunnel::own_endpoint(case).await.ok().flatten().map(|found| found.spec);
+        if let Some(old) = endpoint.filter(|spec| !spec.static_gateway_configuration.is_empty()) {
+            let gateway = old.static_gateway_configuration;
+            let message =
+                format!("Nothing gives the pod a gateway, but it still has its tunnel to {gateway}.");
+            return failed(Verdict::no("TunnelLeftOver", message));
+        }
         return failed(why_none(case, namespace.as_ref()));
     };
 

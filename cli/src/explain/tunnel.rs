@@ -31,11 +31,7 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
     if let Ok(Some(why)) = agent {
         return Ok(Finding::failed(STEP, why));
     }
-    let endpoint = get::<PodEndpoint>(case.cluster.within(Some(&case.key.namespace)), &case.key.name).await?;
-    // One that an earlier pod of this name left says nothing about this pod.
-    let endpoint = endpoint.filter(|found| {
-        found.owner_references().iter().any(|owner| Some(&owner.uid) == case.pod.metadata.uid.as_ref())
-    });
+    let endpoint = own_endpoint(case).await?;
 
     let why = match endpoint {
         None if case.phase() == "Running" => {
@@ -75,6 +71,14 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
     }
     *link = Link::Waiting;
     Ok(Finding::warning(STEP, Verdict::no("", format!("It waits for the gateway. {}", why.message))))
+}
+
+/// One that an earlier pod of this name left says nothing about this pod.
+pub async fn own_endpoint(case: &Case<'_>) -> anyhow::Result<Option<PodEndpoint>> {
+    let endpoint = get::<PodEndpoint>(case.cluster.within(Some(&case.key.namespace)), &case.key.name).await?;
+    Ok(endpoint.filter(|found| {
+        found.owner_references().iter().any(|owner| Some(&owner.uid) == case.pod.metadata.uid.as_ref())
+    }))
 }
 
 /// Only a ready agent keeps the PodEndpoint's status true.

@@ -17,4 +17,5 @@ mod removal;
 mod repair;
 mod rig;
 mod steering;
+mod takeover;
 mod usage;

@@ -134,11 +134,14 @@ fn explain_names_the_step_that_is_broken_in_the_cluster() {
     scene.breaks("absent", "selection: GatewayNotFound", "default/absent");
     scene.pod("plain", "Running", annotate(json!({})));
     scene.breaks("plain", "selection: NoGateway", "");
+    scene.endpoint("slip", "Connected", node);
+    scene.breaks("slip", "selection: TunnelLeftOver", "its tunnel to gw");
+    cluster.kubectl(&["delete", "podep/slip"]);
 
     // P3: it has a gateway now, but started without the plugin.
     cluster.patch(&["sgc/gw"], json!({"spec": {"podSelector": {"matchLabels": {"app": "plain"}}}}));
     scene.breaks("plain", "tunnel: GatewayTunnelMissing", "");
-    cluster.egress("explain plain").assert(1, &["podSelector", "Remedy: Restart the pod", "step is: tunnel"]);
+    cluster.egress("explain plain").assert(1, &["podSelector", "or restart the pod", "step is: tunnel"]);
 
     // P5: the endpoint is that of an earlier pod of the same name.
     scene.endpoint("plain", "Connected", node);

@@ -19,6 +19,8 @@ impl<'a> Absent<'a> {
         absent.enable(false);
         let ours = "app.kubernetes.io/component in (controller,gateway-agent,gateway-probe,pod-agent)";
         test.system(&["wait", "--for=delete", "pods", "-l", ours, "--timeout=60s"]);
+        // The controller lost its rights before it could let go, and its successor would wait.
+        test.system(&["delete", "leases", "--all"]);
         on(test.worker(), &format!("rm {CONFIGURATION} {PLUGIN}"));
         test.kubectl(&["label", "node", test.worker(), &format!("{CNI_READY_LABEL}-")]);
         absent
@@ -43,6 +45,28 @@ impl Drop for Daemons<'_> {
     fn drop(&mut self) {
         self.0.stop_daemons();
     }
+}
+
+/// As a release of its own, because the lab's runs the engine.
+fn plan_in_a_dry_run(test: &Test) -> String {
+    let (values, namespace) = (test.helm("get values", &["-o", "json"], ""), text(&test.info["namespace"]));
+    let settings = "--set=dryRun=true,gatewayControllerManager.enabled=true";
+    let install = [
+        "run",
+        "helm",
+        "install",
+        "look",
+        &chart(),
+        "-n",
+        namespace,
+        "-f-",
+        settings,
+        "--skip-crds",
+        "--wait",
+    ];
+    let plan = try_lab(&install, &values).and_then(|_| try_lab(&["run", "kubectl", "egress", "plan"], ""));
+    lab(&["run", "helm", "uninstall", "look", "-n", namespace, "--wait"]);
+    plan.unwrap()
 }
 
 /// The fields that kube-egress-gateway reads.
@@ -84,6 +108,8 @@ fn a_running_installation_is_taken_over_and_given_back_with_no_write_restart_or_
     assert!(upstream.prefix.contains(&seen));
     let (stream, inbound) = (test.stream("pod"), test.stream_into("pod"));
     let (state, azure, calls) = (shared_state(&test), azure_resources(), lab(&["arm-log"]).lines().count());
+
+    assert_eq!(plan_in_a_dry_run(&test), "No changes.\n");
 
     // Ours starts beside its daemons, and takes each pod off the load balancer before they go.
     drop(absent);

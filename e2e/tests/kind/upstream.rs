@@ -121,7 +121,7 @@ impl<'a> Upstream<'a> {
         }
     }
 
-    /// Its NAT chains, in each of iptables' modes on one node, and its answer to the load balancer.
+    /// Its NAT chains, in each of iptables' modes on one node, its GatewayStatus, and its three ports.
     pub fn start_daemons(&self) {
         for ([node, _, secondary], mode) in self.profiles.iter().zip(["nft", "legacy"]) {
             let (nat, own) =
@@ -139,9 +139,13 @@ impl<'a> Upstream<'a> {
                 {inner} -I PREROUTING {why} -j EGRESS-GATEWAY-MARK-{PORT}; {inner} -I POSTROUTING {why} -j EGRESS-GATEWAY-SNAT-{PORT}"
             );
             on(node, &script);
-            let daemon = r#"echo $$ >/tmp/upstream.pid; exec perl -MIO::Socket::INET -e '
-                $server = IO::Socket::INET->new(LocalPort => 8082, Listen => 9, ReuseAddr => 1) or die;
-                while ($call = $server->accept) { sysread $call, $_, 999; print $call "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"; close $call }'"#;
+            let ready = json!({"staticGatewayConfiguration": format!("{}/gw", self.test.namespace), "interfaceName": format!("wg-{PORT}")});
+            let report =
+                json!([{"op": "add", "path": "/spec", "value": {"readyGatewayConfigurations": [ready]}}]);
+            self.test.system(&["patch", "gatewaystatus", node, "--type=json", "-p", &report.to_string()]);
+            let daemon = r#"echo $$ >/tmp/upstream.pid; exec perl -MIO::Socket::INET -MIO::Select -e '
+                $servers = IO::Select->new(map { IO::Socket::INET->new(LocalPort => $_, Listen => 9, ReuseAddr => 1) or die } 8080..8082);
+                while ($call = ($servers->can_read)[0]->accept) { sysread $call, $_, 999; print $call "HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n"; close $call }'"#;
             lab(&["run", "docker", "exec", "-d", node, "bash", "-c", daemon]);
         }
     }

@@ -19,7 +19,8 @@ use crate::agent::residents::Resident;
 use crate::agent::runtime;
 use crate::protocol::Sandbox;
 
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// It doubles from the first to the second: some pods can never be taken in.
+const RETRY_INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 
 /// A pod that should have a gateway, and has no attachment.
 struct Stray {
@@ -37,6 +38,7 @@ impl Pods {
         failures: watch::Sender<BTreeMap<String, String>>,
     ) {
         let (mut wishes, mut attachments) = (self.setup.wishes.clone(), self.setup.store.changes());
+        let mut pause = RETRY_INTERVALS.0;
         loop {
             let strays = self.strays(&residents);
             let sandboxes = if strays.is_empty() { Vec::new() } else { runtime::sandboxes(&records) };
@@ -53,9 +55,10 @@ impl Pods {
             }
             let failed: BTreeMap<_, _> = tasks.join_all().await.into_iter().flatten().collect();
             let must_retry = !failed.is_empty();
-            failures.send_if_modified(|old| std::mem::replace(old, failed) != *old);
+            let is_news = failures.send_if_modified(|old| std::mem::replace(old, failed) != *old);
+            pause = if is_news { RETRY_INTERVALS.0 } else { RETRY_INTERVALS.1.min(pause * 2) };
             tokio::select! {
-                () = sleep(RETRY_INTERVAL), if must_retry => {}
+                () = sleep(pause), if must_retry => {}
                 Ok(()) = wishes.changed() => {}
                 () = residents.changed() => {}
                 Ok(()) = attachments.changed(), if !must_retry => {}
