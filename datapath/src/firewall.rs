@@ -7,9 +7,11 @@ use std::process::Command;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use crate::gateway::HOST_VETH;
 use crate::nft::words::{is, meta, then};
 use crate::{iptables, nft};
+
+/// The link by which gateway traffic crosses the host.
+pub const HOST_VETH: &str = "host-gateway";
 
 const COMMENT: &str = nft::NAME;
 const LEGACY_CHAIN: &str = "FORWARD";

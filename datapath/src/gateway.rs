@@ -14,7 +14,7 @@ use anyhow::Context;
 use ipnet::Ipv4Net;
 
 use crate::apply::{Site, with_retries};
-use crate::firewall::Which;
+use crate::firewall::{HOST_VETH, Which};
 pub use crate::nft::Count;
 use crate::state::{Step, TunnelName};
 use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard, conntrack, nft};
@@ -22,7 +22,6 @@ use plan::Side;
 pub use usage::{AddressUse, Census, Counts, TunnelCounts};
 
 pub const DEFAULT_NAMESPACE_PATH: &str = "/var/run/netns/ns-static-egress-gateway";
-pub(crate) const HOST_VETH: &str = "host-gateway";
 const INNER_VETH: &str = "host0";
 
 /// What the node should serve.
@@ -102,6 +101,22 @@ impl Node {
     /// Fails as a whole only if something that all tunnels share cannot be put right.
     pub async fn converge(&self, intent: &Intent) -> anyhow::Result<Outcome> {
         with_retries(|| self.converge_once(intent)).await
+    }
+
+    /// For a node that has converged on `old`, at a cost that hardly depends on how many pods it has.
+    /// Returns `false`, and does nothing, if `new` differs by more than new pods.
+    pub async fn admit_newcomers(&self, old: &Intent, new: &Intent) -> anyhow::Result<bool> {
+        let Some(steps) = plan::newcomers::admit(old, new) else {
+            return Ok(false);
+        };
+        if !steps.is_empty() {
+            let namespace = Netns::open(&self.namespace_path)?.context("the gateway namespace is gone")?;
+            let (host, inner) = tokio::try_join!(Site::open(&self.host), Site::open(&namespace))?;
+            for step in &steps {
+                inner.apply(step, &host, &self.wireguard).await?;
+            }
+        }
+        Ok(true)
     }
 
     pub async fn drops(&self) -> anyhow::Result<Drops> {

@@ -3,10 +3,12 @@
 use std::io::{self, ErrorKind};
 
 use anyhow::Context;
+use netlink_packet_route::RouteNetlinkMessage;
 use nix::libc::{
     NFNLGRP_NFTABLES, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV4_NETCONF, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV4_RULE,
     RTNLGRP_IPV6_ROUTE, RTNLGRP_IPV6_RULE, RTNLGRP_LINK,
 };
+use rtnetlink::packet_core::{NLM_F_EXCL, NetlinkMessage, NetlinkPayload};
 use rtnetlink::sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, SocketAddr, TokioSocket};
 
@@ -28,6 +30,7 @@ const MOST_READS: usize = 4096;
 pub struct Monitor {
     routing: TokioSocket,
     nftables: TokioSocket,
+    routing_matters: fn(&[u8]) -> bool,
 }
 
 impl Monitor {
@@ -36,21 +39,27 @@ impl Monitor {
             Ok(Self {
                 routing: subscribe(NETLINK_ROUTE, &ROUTING_GROUPS)?,
                 nftables: subscribe(NETLINK_NETFILTER, &[NFNLGRP_NFTABLES.unsigned_abs()])?,
+                routing_matters: |_| true,
             })
         });
         open.await.context("cannot watch a network namespace")
+    }
+
+    /// For a namespace that gets a route for each pod: adding one takes none away, so a stray one can wait.
+    pub fn ignoring_new_host_routes(self) -> Self {
+        Self { routing_matters: |datagram| !is_new_host_route(datagram), ..self }
     }
 
     /// Resolves once anything has happened since it last did. Safe to cancel.
     pub async fn changed(&mut self) {
         let mut mattered = false;
         loop {
-            mattered |= drain(&self.routing, |_| true) | drain(&self.nftables, concerns_us);
+            mattered |= drain(&self.routing, self.routing_matters) | drain(&self.nftables, concerns_us);
             if mattered {
                 return;
             }
             mattered = tokio::select! {
-                _ = self.routing.recv_from_full() => true,
+                read = self.routing.recv_from_full() => may_matter(read, self.routing_matters),
                 read = self.nftables.recv_from_full() => may_matter(read, concerns_us),
             };
         }
@@ -79,6 +88,18 @@ fn drain(socket: &TokioSocket, matters: fn(&[u8]) -> bool) -> bool {
 /// An error means that the queue overflowed, and anything may have been lost.
 fn may_matter(read: io::Result<(Vec<u8>, SocketAddr)>, matters: fn(&[u8]) -> bool) -> bool {
     read.map_or(true, |(datagram, _)| matters(&datagram))
+}
+
+/// The kernel marks a route as exclusive if it had none to that destination.
+fn is_new_host_route(datagram: &[u8]) -> bool {
+    NetlinkMessage::<RouteNetlinkMessage>::deserialize(datagram).is_ok_and(|message| {
+        let NetlinkPayload::InnerMessage(RouteNetlinkMessage::NewRoute(route)) = message.payload else {
+            return false;
+        };
+        message.header.length as usize == datagram.len()
+            && message.header.flags & NLM_F_EXCL != 0
+            && route.header.destination_prefix_length == 32
+    })
 }
 
 /// kube-proxy rewrites its own rules all day. Only our table and forward chains matter.

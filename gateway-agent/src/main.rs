@@ -6,6 +6,7 @@ mod report;
 mod service;
 
 use std::path::PathBuf;
+use std::pin::pin;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +26,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use intent::Inputs;
+use intent::{Assignment, Inputs};
 use peers::Peers;
 use service::Service;
 
@@ -109,14 +110,15 @@ async fn run(options: Options) -> anyhow::Result<()> {
     let key = Key::new(&options.namespace, &options.node_name);
     let mut reporter = Some(report::run(client, key, published, board.clone(), Arc::clone(&datapath)));
     let mut host_events = Monitor::open(&datapath.host).await?;
-    let (mut in_doubt, mut next_retirement) = (peers.check().await, Instant::now());
+    let mut next_retirement = Instant::now();
+    peers.check().await;
     loop {
         // Anew for each pass, because it would keep a deleted namespace, and its ports, alive.
         let mut inner_events = watch_namespace(&datapath).await;
         let mut assignment = inputs.assignment(|uid| board.has(uid));
         peers.admit(&mut assignment);
         let serves_all = !assignment.intent.incomplete && !assignment.intent.tunnels.is_empty();
-        let succeeded = service.converge(&datapath, &board, assignment).await;
+        let succeeded = service.converge(&datapath, &board, &assignment).await;
         if succeeded && serves_all && Instant::now() >= next_retirement {
             next_retirement = Instant::now() + RETIREMENT_INTERVAL;
             tokio::spawn(retire_upstream(Arc::clone(&datapath)));
@@ -128,21 +130,38 @@ async fn run(options: Options) -> anyhow::Result<()> {
         }
 
         // Our own changes are events too, so a step that keeps failing would never rest.
-        let kernel_changed = async {
+        let mut look_again = pin!(async {
+            let resync = sleep(if succeeded { RESYNC_INTERVAL } else { RETRY_INTERVAL });
             sleep(if succeeded { REPAIR_PAUSE } else { RETRY_INTERVAL }).await;
             tokio::select! {
+                () = resync => {}
                 () = host_events.changed() => {}
                 Some(()) = OptionFuture::from(inner_events.as_mut().map(Monitor::changed)) => {}
             }
-        };
-        tokio::select! {
-            () = kernel_changed => continue,
-            () = inputs.changed() => {}
-            () = peers.changed() => {}
-            () = sleep(if succeeded && !in_doubt { RESYNC_INTERVAL } else { RETRY_INTERVAL }) => {}
+        });
+        // Until then, pods that only arrive need no pass, whose cost grows with the pods that are there.
+        loop {
+            let only_peers_changed = tokio::select! {
+                biased;
+                () = &mut look_again => break,
+                () = inputs.changed() => false,
+                () = peers.changed() => true,
+            };
+            peers.check().await;
+            if !(succeeded && only_peers_changed && admit_newcomers(&datapath, &peers, &mut assignment).await)
+            {
+                break;
+            }
         }
-        in_doubt = peers.check().await;
     }
+}
+
+/// Says whether that was all there was to do.
+async fn admit_newcomers(datapath: &gateway::Node, peers: &Peers, assignment: &mut Assignment) -> bool {
+    let converged = assignment.intent.clone();
+    peers.admit(assignment);
+    let admitted = datapath.admit_newcomers(&converged, &assignment.intent).await;
+    admitted.inspect_err(|error| tracing::debug!("looking again: {error:#}")).unwrap_or(false)
 }
 
 async fn retire_upstream(datapath: Arc<gateway::Node>) {
@@ -155,7 +174,7 @@ async fn retire_upstream(datapath: Arc<gateway::Node>) {
 
 async fn watch_namespace(datapath: &gateway::Node) -> Option<Monitor> {
     let namespace = Netns::open(&datapath.namespace_path).ok()??;
-    let opened = Monitor::open(&namespace).await;
+    let opened = Monitor::open(&namespace).await.map(Monitor::ignoring_new_host_routes);
     opened.inspect_err(|error| tracing::warn!("cannot watch the gateway namespace: {error:#}")).ok()
 }
 

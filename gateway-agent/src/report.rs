@@ -15,13 +15,14 @@ use kube::runtime::watcher;
 use kube::{Api, Client, Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use crate::service::{Connections, Service};
 
 /// Changes that come faster than this share a write.
 const BATCH_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+const WRITE_DEADLINE: Duration = Duration::from_secs(15);
 /// Each count reads the whole connection table.
 const COUNT_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -47,7 +48,8 @@ pub async fn run(
         let awaits_probe = latest.awaits_probe(&board);
         let spec = latest.to_spec(&board, connections.as_ref());
         let current = stored.read().valid.get(&key).cloned();
-        if let Err(error) = write(&client, &key, current, spec).await {
+        let written = timeout(WRITE_DEADLINE, write(&client, &key, current, spec)).await;
+        if let Err(error) = written.map_err(anyhow::Error::from).and_then(|written| Ok(written?)) {
             tracing::warn!(%error, "cannot write the GatewayStatus");
             sleep(RETRY_INTERVAL).await;
             continue;

@@ -28,15 +28,15 @@ impl Service {
         &mut self,
         datapath: &gateway::Node,
         board: &Board,
-        assignment: Assignment,
+        assignment: &Assignment,
     ) -> bool {
         let outcome = datapath.converge(&assignment.intent).await;
         if let Err(error) = &outcome {
             tracing::error!("cannot set the node up: {error:#}");
         }
-        let next = self.after(&assignment, &outcome);
+        let next = self.after(assignment, &outcome);
         let serving = next.offered().map(|(uid, _)| uid.as_str()).collect();
-        let published = board.publish(&serving, |uid| was_left_alone(uid, &assignment, &outcome));
+        let published = board.publish(&serving, |uid| was_left_alone(uid, assignment, &outcome));
         if let Err(error) = &published {
             tracing::error!(%error, "cannot tell egress-gateway-probe what the node serves");
         }

@@ -1,5 +1,7 @@
 //! The steps that bring a gateway node to its intent.
 
+pub mod newcomers;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
@@ -106,6 +108,10 @@ fn mappings(inner: &Observed) -> impl Iterator<Item = (u16, Ipv4Addr)> {
 
 fn forget(addresses: BTreeSet<Ipv4Addr>, spared: BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> Option<Step> {
     (!addresses.is_empty()).then_some(Step::Forget(addresses, spared))
+}
+
+fn peer(pod: Ipv4Addr) -> Peer {
+    Peer { allowed: vec![pod.into()], ..Peer::default() }
 }
 
 /// Replies are marked with their tunnel's port.
@@ -349,7 +355,7 @@ impl Planner<'_> {
             .pods
             .iter()
             .filter(|(key, _)| device.is_none_or(|device| !device.peers.contains_key(key)))
-            .map(|(key, pod)| (*key, Peer { allowed: vec![(*pod).into()], ..Peer::default() }))
+            .map(|(key, pod)| (*key, peer(*pod)))
             .collect();
         steps.extend((!missing.is_empty()).then_some(Step::AddPeers(name, missing)));
         self.add(Side::Inner, Some(port), steps);

@@ -26,6 +26,31 @@ async fn repair_gateway(rig: &Rig) {
     assert!(outcome.steps > 0 && outcome.failed.is_empty(), "{outcome:?}");
 }
 
+#[test]
+fn a_newcomer_gets_through_without_a_pass_and_wakes_nobody() {
+    run(async |rig| {
+        let resident = rig.steered_pod(PORT_A).await;
+        let mut monitor = Monitor::open(&rig.inner()).await.unwrap().ignoring_new_host_routes();
+        // The kernel reports a new link's carrier up to a second late, so the first try may not do.
+        eventually("a newcomer wakes nobody", async || {
+            let (old, pod) = (rig.intent.borrow().clone(), rig.pod(PORT_B).await);
+            rig.enrol(&pod);
+            let new = rig.intent.borrow().clone();
+            assert!(!rig.gateway.admit_newcomers(&new, &old).await.unwrap());
+            assert!(rig.gateway.admit_newcomers(&old, &new).await.unwrap());
+            pod.converge().await;
+            assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
+            assert_eq!(rig.converge_gateway().await.steps, 0);
+            !has_fired(&mut monitor)
+        })
+        .await;
+        for verb in ["replace", "delete"] {
+            ip(&rig.inner(), &format!("route {verb} {} dev host0", resident.steering.address)).await;
+            assert!(has_fired(&mut monitor), "{verb}");
+        }
+    });
+}
+
 /// The server speaks first, which it can only if the gateway kept the connection.
 async fn assert_lives(flow: &Flow, after: &str) {
     flow.server_says(after.as_bytes()).await;

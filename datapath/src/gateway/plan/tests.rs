@@ -111,6 +111,36 @@ proptest! {
         prop_assert_eq!(world, fresh);
     }
 
+    /// `kept` chooses the pods that were there before, and `shared` puts a pod in a second tunnel.
+    #[test]
+    fn newcomers_are_admitted_only_where_a_whole_pass_would_do_the_same(
+        mut new in intent(), other in intent(), kept in any::<[bool; 8]>(), shared: bool, change in 0u8..6,
+    ) {
+        let shared = shared && new.tunnels.len() > 1;
+        if shared {
+            let pod = new.tunnels.values().next().and_then(|tunnel| tunnel.pods.first_key_value());
+            let pod = pod.map(|(key, address)| (*key, *address));
+            new.tunnels.values_mut().last().unwrap().pods.extend(pod);
+        }
+        let (mut old, mut kept) = (new.clone(), kept.into_iter());
+        old.tunnels.values_mut().for_each(|tunnel| tunnel.pods.retain(|_, _| kept.next().unwrap()));
+        let first = old.tunnels.values_mut().next().unwrap();
+        match change {
+            0 => old = other,
+            1 => drop(first.pods.insert(PublicKey([9; 32]), Ipv4Addr::new(10, 244, 0, 9))),
+            2 => first.secondary = Ipv4Addr::new(10, 0, 2, 9),
+            _ => {}
+        }
+        let steps = newcomers::admit(&old, &new);
+        prop_assert!(steps.is_some() || shared || change < 3);
+        if let Some(steps) = steps {
+            let mut world = World::new();
+            world.converge(&old);
+            steps.into_iter().for_each(|step| world.apply(&Planned { side: Side::Inner, port: None, step }));
+            prop_assert_eq!(world.plan(&new), vec![]);
+        }
+    }
+
     #[test]
     fn no_pod_ever_leaves_from_an_address_that_was_never_its_own(old in intent(), new in intent()) {
         let mut world = World::new();

@@ -1,10 +1,15 @@
-use egress_datapath::PrivateKey;
+use std::net::Ipv4Addr;
+
 use egress_datapath::gateway::Tunnel;
+use egress_datapath::{PrivateKey, PublicKey};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
+use crate::peers::claim::{judge, read_claim};
 
 const VICTIM: Ipv4Addr = Ipv4Addr::new(10, 244, 0, 7);
 
@@ -48,7 +53,8 @@ impl World {
 
     /// The peers of the tenants `a` and `b`, after a pass in which only some pods could be read.
     fn pass(&mut self, mut answers: impl FnMut() -> bool) -> [BTreeMap<PublicKey, Ipv4Addr>; 2] {
-        for (name, claim) in self.ledger.follow(&self.claims).into_iter().filter(|_| answers()) {
+        let (urgent, backlog) = self.ledger.follow(&self.claims);
+        for (name, claim) in urgent.into_iter().chain(backlog).filter(|_| answers()) {
             let standing = judge(&claim, self.pods.get(&name));
             self.ledger.record(name, claim, standing);
         }
