@@ -4,6 +4,9 @@
 //! socket, `create NAME` or `remove NAME`, makes or ends a device, and is answered by `ok` or a
 //! reason. Each device is then configured through the standard socket, like any other.
 
+mod buffered;
+mod client;
+mod log;
 mod tun;
 mod udp;
 
@@ -21,6 +24,9 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
+use buffered::Buffered;
+pub(crate) use client::{alias, create, remove};
+pub use log::LogFilter;
 use tun::Tun;
 
 pub const DEFAULT_SOCKET: &str = "/var/run/wireguard/static-egress.control";
@@ -31,31 +37,6 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(2);
 /// Fixed by wireguard-control, and by `wg`.
 pub(crate) fn device_socket(name: &str) -> PathBuf {
     PathBuf::from(format!("/var/run/wireguard/{name}.sock"))
-}
-
-/// Lets a device that other software made be configured under a name of ours.
-pub(crate) fn alias(existing: &str, name: &str) -> anyhow::Result<()> {
-    let _ = fs::remove_file(device_socket(name));
-    std::os::unix::fs::symlink(device_socket(existing), device_socket(name))
-        .with_context(|| format!("cannot name the WireGuard device {existing}"))
-}
-
-pub(crate) async fn create(socket: &Path, name: &str) -> anyhow::Result<()> {
-    ask(socket, &format!("create {name}")).await
-}
-
-pub(crate) async fn remove(socket: &Path, name: &str) -> anyhow::Result<()> {
-    ask(socket, &format!("remove {name}")).await
-}
-
-async fn ask(socket: &Path, request: &str) -> anyhow::Result<()> {
-    let mut stream = UnixStream::connect(socket).await.with_context(|| {
-        format!("the userspace WireGuard engine is not listening at {}", socket.display())
-    })?;
-    stream.write_all(format!("{request}\n").as_bytes()).await?;
-    let reply = read_line(&mut stream).await?;
-    ensure!(reply == "ok", "the userspace WireGuard engine refused `{request}`: {reply}");
-    Ok(())
 }
 
 async fn read_line(stream: &mut UnixStream) -> anyhow::Result<String> {
@@ -140,7 +121,7 @@ impl Engine {
                 if let Ok(stream) = stream.into_std()
                     && stream.set_nonblocking(false).is_ok()
                 {
-                    client.clone().wrap_read_write(stream);
+                    client.clone().wrap_read_write(Buffered::new(stream));
                 }
             }
         });

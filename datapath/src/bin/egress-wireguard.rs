@@ -4,11 +4,10 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use clap::Parser;
-use egress_datapath::engine::{DEFAULT_SOCKET, Engine};
+use egress_datapath::engine::{DEFAULT_SOCKET, Engine, LogFilter};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 
 /// Runs WireGuard devices for the static-egress agents on a node whose kernel has no WireGuard.
@@ -32,12 +31,10 @@ async fn main() -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into()).from_env_lossy();
-    // gotatun logs configuration requests whole, and they carry private keys.
-    let safe = filter_fn(|metadata| !metadata.target().starts_with("gotatun::device::uapi"));
     let json = tracing_subscriber::fmt::layer().json().flatten_event(true);
     tracing_subscriber::registry()
         .with(filter)
-        .with(json.with_writer(std::io::stderr).with_filter(safe))
+        .with(json.with_writer(std::io::stderr).with_filter(LogFilter))
         .init();
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
 
