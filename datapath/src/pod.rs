@@ -40,6 +40,9 @@ pub const LINK: &str = "wg0";
 /// A single bit, because service meshes use the low ones.
 const DIRECT_MARK: u32 = 0x0020_0000;
 
+/// A gateway learns a new pod's key within tens of milliseconds.
+const EARLY_RETRIES: [Duration; 2] = [Duration::from_millis(30), Duration::from_millis(70)];
+
 /// Frees what a sandbox may hold outside its namespace, which need not exist any more: a link that
 /// a crash left before it was moved, and the userspace engine's device.
 pub async fn discard(host: &Netns, sandbox_id: &str, wireguard: &WireGuard) -> anyhow::Result<()> {
@@ -162,12 +165,18 @@ impl Sandbox {
     /// Waits until the gateway has answered a new pod. The caller sets the deadline.
     ///
     /// WireGuard repeats a lost handshake only after 5 s, and the first one often reaches the
-    /// gateway before our key does. From the second retry on the port is new too, which the load
-    /// balancer may hash to another node.
+    /// gateway before our key does.
     pub async fn shake_hands(&self, gateway: &Gateway) -> anyhow::Result<()> {
+        for patience in EARLY_RETRIES {
+            if self.await_handshake(Lane::default(), patience).await? {
+                return Ok(());
+            }
+            self.greet(Lane::default(), gateway, false).await?;
+        }
         self.shake_hands_on(Lane::default(), gateway).await
     }
 
+    /// From the second retry on the port is new too, which the load balancer may hash to another node.
     pub async fn shake_hands_on(&self, lane: Lane, gateway: &Gateway) -> anyhow::Result<()> {
         let (mut patience, mut retried) = (Duration::from_millis(300), false);
         while !self.await_handshake(lane, patience).await? {

@@ -13,6 +13,9 @@ use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 use super::{Listing, Table};
 use crate::netfilter;
 
+/// Of a namespace that has never had a rule, as a new pod's.
+const FIRST_GENERATION: u32 = 1;
+
 /// What was last seen of our table in one namespace. Never use it for another.
 #[derive(Clone, Default)]
 pub struct Memory(Arc<Mutex<Option<Seen>>>);
@@ -29,6 +32,7 @@ impl Memory {
         let generation = Generations::open()?.current()?;
         match &*seen {
             Some(seen) if seen.generation == generation => Ok(seen.listing.clone()),
+            _ if generation == FIRST_GENERATION => Ok(None),
             _ => Ok(seen.insert(Seen { generation, listing: super::list()? }).listing.clone()),
         }
     }

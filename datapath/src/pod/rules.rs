@@ -41,6 +41,7 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
             action,
         ]
     };
+    let first_destination = || json!({"ct": {"key": "ip daddr", "dir": "original"}});
     let by_link = |link: &str| vec![is(meta("oifname"), link), then("accept")];
     let discovery = json!({"set": ["nd-neighbor-solicit", "nd-neighbor-advert"]});
     let neighbour_discovery = vec![is(field("icmpv6", "type"), discovery), then("accept")];
@@ -96,6 +97,23 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
             priority: FILTER,
             policy: "accept",
             rules: vec![vec![has_lane(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()]],
+        })
+        // Kernel WireGuard fails a new connection outright while a lane has no peer, as for a moment in each
+        // new handshake. Without its answer the SYN is sent again.
+        .chain(Chain {
+            name: "await-peer",
+            kind: "filter",
+            hook: "output",
+            priority: FILTER,
+            policy: "accept",
+            rules: vec![vec![
+                is(field("icmp", "type"), "destination-unreachable"),
+                is(field("icmp", "code"), "host-unreachable"),
+                is(meta("oifname"), "lo"),
+                is(first_destination(), "@tunnelled4"),
+                is_not(first_destination(), "@direct4"),
+                then("drop"),
+            ]],
         })
         // The tunnel carries no IPv6. Refusing it at once makes clients fall back to IPv4.
         .chain(Chain {

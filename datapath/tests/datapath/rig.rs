@@ -37,7 +37,7 @@ pub const FRONTEND: Ipv4Addr = Ipv4Addr::new(10, 0, 3, 9);
 pub const PATIENCE: Duration = Duration::from_secs(60);
 const TEST_DEADLINE: Duration = Duration::from_secs(300);
 /// How long a connection that must not succeed is given to.
-const SILENCE: Duration = Duration::from_millis(1500);
+pub const SILENCE: Duration = Duration::from_millis(1500);
 
 pub fn backend() -> Backend {
     match std::env::var("WIREGUARD_BACKEND").as_deref() {
@@ -77,6 +77,11 @@ pub async fn wireguard(host: &Netns, name: &str) -> WireGuard {
     let engine_socket = Path::new("/run/wireguard").join(name);
     if backend() == Backend::Kernel {
         return WireGuard { choice: BackendChoice::Kernel, engine_socket };
+    }
+    if let Ok(program) = std::env::var("WIREGUARD_ENGINE") {
+        start(host, &program, &["--socket", engine_socket.to_str().unwrap()]).await;
+        eventually("the engine listens", async || engine_socket.exists()).await;
+        return WireGuard { choice: BackendChoice::Userspace, engine_socket };
     }
     let socket = engine_socket.clone();
     let start = host.run(move || {

@@ -48,7 +48,9 @@ fn without_a_gateway_traffic_is_dropped_until_it_returns() {
         let mut pod = rig.steered_pod(PORT_A).await;
         let gateway = pod.steering.gateway.take();
         pod.converge().await;
-        assert!(!pod.reaches(OUTSIDE).await);
+        // A refusal would also meet the connections that start during a new handshake.
+        let outcome = connect(&pod.netns, OUTSIDE.into(), 80, SILENCE).await;
+        assert_eq!(outcome.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
         pod.steering.gateway = gateway;
         pod.converge().await;
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);

@@ -1,8 +1,9 @@
 //! Setting namespaces up, and looking into them.
 
+use std::cell::RefCell;
 use std::io::Write;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use egress_datapath::Netns;
 use netlink_packet_netfilter::conntrack::ConntrackMessage;
@@ -29,6 +30,23 @@ async fn execute(netns: &Netns, program: &'static str, arguments: &[&str], input
         Ok(String::from_utf8(output.stdout)?)
     });
     work.await.unwrap()
+}
+
+struct Daemon(Child);
+
+impl Drop for Daemon {
+    fn drop(&mut self) {
+        let _ = (self.0.kill(), self.0.wait());
+    }
+}
+
+/// The program runs until the test ends.
+pub async fn start(netns: &Netns, program: &str, arguments: &[&str]) {
+    thread_local!(static DAEMONS: RefCell<Vec<Daemon>> = RefCell::default());
+    let mut command = Command::new(program);
+    command.args(arguments).stdout(Stdio::null()).stderr(Stdio::null());
+    let daemon = netns.run(move || Ok(Daemon(command.spawn()?))).await.unwrap();
+    DAEMONS.with_borrow_mut(|daemons| daemons.push(daemon));
 }
 
 pub async fn sh(netns: &Netns, script: &str) -> String {
