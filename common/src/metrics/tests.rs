@@ -59,9 +59,8 @@ async fn a_busy_port_is_waited_for_and_scrapes_share_readings() {
     drop(holder);
 
     let scrape_until_refreshed = async {
-        let first = ask(address).await;
         let (started, mut text) = (Instant::now(), String::new());
-        drop(first);
+        drop(ask(address).await);
         while readings.load(Ordering::Relaxed) < 2 {
             text.clear();
             // One caller hangs up, and one stays.

@@ -106,6 +106,22 @@ fn nodes_ready(nodes: &[GatewayNode], key: Option<&keys::Stored>, secret: &Key) 
     match unready().find(|node| node.reason != PROVISIONING).or_else(|| unready().next()) {
         Some(node) => Verdict::no(&node.reason, format!("{}: {}", node.machine.name, node.message)),
         None if nodes.iter().any(|node| node.ready) => Verdict::yes("Serving", ""),
+        None if !nodes.is_empty() && nodes.iter().all(|node| node.reason == "Excluded") => Verdict::no(
+            "Excluded",
+            "Every node is labelled node.kubernetes.io/exclude-from-external-load-balancers.",
+        ),
         None => Verdict::no(PROVISIONING, "No node has the gateway's address yet."),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_that_is_wholly_excluded_is_not_said_to_be_provisioning() {
+        let node = |reason: &str| GatewayNode { reason: reason.to_owned(), ..GatewayNode::default() };
+        let reason = |other| nodes_ready(&[node("Excluded"), node(other)], None, &Key::new("", "key")).reason;
+        assert_eq!([reason("Excluded"), reason("NoAddress")], ["Excluded", PROVISIONING]);
     }
 }

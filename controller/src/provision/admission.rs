@@ -7,11 +7,22 @@ use serde_json::Value;
 use super::balancer::PORTS;
 use super::intent::{Prefix, Request};
 use super::pool::{Carrier, PREFIX_SIZE_TAG};
-use super::worker::Role;
 use super::world::World;
 use super::{Gateway, Node, Record, Stage, balancer};
 use crate::azure::json::{self, items, says, text};
 use crate::azure::{Config, ResourceId};
+
+/// What a pool is to do for a gateway.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Role {
+    Serve,
+    /// Say whether this pool would serve it. Another pool has it now.
+    Consider,
+    /// Remove it from this pool.
+    Release,
+    /// Write nothing for it, for the reason given, but keep its status current.
+    Hold(Option<(Stage, Verdict)>),
+}
 
 const MAX_ADDRESSES_PER_NIC: usize = 256;
 const MAX_RULES_PER_NIC: usize = 300;

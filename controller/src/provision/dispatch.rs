@@ -10,10 +10,11 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use super::admission::Role;
 use super::discovery::{Discovery, Found};
 use super::intent::{Request, Selector};
 use super::ledger::Entry;
-use super::worker::{self, Assignment, Role, Shared};
+use super::worker::{self, Assignment, Shared};
 use super::{Gateway, Intent, Record, Stage};
 
 /// Gateways that are applied together should share their writes, so changes get time to settle.

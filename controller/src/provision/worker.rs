@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::admission::{self, Fate, Tenant};
+use super::admission::{self, Fate, Role, Tenant};
 use super::attempts::{Attempts, backoff};
 use super::drift::Drift;
 use super::ledger::Ledger;
@@ -38,17 +38,6 @@ pub struct Assignment {
     pub nodes: Vec<Node>,
     /// Managed prefixes that some gateway's spec names, which makes them the user's.
     pub protected_prefixes: BTreeSet<ResourceId>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Role {
-    Serve,
-    /// Say whether this pool would serve it. Another pool has it now.
-    Consider,
-    /// Remove it from this pool.
-    Release,
-    /// Write nothing for it, for the reason given, but keep its status current.
-    Hold(Option<(Stage, Verdict)>),
 }
 
 pub struct Worker {
@@ -127,6 +116,7 @@ impl Worker {
     async fn round(&mut self, assignment: &Assignment) -> Result<(), Error> {
         let shared = Arc::clone(&self.shared);
         self.interval = shared.settings.sync_interval;
+        let _planning = shared.writer.announce();
         let world = World::read(&shared.arm, &self.pool, self.prefixes_of(assignment)).await?;
         let tenants = self.take_in(assignment, &world).await;
         let planner = Planner {

@@ -1,17 +1,16 @@
 //! One reading of everything in Azure that a pool's plan depends on.
-//! The number of calls depends on neither the gateways nor the machines.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod read;
+
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use egress_common::api::PoolReference;
-use futures::future::try_join_all;
 use ipnet::Ipv4Net;
 use serde_json::Value;
 
-use super::pool::{self, Member, Pool};
+use super::pool::{Member, Pool};
 use crate::azure::json::{self, State};
-use crate::azure::{Arm, Collection, Error, ResourceId};
+use crate::azure::{Error, ResourceId};
 
 type Resources = BTreeMap<ResourceId, Value>;
 
@@ -32,30 +31,6 @@ pub struct World {
 }
 
 impl World {
-    pub async fn read(
-        arm: &Arm,
-        reference: &PoolReference,
-        prefixes: BTreeSet<ResourceId>,
-    ) -> Result<Self, Error> {
-        let ((pool, public_ips), (prefixes, forbidden_prefixes)) =
-            tokio::try_join!(read_pool(arm, reference), read_prefixes(arm, prefixes))?;
-        let balancer = &arm.config.balancer;
-        let joined = pool.carriers().flat_map(|carrier| carrier.backend_pools()).map(|id| id.root());
-        let balancers = joined.chain([balancer.clone()]).collect();
-        let subnets = pool.carriers().filter_map(|carrier| carrier.subnet()).collect();
-        let (balancers, subnets) = tokio::try_join!(read_balancers(arm, balancers), get_each(arm, subnets))?;
-        let backend_pool = balancer.child("backendAddressPools", &reference.id);
-        Ok(Self {
-            pool,
-            backend_pool,
-            balancers,
-            prefixes,
-            forbidden_prefixes,
-            public_ips: by_id(public_ips),
-            subnets,
-        })
-    }
-
     pub fn balancer(&self) -> Option<&Value> {
         self.balancers.get(&self.backend_pool.root())
     }
@@ -71,129 +46,4 @@ impl World {
         let id = json::id_of(&member.actual(name)?["publicIPAddress"])?;
         json::address(&self.public_ips.get(&id)?["properties"]["ipAddress"])
     }
-}
-
-fn by_id(resources: impl IntoIterator<Item = Value>) -> Resources {
-    resources.into_iter().filter_map(|resource| Some((json::id_of(&resource)?, resource))).collect()
-}
-
-async fn get_each(arm: &Arm, ids: BTreeSet<ResourceId>) -> Result<Resources, Error> {
-    Ok(by_id(try_join_all(ids.iter().map(|id| arm.get(id))).await?.into_iter().flatten()))
-}
-
-/// Those that exist or are forbidden, by one listing for each group that has several of them.
-/// An identity may be allowed to read a resource but not its group, so a lone one is read by its id.
-async fn read_grouped(
-    arm: &Arm,
-    ids: BTreeSet<ResourceId>,
-    collection: fn(ResourceId) -> Collection,
-) -> Result<Vec<(ResourceId, Result<Value, Error>)>, Error> {
-    let mut groups: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for id in ids {
-        groups.entry(id.group()).or_default().insert(id);
-    }
-    let is_forbidden = |error: &Error| error.status == Some(403);
-    let read = groups.into_iter().map(|(group, ids)| async move {
-        if ids.len() > 1 {
-            match arm.list(collection(group)).await {
-                Ok(all) => {
-                    return Ok(by_id(all)
-                        .into_iter()
-                        .filter(|(id, _)| ids.contains(id))
-                        .map(|(id, found)| (id, Ok(found)))
-                        .collect());
-                }
-                Err(error) if !is_forbidden(&error) => return Err(error),
-                Err(_) => {}
-            }
-        }
-        let each = ids.into_iter().map(|id| async move {
-            match arm.get(&id).await {
-                Err(error) if !is_forbidden(&error) => Err(error),
-                read => Ok(read.transpose().map(|read| (id, read))),
-            }
-        });
-        Ok(try_join_all(each).await?.into_iter().flatten().collect::<Vec<_>>())
-    });
-    Ok(try_join_all(read).await?.concat())
-}
-
-async fn read_balancers(arm: &Arm, ids: BTreeSet<ResourceId>) -> Result<Resources, Error> {
-    let read = read_grouped(arm, ids, Collection::LoadBalancers).await?;
-    read.into_iter().map(|(id, balancer)| Ok((id, balancer?))).collect()
-}
-
-async fn read_prefixes(
-    arm: &Arm,
-    ids: BTreeSet<ResourceId>,
-) -> Result<(Resources, BTreeMap<ResourceId, Error>), Error> {
-    let (mut found, mut forbidden) = (Resources::new(), BTreeMap::new());
-    for (id, read) in read_grouped(arm, ids, Collection::Prefixes).await? {
-        match read {
-            Ok(prefix) => drop(found.insert(id, prefix)),
-            Err(error) => drop(forbidden.insert(id, error)),
-        }
-    }
-    Ok((found, forbidden))
-}
-
-/// The pool, and the public IPs that its NICs refer to.
-async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Value>), Error> {
-    let group = &arm.config.group;
-    let public_ips = arm.list(Collection::PublicIps(group.clone()));
-    if !reference.name.is_empty() {
-        // Power states are only for show, and need a role on more than the group.
-        let statuses =
-            async { Ok(arm.list(Collection::VmStatuses(group.clone())).await.unwrap_or_default()) };
-        let (vms, statuses, public_ips) =
-            tokio::try_join!(arm.list(Collection::Vms(group.clone())), statuses, public_ips)?;
-        let nics =
-            read_nics(arm, group, vms.iter().filter(|vm| pool::is_tagged(vm, &reference.name))).await?;
-        return Ok((Pool::of_vms(&reference.name, &vms, &statuses, &nics), public_ips));
-    }
-
-    let id = reference.scale_set_id.parse::<ResourceId>().ok();
-    let set = match &id {
-        Some(id) => arm.get(id).await?,
-        None => None,
-    };
-    // A scale set that was made again under its old name is another pool.
-    let set = set.filter(|set| pool::scale_set_reference(set).id.eq_ignore_ascii_case(&reference.id));
-    match (id, set) {
-        (Some(id), Some(set)) if json::state(&set) != State::Deleting && pool::is_flexible(&set) => {
-            let (vms, public_ips) =
-                tokio::try_join!(arm.list(Collection::ScaleSetVms(id.clone())), public_ips)?;
-            let nics = read_nics(arm, &id.group(), vms.iter()).await?;
-            Ok((Pool::flexible(&set, &vms, &nics), public_ips))
-        }
-        (Some(id), Some(set)) if json::state(&set) != State::Deleting => {
-            let (instances, nics, public_ips) = tokio::try_join!(
-                arm.list(Collection::ScaleSetInstances(id.clone())),
-                arm.list(Collection::ScaleSetNics(id.clone())),
-                arm.list(Collection::ScaleSetPublicIps(id)),
-            )?;
-            Ok((Pool::uniform(&set, &instances, &nics), public_ips))
-        }
-        (id, set) => {
-            // A Flexible set's NICs can outlive it. Only public IPs show that there were any in
-            // its own group, where the identity may have no right to look.
-            let public_ips = public_ips.await?;
-            let mut holders =
-                public_ips.iter().filter_map(|ip| json::id_of(&ip["properties"]["ipConfiguration"]));
-            let home = id.map(|id| id.group()).filter(|home| holders.any(|holder| holder.is_within(home)));
-            let nics = read_nics(arm, home.as_ref().unwrap_or(group), std::iter::empty()).await?;
-            Ok((Pool::gone(set.is_some(), &nics), public_ips))
-        }
-    }
-}
-
-/// Every NIC in `group`, and in any other group that has one of these VMs' NICs.
-async fn read_nics(
-    arm: &Arm,
-    group: &ResourceId,
-    vms: impl Iterator<Item = &Value>,
-) -> Result<Vec<Value>, Error> {
-    let groups: BTreeSet<_> =
-        vms.filter_map(pool::primary_nic_id).map(|id| id.group()).chain([group.clone()]).collect();
-    Ok(try_join_all(groups.into_iter().map(|group| arm.list(Collection::Nics(group)))).await?.concat())
 }

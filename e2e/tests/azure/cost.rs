@@ -48,6 +48,23 @@ fn ten_gateways_on_eight_instances_take_twenty_writes_in_three_waits() {
 }
 
 #[test]
+fn pools_that_get_gateways_together_share_one_write_of_the_load_balancer() {
+    both_ways(async |rig| {
+        let gateways = [("small", 1), ("middle", 3), ("large", 6)].map(|(pool, count)| {
+            rig.add_pool(Pool::new(PoolKind::Uniform, pool, 1));
+            Vec::from_iter((0..count).map(|index| (format!("{pool}{index}"), pool)))
+        });
+        for (name, pool) in gateways.concat() {
+            rig.apply(&name, json!({"gatewayNodepoolName": pool}));
+        }
+        for (name, _) in gateways.concat() {
+            rig.serving(&name, 1).await;
+        }
+        assert_eq!(rig.writes().iter().filter(|call| call.path.contains("loadBalancers")).count(), 1);
+    });
+}
+
+#[test]
 fn an_idle_cycle_and_a_restart_each_take_seven_reads_and_no_write() {
     for kind in [PoolKind::Uniform, PoolKind::Flex, PoolKind::Vms] {
         simulate(async {

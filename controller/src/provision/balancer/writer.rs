@@ -1,6 +1,9 @@
 //! The load balancer's one writer. Pools that ask while a write is under way share the next.
 
-use tokio::sync::{mpsc, oneshot};
+use std::time::Duration;
+
+use tokio::sync::{mpsc, oneshot, watch};
+use tokio::time::{sleep, timeout};
 
 use super::{PortScope, Share, plan};
 use crate::azure::json::{self, State};
@@ -8,15 +11,29 @@ use crate::azure::{Arm, Error};
 
 type Request = (Share, oneshot::Sender<Result<(), Error>>);
 
-pub struct Writer(mpsc::UnboundedSender<Request>);
+/// A write takes over a minute, so it is worth waiting for pools that may be about to ask.
+const LONGEST_GATHERING: Duration = Duration::from_secs(5);
+/// A pool asks from a task that it starts as its planning ends.
+const HANDOVER: Duration = Duration::from_millis(20);
+
+pub struct Writer {
+    requests: mpsc::UnboundedSender<Request>,
+    /// Has a receiver for each pool that is planning.
+    planning: watch::Sender<()>,
+}
 
 impl Writer {
     /// The future does the writing. The queue is short: each pool waits for its answer.
     pub fn new(arm: Arm) -> (Self, impl Future<Output = ()>) {
         let (sender, mut receiver) = mpsc::unbounded_channel::<Request>();
+        let planning = watch::Sender::default();
+        let planners = planning.clone();
         let writing = async move {
             let mut batch = Vec::new();
             while receiver.recv_many(&mut batch, usize::MAX).await > 0 {
+                let _ = timeout(LONGEST_GATHERING, planners.closed()).await;
+                sleep(HANDOVER).await;
+                batch.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
                 let result = write(&arm, &batch.iter().map(|(share, _)| share).collect::<Vec<_>>()).await;
                 // One pool's bad share must not keep the others' out.
                 let separately = batch.len() > 1
@@ -29,12 +46,17 @@ impl Writer {
                 }
             }
         };
-        (Self(sender), writing)
+        (Self { requests: sender, planning }, writing)
+    }
+
+    /// Holds the next write back, for a moment at most, until this is dropped.
+    pub fn announce(&self) -> impl Drop + use<> {
+        self.planning.subscribe()
     }
 
     pub async fn write(&self, share: Share) -> Result<(), Error> {
         let (answer, answered) = oneshot::channel();
-        let _ = self.0.send((share, answer));
+        let _ = self.requests.send((share, answer));
         answered.await.unwrap_or_else(|_| Err(Error::new("Canceled", "the controller is stopping")))
     }
 }
