@@ -28,7 +28,8 @@ crds:
 docs:
 	@source scripts/env.sh && cargo build --workspace --all-targets \
 		&& "$$CARGO_TARGET_DIR/debug/examples/docgen" charts/static-egress docs \
-		&& "$$CARGO_TARGET_DIR/debug/examples/metricsgen" docs/metrics.md
+		&& "$$CARGO_TARGET_DIR/debug/examples/metricsgen" docs/metrics.md \
+		&& "$$CARGO_TARGET_DIR/debug/bench-report" docs </dev/null
 
 chart:
 	@scripts/package-chart.sh target/chart

@@ -18,6 +18,11 @@ die() {
   exit 1
 }
 
+# What the images hold.
+build_optimised() {
+  cargo build --locked --release --manifest-path "$ROOT/Cargo.toml" --workspace --exclude egress-e2e --exclude kubectl-egress
+}
+
 # wait_for SECONDS COMMAND...
 wait_for() {
   local end=$((SECONDS + $1))

@@ -8,7 +8,7 @@ command -v apt-get >/dev/null || die "the tests and the lab need Debian 12 or la
 
 missing=()
 for package in busybox-static ca-certificates cpio curl gcc iproute2 iptables jq kmod libc6-dev \
-  mmdebstrap nftables openssl procps qemu-system-x86 shellcheck util-linux xz-utils; do
+  mmdebstrap nftables openssl procps qemu-system-x86 shellcheck util-linux wireguard-tools xz-utils; do
   [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
 done
 if ((${#missing[@]})); then

@@ -28,7 +28,9 @@ tier_lint() {
   "$CARGO_TARGET_DIR/debug/examples/crdgen" "$generated"
   diff -r "$generated" charts/static-egress/crds || die "the chart's CRDs are out of date: run make crds"
   "$CARGO_TARGET_DIR/debug/examples/docgen" charts/static-egress "$generated"
-  for page in api.md values.md; do
+  cp docs/performance.* "$generated"
+  "$CARGO_TARGET_DIR/debug/bench-report" "$generated" </dev/null
+  for page in api.md values.md performance.{md,svg}; do
     diff "$generated/$page" "docs/$page" || die "docs/$page is out of date: run make docs"
   done
   rm -r "$generated"
@@ -40,13 +42,15 @@ tier_unit() {
   cargo test --locked --workspace --lib --bins --test plugin --test azure
 }
 
+has_wireguard() { unshare --net ip link add probe type wireguard 2>/dev/null; }
+
 tier_datapath() {
   local binary
   binary=$(test_binary datapath)
   say "data path, on the userspace engine"
   WIREGUARD_BACKEND=userspace "$binary" --test-threads=6
   export WIREGUARD_BACKEND=kernel
-  if unshare --net ip link add probe type wireguard 2>/dev/null; then
+  if has_wireguard; then
     say "data path, on this kernel's WireGuard"
     "$binary"
   else
@@ -100,10 +104,40 @@ tier_soak() {
   run_tests kind --test-threads=1 --ignored --nocapture soak::
 }
 
-tier_bench() {
-  export LAB_OPTIMISED=yes
+BENCHMARKS=(--test-threads=1 --ignored --nocapture)
+
+bench_datapath() {
+  local binary
+  binary=$(test_binary datapath)
+  WIREGUARD_ENGINE=$PROGRAMS/egress-wireguard WIREGUARD_GO=$(e2e/lab wireguard-go) WIREGUARD_BACKEND=userspace \
+    "$binary" "${BENCHMARKS[@]}" bench::
+  export WIREGUARD_BACKEND=kernel
+  if has_wireguard; then
+    "$binary" "${BENCHMARKS[@]}" bench::one_stream
+  else
+    VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 scripts/in-vm.sh "$binary" "${BENCHMARKS[@]}" bench::one_stream |
+      sed 's/sample /&emulated-/'
+  fi
+}
+
+bench_scale() { run_tests controller "${BENCHMARKS[@]}" bench::; }
+
+bench_lab() {
   start_lab uniform
-  run_tests kind --test-threads=1 --ignored --nocapture bench::
+  run_tests kind "${BENCHMARKS[@]}" bench::
+}
+
+tier_bench() {
+  local part whole=(--whole)
+  [[ -z ${BENCH:-} ]] || whole=()
+  export LAB_OPTIMISED=yes PROGRAMS=$CARGO_TARGET_DIR/release
+  build_optimised
+  : >"$CACHE/bench.log"
+  for part in ${BENCH:-datapath scale lab}; do
+    say "measuring: $part. The samples go to $CACHE/bench.log"
+    "bench_$part" >>"$CACHE/bench.log"
+  done
+  "$CARGO_TARGET_DIR/debug/bench-report" "${whole[@]}" docs <"$CACHE/bench.log"
 }
 
 clean_up() {

@@ -15,8 +15,8 @@ debian_mirror() {
 
 # Debian 13's Docker, because 20.10 cannot run --privileged without CAP_SYS_RESOURCE.
 download_docker_and_kind() {
-  [[ ! -d $DEBS ]] || return 0
-  say "downloading Docker, kind and etcd"
+  [[ ! -e $DEBS/usr/bin/wireguard-go ]] || return 0
+  say "downloading Docker, kind, etcd and wireguard-go"
   local work=$DEBS.part deb mirror
   mirror=$(debian_mirror)
   rm -rf "$work"
@@ -27,9 +27,10 @@ download_docker_and_kind() {
     -o Dir::State::lists="$work/lists" -o Dir::State::status="$work/status" -o Dir::Cache="$work/cache"
     -o APT::Sandbox::User=root)
   quietly apt-get "${trixie[@]}" update
-  quietly env -C "$work" apt-get "${trixie[@]}" download kind etcd-server docker.io docker-cli docker-buildx
+  quietly env -C "$work" apt-get "${trixie[@]}" download kind etcd-server docker.io docker-cli docker-buildx wireguard-go
   quietly env -C "$work" apt-get -o APT::Sandbox::User=root download tini containerd runc
   for deb in "$work"/*.deb; do dpkg -x "$deb" "$work/root"; done
+  rm -rf "$DEBS"
   mv "$work/root" "$DEBS"
   rm -rf "$work"
 }

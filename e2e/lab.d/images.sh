@@ -105,8 +105,8 @@ build_from_binaries() {
 }
 
 build_product_images() {
-  build_from_binaries "$ROOT/Dockerfile.controller" "$REGISTRY/static-egress-controller:lab" egress-controller
   [[ -z ${LAB_OPTIMISED:-} ]] || local BINARIES=$CARGO_TARGET_DIR/release
+  build_from_binaries "$ROOT/Dockerfile.controller" "$REGISTRY/static-egress-controller:lab" egress-controller
   build_from_binaries "$ROOT/Dockerfile.agent" "$REGISTRY/static-egress-agent:lab" \
     egress-{gateway-agent,gateway-probe,pod-agent,cni,uninstall,wireguard}
 }

@@ -2,9 +2,10 @@
 //! a misunderstanding.
 //!
 //! [`cloud`] is Resource Manager as a state machine, [`server`] puts it behind HTTPS, and
-//! [`fabric`] is the network that its state describes.
+//! [`fabric`] is the network that its state describes. [`figures`] judges the benchmarks.
 
 pub mod cloud;
 pub mod fabric;
+pub mod figures;
 pub mod seed;
 pub mod server;

@@ -2,6 +2,7 @@
 //! Each test needs root, and works in namespaces of its own.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+mod bench;
 mod capacity;
 mod changes;
 mod cluster_cnis;

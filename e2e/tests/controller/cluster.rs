@@ -1,10 +1,9 @@
 //! etcd, kube-apiserver and the fake for one test, each on loopback.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::Write;
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use egress_e2e::cloud::{SharedCloud, text};
@@ -14,49 +13,11 @@ use http::Method;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub use crate::process::*;
 pub use crate::support::*;
 
 pub const SYSTEM: &str = "egress-system";
 pub const GROUP_VERSION: &str = "egressgateway.kubernetes.azure.com/v1alpha1";
-
-/// Killed when dropped.
-pub struct Process {
-    child: Child,
-    log: PathBuf,
-}
-
-impl Process {
-    fn start(command: &mut Command, log: PathBuf) -> Self {
-        let file = File::create(&log).unwrap();
-        Self { child: command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(), log }
-    }
-
-    pub fn log(&self) -> String {
-        fs::read_to_string(&self.log).unwrap()
-    }
-
-    pub fn terminate(&mut self) {
-        assert!(Command::new("kill").arg(self.child.id().to_string()).status().unwrap().success());
-        assert!(self.child.wait().unwrap().success());
-    }
-
-    pub fn has_failed(&mut self) -> bool {
-        self.child.try_wait().unwrap().is_some_and(|status| !status.success())
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        let _ = (self.child.kill(), self.child.wait());
-        if std::thread::panicking() {
-            eprintln!(
-                "-- {}\n{}",
-                self.log.display(),
-                self.log().lines().rev().take(8).collect::<Vec<_>>().join("\n")
-            );
-        }
-    }
-}
 
 pub struct Cluster {
     pub cloud: SharedCloud,
@@ -64,6 +25,7 @@ pub struct Cluster {
     pub azure: String,
     servers: [Process; 2],
     address: Ipv4Addr,
+    client: reqwest::Client,
     runtime: tokio::runtime::Runtime,
     pub folder: TempDir,
 }
@@ -79,6 +41,10 @@ impl Cluster {
         static STARTED: AtomicU8 = AtomicU8::new(1);
         let [.., high, low] = std::process::id().to_be_bytes();
         let address = Ipv4Addr::new(127, high | 1, low, STARTED.fetch_add(1, Ordering::Relaxed));
+        Self::start_at(address, pool_size, flags)
+    }
+
+    pub fn start_at(address: Ipv4Addr, pool_size: usize, flags: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let servers = start_control_plane(address, &folder, flags);
 
@@ -90,12 +56,18 @@ impl Cluster {
         let fake = runtime.block_on(server::start((address, 0).into(), cloud.clone())).unwrap();
         fs::write(folder.path().join("ca.pem"), fake.ca).unwrap();
 
+        egress_common::process::install_crypto();
         let mut cluster = Self {
             cloud,
             pool,
             azure: format!("https://{}", fake.address),
             servers,
             address,
+            client: reqwest::Client::builder()
+                .no_proxy()
+                .tls_danger_accept_invalid_certs(true)
+                .build()
+                .unwrap(),
             runtime,
             folder,
         };
@@ -118,8 +90,7 @@ impl Cluster {
     }
 
     pub fn controller(&self, arguments: &[&str], variables: &[(&str, &str)]) -> Process {
-        let binary = std::env::current_exe().unwrap().parent().unwrap().with_file_name("egress-controller");
-        let mut command = Command::new(binary);
+        let mut command = Command::new(program("egress-controller"));
         command
             .current_dir(&self.folder)
             .env_clear()
@@ -174,15 +145,12 @@ impl Cluster {
 
     /// One call to the API server. kubectl would add calls of its own, with verbs that the caller may lack.
     pub fn request(&self, token: &str, method: Method, path: &str, body: &Value) -> Result<Value, String> {
-        egress_common::process::install_crypto();
-        let client =
-            reqwest::Client::builder().no_proxy().tls_danger_accept_invalid_certs(true).build().unwrap();
         let format = match method {
             Method::PATCH if path.contains("fieldManager=") => "application/apply-patch+yaml",
             Method::PATCH => "application/merge-patch+json",
             _ => "application/json",
         };
-        let request = client.request(method, format!("https://{}:16443{path}", self.address));
+        let request = self.client.request(method, format!("https://{}:16443{path}", self.address));
         let request = request.bearer_auth(token).header("content-type", format).body(body.to_string());
         self.runtime.block_on(async {
             let response = request.send().await.unwrap();

@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod admission;
+mod bench;
 mod cluster;
 mod credentials;
 mod drain;
@@ -13,6 +14,7 @@ mod manifests;
 mod metrics;
 mod packaging;
 mod plugin;
+mod process;
 mod references;
 #[path = "../support/scrape.rs"]
 mod scrape;

@@ -1,9 +1,12 @@
-//! `make bench`. It prints a table, and fails if a target is missed.
+//! Samples for `make bench`, from the lab.
+
+mod starting;
 
 use std::thread::sleep;
 use std::time::Duration;
 
 use egress_e2e::cloud::items;
+use egress_e2e::figures::sample;
 use serde_json::json;
 
 use crate::lab::*;
@@ -20,8 +23,8 @@ fn configure(test: &Test, path: &str, probing: bool) {
 }
 
 /// Milliseconds from just before the cut of an idle pod's node until a new connection is made.
-/// The pod starts one every 50 ms. Sorted.
-fn failover_times(test: &Test, path: &str, probing: bool, trials: u64) -> Vec<u64> {
+/// The pod starts one every 50 ms.
+fn failover_times(test: &Test, name: &str, path: &str, probing: bool, trials: u64) {
     configure(test, path, probing);
     test.start_pods(&[test.pod("pod", Some("gw"))]);
     let namespace = test.namespace_of("pod");
@@ -41,20 +44,8 @@ fn failover_times(test: &Test, path: &str, probing: bool, trials: u64) -> Vec<u6
         lab(&["node", "restore", &node]);
         connected.unwrap().trim().parse::<u64>().unwrap() - cut
     };
-    let mut times: Vec<_> = (0..trials).map(trial).collect();
+    (0..trials).map(trial).for_each(|time| sample(name, time as f64));
     test.kubectl(&["delete", "pod/pod"]);
-    times.sort();
-    println!(
-        "| {path}, probing {probing} | {trials} | {} | {} | {} |",
-        rank(&times, 50),
-        rank(&times, 95),
-        rank(&times, 100)
-    );
-    times
-}
-
-fn rank(sorted: &[u64], percent: usize) -> u64 {
-    sorted[(sorted.len() * percent).div_ceil(100) - 1]
 }
 
 #[test]
@@ -66,14 +57,10 @@ fn failover() {
     test.apply(&[test.gateway("gw", json!({}))]);
     test.prefix("gw");
     let trials = setting("TRIALS", 20);
-    println!("\n| Path | Trials | Median ms | 95th percentile ms | Longest ms |");
-    let ours = failover_times(&test, "Direct", true, trials);
-    failover_times(&test, "LoadBalancer", true, trials.div_ceil(4));
-    let baseline = failover_times(&test, "LoadBalancer", false, trials);
+    failover_times(&test, "failover-direct", "Direct", true, trials);
+    failover_times(&test, "failover-balancer", "LoadBalancer", true, trials.div_ceil(4));
+    failover_times(&test, "failover-baseline", "LoadBalancer", false, trials);
     configure(&test, "Direct", true);
-    let ratios = [50, 95].map(|percent| rank(&baseline, percent) as f64 / rank(&ours, percent) as f64);
-    println!("faster than the baseline, at the median and the 95th percentile: {ratios:.1?}");
-    assert!(rank(&ours, 95) < 1000 && ratios.iter().all(|ratio| *ratio >= 15.0));
 }
 
 /// Milliseconds from just before `act` until the kernel has reported so many route changes in the worker's
@@ -92,7 +79,7 @@ fn time_to_routes(test: &Test, pattern: &str, count: usize, act: impl FnOnce()) 
     })
 }
 
-fn edit_times(test: &Test) -> Vec<u64> {
+fn edit_times(test: &Test) {
     let trial = |number: usize| {
         let excluded = Vec::from_iter(number.is_multiple_of(2).then_some(test.other_host));
         let patch = json!({"spec": {"excludeCidrs": excluded}}).to_string();
@@ -103,13 +90,11 @@ fn edit_times(test: &Test) -> Vec<u64> {
         sleep(DIRECT_REST);
         time
     };
-    let mut times: Vec<_> = (0..EDITS).map(trial).collect();
-    times.sort();
-    times
+    (0..EDITS).map(trial).for_each(|time| sample("edit", time as f64));
 }
 
-/// One pod changes its gateway, leaves it and joins again. Sorted.
-fn annotation_times(test: &Test) -> Vec<u64> {
+/// One pod changes its gateway, leaves it and joins again.
+fn annotation_times(test: &Test) {
     test.apply(&[test.gateway("other", json!({}))]);
     test.prefix("other");
     let trial = |gateway: Option<&str>| {
@@ -120,9 +105,9 @@ fn annotation_times(test: &Test) -> Vec<u64> {
         assert!(way.contains(&test.seen_from("pod0-0", test.other_host)));
         time
     };
-    let mut times: Vec<_> = [Some("other"), None, Some("gw")].repeat(4).into_iter().map(trial).collect();
-    times.sort();
-    times
+    for gateway in [Some("other"), None, Some("gw")].repeat(4) {
+        sample("annotation", trial(gateway) as f64);
+    }
 }
 
 #[test]
@@ -143,21 +128,8 @@ fn a_worker_with_100_pods() {
     );
     let percent = || on(test.worker(), &script).trim().parse::<f64>().unwrap() / IDLE_SECONDS as f64;
     let with = percent();
-    println!("\nthe idle pod agent uses {with:.2}% of a core with probing");
-
-    let edits = edit_times(&test);
-    println!(
-        "an edit reaches all 100 pods in {} ms at the median, {} at most",
-        rank(&edits, 50),
-        rank(&edits, 100)
-    );
-
-    let changes = annotation_times(&test);
-    println!(
-        "a change of annotation takes {} ms at the median, {} at most",
-        rank(&changes, 50),
-        rank(&changes, 100)
-    );
+    edit_times(&test);
+    annotation_times(&test);
 
     let (node, endpoints) = (test.names("gatewayNodes")[0], test.get("podendpoints"));
     let on_it = items(&endpoints["items"])
@@ -167,11 +139,10 @@ fn a_worker_with_100_pods() {
     let moved =
         time_to_routes(&test, "default dev wg.* table 8739", on_it, || drop(lab(&["node", "cut", node])));
     lab(&["node", "restore", node]);
-    println!("the last of {on_it} pods leaves a dead node after {moved} ms");
+    sample("failover-many", moved as f64);
 
     configure(&test, "Direct", false);
-    let without = percent();
-    println!("the idle pod agent uses {without:.2}% of a core without probing");
+    sample("idle-without-probing", percent());
+    sample("idle-with-probing", with);
     configure(&test, "Direct", true);
-    assert!(with - without < 1.0 && rank(&edits, 100) < 2000 && rank(&changes, 100) < 2000);
 }

@@ -47,8 +47,12 @@ fn pods_come_and_go_while_everything_is_killed_at_random() {
     };
     settle("warm");
     let before = footprints(&test);
+    let calm = Instant::now();
     settle("calm0");
     settle("calm1");
+    let (since, ours) =
+        (format!("--since={}s", calm.elapsed().as_secs()), "--selector=app.kubernetes.io/component");
+    let logged = test.system(&["logs", ours, &since, "--all-containers", "--prefix", "--tail=20"]);
     let after = eventually(|| {
         let after = footprints(&test);
         let grown = before.iter().find(|(process, (descriptors, memory))| {
@@ -63,6 +67,7 @@ fn pods_come_and_go_while_everything_is_killed_at_random() {
         );
     }
     eventually(|| require(test.kubectl(&["logs", "idle"]) == "hello\n", "the idle connection is dead"));
+    assert_eq!(logged, "", "all was well, so nothing should have been logged");
 }
 
 /// 100 gateway pods and 20 plain ones, each of which connects as its first act and then ends.

@@ -1,0 +1,150 @@
+//! What is measured, against what, and what it must reach. docs/performance.md has the methods.
+
+use super::Target::{self, AddsUnder, AtLeast, AtMost, Under};
+
+pub const EMULATED: &str = " in QEMU";
+
+pub struct Row {
+    pub title: String,
+    /// Of its samples.
+    pub name: String,
+    pub unit: Option<&'static str>,
+    pub percentile: usize,
+    /// Its title, and the name of its samples.
+    pub baseline: Option<(&'static str, String)>,
+    pub target: Option<Target>,
+}
+
+fn median(title: &str, name: &str, unit: &'static str) -> Row {
+    let (title, name) = (title.to_owned(), name.to_owned());
+    Row { title, name, unit: Some(unit), percentile: 50, baseline: None, target: None }
+}
+
+fn worst(title: &str, name: &str, unit: &'static str) -> Row {
+    median(title, name, unit).at(100)
+}
+
+impl Row {
+    fn at(self, percentile: usize) -> Self {
+        Self { percentile, ..self }
+    }
+
+    fn beside(self, title: &'static str, name: &str) -> Self {
+        Self { baseline: Some((title, name.to_owned())), ..self }
+    }
+
+    fn must(self, target: Target) -> Self {
+        Self { target: Some(target), ..self }
+    }
+}
+
+pub fn all() -> Vec<Row> {
+    let kernel = streams("kernel", "Kernel WireGuard");
+    let emulated = streams("emulated-kernel", &format!("Kernel WireGuard{EMULATED}"))
+        .map(|row| Row { unit: None, ..row });
+    let engine = streams("userspace", "Userspace engine");
+    let streams = kernel.into_iter().chain(emulated).chain(engine);
+    availability()
+        .into_iter()
+        .chain(pods())
+        .chain(streams)
+        .chain(traffic())
+        .chain(scale())
+        .chain(memory())
+        .collect()
+}
+
+fn availability() -> Vec<Row> {
+    let failover = |title| {
+        median(title, "failover-direct", "ms")
+            .beside("kube-egress-gateway's design", "failover-baseline")
+            .must(AtMost(1.0 / 15.0))
+    };
+    vec![
+        failover("Failover, median"),
+        failover("Failover, p95").at(95),
+        median("Failover, p95, in time", "failover-direct", "ms").at(95).must(Under(1000.0)),
+        median("Failover through the load balancer", "failover-balancer", "ms"),
+        worst("Failover of a worker with 100 pods, last pod", "failover-many", "ms"),
+        median("Idle pod agent with 100 pods", "idle-with-probing", "% of a core")
+            .beside("probing off", "idle-without-probing")
+            .must(AddsUnder(1.0)),
+        worst("A gateway edit reaches 100 pods, slowest", "edit", "ms").must(Under(2000.0)),
+        worst("A change of annotation, slowest", "annotation", "ms").must(Under(2000.0)),
+    ]
+}
+
+fn pods() -> Vec<Row> {
+    let start = |title| median(title, "start-gateway", "ms").beside("a plain pod", "start-plain");
+    vec![
+        start("Pod creation to first connection, median").must(AtMost(1.1)),
+        start("Pod creation to first connection, p99").at(99),
+        // A lost SYN is sent again after a second.
+        worst("A pod's first TCP handshake, slowest", "first-connection-gateway", "ms").must(Under(1000.0)),
+        median("The plugin's ADD for a plain pod", "add-egress-cni", "ms")
+            .beside("the cluster's CNI", "add-ptp")
+            .must(AtMost(0.2)),
+    ]
+}
+
+fn streams(backend: &str, title: &str) -> [Row; 3] {
+    let row = |what: &str, name: &str, unit| {
+        median(&format!("{title}: {what}"), &format!("{backend}-{name}-gateway"), unit)
+            .beside("a bare tunnel", &format!("{backend}-{name}-bare"))
+    };
+    [
+        row("TCP throughput", "throughput", "Gbit/s").must(AtLeast(0.95)),
+        row("CPU per GB", "cpu", "s"),
+        row("round trip", "round-trip", "µs"),
+    ]
+}
+
+fn traffic() -> Vec<Row> {
+    vec![
+        median("Userspace engine: a bare tunnel's throughput", "userspace-throughput-bare", "Gbit/s")
+            .beside("wireguard-go", "userspace-throughput-go"),
+        median("New connections with 100 gateways on the node", "userspace-connections-100", "a second")
+            .beside("1 gateway", "userspace-connections-1")
+            .must(AtLeast(0.95)),
+    ]
+}
+
+fn scale() -> Vec<Row> {
+    vec![
+        median("Provisioning 10 gateways on 8 instances", "provision-10", "s")
+            .beside("1 on 1", "provision-1")
+            .must(AtMost(1.5)),
+        median("Provisioning 100 gateways over 5 pools", "provision-100", "s")
+            .beside("10 on 1 pool", "provision-10")
+            .must(AtMost(3.0)),
+        median("A gateway agent's cold start with 10,000 pods", "cold-start-10000", "s")
+            .beside("1,000", "cold-start-1000")
+            .must(AtMost(12.0)),
+        median("Adding one pod beside 10,000", "add-beside-10000", "ms")
+            .beside("100", "add-beside-100")
+            .must(AtMost(2.0)),
+        median("Adding one pod beside 10,000, p95", "add-beside-10000", "ms")
+            .at(95)
+            .beside("100", "add-beside-100"),
+        median("Written to the API server for 1,000 pods", "written-1000", "MB").must(Under(5.0)),
+        // Twice as much is linear, and four times quadratic.
+        median("Growth of those writes", "written-1000", "MB")
+            .beside("500 pods", "written-500")
+            .must(AtMost(2.5)),
+    ]
+}
+
+fn memory() -> Vec<Row> {
+    let peak = |title, name| worst(title, name, "MiB");
+    vec![
+        peak("Controller with 100 gateways", "controller-memory-100").must(Under(64.0)),
+        peak("Gateway agent with 10,000 pods", "gateway-agent-memory-10000").must(Under(64.0)),
+        peak("Pod agent with 10,000 pods on other nodes", "pod-agent-memory-10000").must(Under(24.0)),
+        peak("Growth of that pod agent", "pod-agent-memory-10000")
+            .beside("no pods", "pod-agent-memory-0")
+            .must(AtMost(1.1)),
+        peak("Pod agent with 100 pods of its own", "pod-agent-memory-full"),
+        peak("Userspace engine on that worker", "worker-engine-memory"),
+        peak("Userspace engine on a gateway node with 10,000 pods", "gateway-engine-memory-10000"),
+    ]
+}

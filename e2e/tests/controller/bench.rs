@@ -1,0 +1,9 @@
+//! Samples for `make bench`, of counts that are too large for the lab. The API server, our programs and the
+//! kernel are real, and no container runs.
+
+mod gateway_agent;
+mod network;
+mod provisioning;
+mod writes;
+
+use egress_e2e::figures::sample;
