@@ -132,7 +132,7 @@ gatewayDaemonManager:
   extraEnv: []
   priorityClassName: system-node-critical
   resources:
-    requests: {cpu: 10m, memory: 32Mi}
+    requests: {cpu: 10m, memory: 48Mi}
     limits: {memory: 256Mi}
   # The requests and limits of the process beside it that answers the load balancer's probe.
   probeResources:
@@ -151,9 +151,9 @@ gatewayCNIManager:
   # The port of /metrics on each node, or 0 for none.
   metricsBindPort: 8740
   # Ranges that never go through a gateway, besides the Service, pod and node ranges that the
-  # cluster publishes. With Azure CNI, add the pods' subnet or overlay range.
+  # cluster publishes. With Azure CNI, add the pods' subnet or overlay range. Gateway nodes drop them too.
   exceptionCidrs: []
-  # The network configuration file that the agent writes. It must sort before the cluster's own.
+  # The network configuration file that the agent writes. It gets a + in front if another sorts first.
   cniConfigFileName: 01-egressgateway.conflist
   # Where nodes keep their CNI configuration.
   cniConfigDirectory: /etc/cni/net.d
