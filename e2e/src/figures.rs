@@ -149,7 +149,7 @@ mod tests {
     #[test]
     fn each_kind_of_target_is_missed_only_past_its_limit() {
         for (name, baseline, holds, misses) in [
-            ("add-beside-10000", "add-beside-100", 20.0, 20.1),
+            ("cold-start-10000", "cold-start-1000", 120.0, 121.0),
             ("userspace-connections-100", "userspace-connections-1", 9.6, 9.4),
             ("controller-memory-100", "other", 63.0, 65.0),
             ("idle-with-probing", "idle-without-probing", 10.9, 11.1),

@@ -33,7 +33,8 @@ fn a_newcomer_gets_through_without_a_pass_and_wakes_nobody() {
         let mut monitor = Monitor::open(&rig.inner()).await.unwrap().ignoring_new_host_routes();
         // The kernel reports a new link's carrier up to a second late, so the first try may not do.
         eventually("a newcomer wakes nobody", async || {
-            let (old, pod) = (rig.intent.borrow().clone(), rig.pod(PORT_B).await);
+            let pod = rig.pod(PORT_B).await;
+            let old = rig.intent.borrow().clone();
             rig.enrol(&pod);
             let new = rig.intent.borrow().clone();
             assert!(!rig.gateway.admit_newcomers(&new, &old).await.unwrap());

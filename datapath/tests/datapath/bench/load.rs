@@ -61,8 +61,12 @@ pub fn round_trip_microseconds() -> anyhow::Result<f64> {
 pub fn connections_a_second() -> anyhow::Result<f64> {
     let start = Instant::now();
     let client = || {
-        let connect = |_| TcpStream::connect((OUTSIDE, 80)).unwrap().read_to_end(&mut Vec::new()).unwrap();
-        (0..).take_while(|_| start.elapsed() < TURN).map(connect).count()
+        let mut made = 0;
+        while start.elapsed() < TURN {
+            TcpStream::connect((OUTSIDE, 80)).unwrap().read_to_end(&mut Vec::new()).unwrap();
+            made += 1;
+        }
+        made
     };
     let made: usize = std::thread::scope(|scope| {
         [(); CLIENTS].map(|()| scope.spawn(client)).map(|client| client.join().unwrap()).iter().sum()
