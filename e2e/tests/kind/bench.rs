@@ -65,6 +65,7 @@ fn failover() {
 
 /// Milliseconds from just before `act` until the kernel has reported so many route changes in the worker's
 /// pods. Asking the outside host from each pod would take the CPU that is being measured.
+/// `ip` cannot name the links of another namespace, so a pattern must not either.
 fn time_to_routes(test: &Test, pattern: &str, count: usize, act: impl FnOnce()) -> u64 {
     let watch = format!(
         "exec 3< <(exec stdbuf -oL ip -4 monitor route all-nsid); monitor=$!; sleep 0.3; touch /tmp/watching
@@ -99,7 +100,7 @@ fn annotation_times(test: &Test) {
     test.prefix("other");
     let trial = |gateway: Option<&str>| {
         let pattern =
-            if gateway.is_some() { "]default dev wg.* table 8739" } else { "Deleted default .* table 8739" };
+            if gateway.is_some() { "]default .* table 8739" } else { "Deleted default .* table 8739" };
         let time = time_to_routes(test, pattern, 1, || test.name_gateway("pod/pod0-0", gateway));
         let way = gateway.map_or(test.shared_address.into(), |name| test.prefix(name));
         assert!(way.contains(&test.seen_from("pod0-0", test.other_host)));
@@ -136,8 +137,7 @@ fn a_worker_with_100_pods() {
         .iter()
         .filter(|endpoint| endpoint["status"]["gatewayNode"] == node)
         .count();
-    let moved =
-        time_to_routes(&test, "default dev wg.* table 8739", on_it, || drop(lab(&["node", "cut", node])));
+    let moved = time_to_routes(&test, "]default .* table 8739", on_it, || drop(lab(&["node", "cut", node])));
     lab(&["node", "restore", node]);
     sample("failover-many", moved as f64);
 
