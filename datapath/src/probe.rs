@@ -31,6 +31,8 @@ pub(crate) const ANSWERER: Ipv4Addr = Ipv4Addr::new(255, 255, 255, 1);
 const WORKER_BITS: u32 = 18;
 const PORTS: u32 = 1000;
 const HANDSHAKES_PER_SECOND: u64 = 10;
+/// So that a flood cannot keep the probes from being sent.
+const MOST_ANSWERS_AT_ONCE: usize = 1024;
 
 /// Where one worker's probes of one gateway come from. Two workers share it only if their addresses
 /// are a multiple of a /14 apart.
@@ -87,20 +89,16 @@ struct Session {
 
 impl Prober {
     async fn run(mut self, mut targets: watch::Receiver<Targets>) {
-        let mut buffer = [0; 256];
         loop {
             self.follow(&targets.borrow_and_update());
             let now = Instant::now();
             let due = self.sessions.values().map(|session| session.liveness.next_probe(now)).min();
-            // Answers first, so that none that waits in the socket counts as a miss.
             tokio::select! {
-                biased;
-                Ok((length, SocketAddr::V4(from))) = self.socket.recv_from(&mut buffer) => {
-                    self.receive(from, &buffer[..length]);
-                }
+                _ = self.socket.readable() => {}
                 changed = targets.changed() => if changed.is_err() { return },
                 () = tokio::time::sleep_until(due.unwrap_or(now).into()), if due.is_some() => {}
             }
+            self.receive_all();
             self.send_due();
             self.publish();
         }
@@ -152,10 +150,20 @@ impl Prober {
                 let renewal = session.tunnel.update_timers().ok().flatten();
                 let ping = session.ping(address(self.worker, endpoint.port()));
                 let is_lost = ping.is_none() || !session.liveness.report(now).health.answers();
-                let greeting = is_lost.then(|| session.tunnel.format_handshake_initiation(true)).flatten();
+                let greets = is_lost && session.liveness.take_greeting(now);
+                let greeting = greets.then(|| session.tunnel.format_handshake_initiation(true)).flatten();
                 send(&self.socket, *endpoint, ping.into_iter().chain(greeting.map(Into::into).or(renewal)));
                 session.liveness.sent(now);
             }
+        }
+    }
+
+    /// An answer that is left waiting counts as a miss, and the next handshake makes it worthless.
+    fn receive_all(&mut self) {
+        let mut buffer = [0; 256];
+        for _ in 0..MOST_ANSWERS_AT_ONCE {
+            let Ok((length, SocketAddr::V4(from))) = self.socket.try_recv_from(&mut buffer) else { break };
+            self.receive(from, &buffer[..length]);
         }
     }
 

@@ -12,6 +12,7 @@ const SILENCE: Duration = Duration::from_millis(350);
 /// A node needs a moment to learn our key.
 const FIRST_SILENCE: Duration = Duration::from_secs(3);
 const FIRST_INTERVAL: Duration = Duration::from_millis(100);
+const LONGEST_GREETING_INTERVAL: Duration = Duration::from_secs(2);
 const GIVE_UP: Duration = Duration::from_secs(10);
 const STEADY: Duration = Duration::from_secs(2);
 /// Doubles each time that the node falls silent again.
@@ -53,6 +54,7 @@ pub struct Report {
 #[derive(Debug, Default)]
 pub struct Liveness {
     last_sent: Option<Instant>,
+    last_greeting: Option<Instant>,
     /// Since the first miss, leaving out any time in which we could not probe.
     silence: Duration,
     misses: u32,
@@ -77,6 +79,17 @@ impl Liveness {
             self.silence += SILENT_INTERVAL.min(now - last);
         }
         self.misses = self.misses.saturating_add(1);
+    }
+
+    /// Whether to start a handshake with this probe. Each cancels the one before, so they thin out
+    /// until even a node that is swamped with them can answer in time.
+    pub fn take_greeting(&mut self, now: Instant) -> bool {
+        let interval = LONGEST_GREETING_INTERVAL.min(self.silence / 5);
+        let is_due = self.last_greeting.is_none_or(|last| now - last >= interval);
+        if is_due {
+            self.last_greeting = Some(now);
+        }
+        is_due
     }
 
     pub fn answered(&mut self, now: Instant) {
@@ -162,6 +175,22 @@ mod tests {
         watch.until(Health::Silent, false);
         watch.1 += Duration::from_secs(60);
         assert_eq!(watch.probe(false), Health::Silent);
+    }
+
+    #[test]
+    fn handshakes_thin_out_from_each_probe_to_one_in_two_seconds() {
+        let mut watch = Watch::settled();
+        watch.until(Health::Silent, false);
+        let mut greetings = |probes: usize| {
+            let greets = |_: &usize| {
+                watch.probe(false);
+                watch.0.take_greeting(watch.1)
+            };
+            (0..probes).filter(greets).count()
+        };
+        assert_eq!(greetings(3), 3);
+        greetings(40);
+        assert_eq!(greetings(80), 10);
     }
 
     #[test]

@@ -45,6 +45,7 @@ fn with_pair(direct: bool, firewall: &'static str, test: impl AsyncFnOnce(&Pair)
     run(async move |rig| {
         let pair = Pair::new(rig, direct).await;
         pair.block(firewall).await;
+        pair.converge().await;
         let mut steering = pair.pod.steering.clone();
         pod::board(&pair.pod.sandbox, &mut steering, || Some(pair.ways()), &|_| Ok(())).await.unwrap();
         pair.steering.replace(steering.clone());
@@ -78,10 +79,7 @@ impl<'a> Pair<'a> {
         let (targets, aimed) = watch::channel(Targets::new());
         let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
         let (duties, steering) = (RefCell::new([Duty::Serving; 2]), RefCell::new(pod.steering.clone()));
-        let pair =
-            Self { rig, second, pod, direct, duties, steering, failovers: RefCell::new(0), targets, reports };
-        pair.converge().await;
-        pair
+        Self { rig, second, pod, direct, duties, steering, failovers: RefCell::new(0), targets, reports }
     }
 
     async fn converge(&self) {
