@@ -9,6 +9,7 @@ pub mod conditions;
 pub mod metrics;
 pub mod misspelling;
 pub mod names;
+pub mod node;
 pub mod policy;
 pub mod process;
 pub mod review;

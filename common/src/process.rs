@@ -1,9 +1,10 @@
 //! What every long-running component does: log, answer health probes, and stop when told to.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use anyhow::Context;
 use axum::Router;
@@ -22,6 +23,8 @@ const TARGETS_THAT_LOG_SECRETS: [&str; 3] =
 
 /// netlink-proto warns when events overflow a socket or a reply is no longer awaited. Both are routine.
 const DEFAULT_FILTER: &str = "info,netlink_proto=error";
+
+const BIND_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Sets up logging and TLS, runs a component, and logs the error that ends it.
 pub async fn run(component: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
@@ -75,6 +78,24 @@ pub async fn serve(port: u16, routes: Router) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// An agent's ports are its node's, and traffic must not depend on who else is using one.
+pub(crate) async fn serve_when_free(
+    address: SocketAddrV4,
+    routes: Router,
+    complaint: &str,
+) -> std::io::Result<()> {
+    let (port, mut bound) = (address.port(), TcpListener::bind(address).await);
+    if let Err(error) = &bound {
+        tracing::warn!(port, %error, "{complaint}");
+        while bound.is_err() {
+            tokio::time::sleep(BIND_INTERVAL).await;
+            bound = TcpListener::bind(address).await;
+        }
+        tracing::info!(port, "the port is free now");
+    }
+    axum::serve(bound?, routes).await
+}
+
 /// Answers `/healthz` from the start, and `/readyz` as it is told to.
 #[derive(Clone, Default)]
 pub struct Health(Arc<AtomicBool>);
@@ -89,14 +110,8 @@ impl Health {
         };
         let routes = Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readyz));
         // On a node, kube-egress-gateway's daemon holds the port until the takeover is complete.
-        if let Err(error) = serve(port, routes.clone()).await {
-            tracing::warn!("{error:#}; waiting for it");
-            tokio::spawn(async move {
-                while serve(port, routes.clone()).await.is_err() {
-                    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-                }
-            });
-        }
+        let address = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port);
+        tokio::spawn(serve_when_free(address, routes, "no health checks until the port is free"));
         Ok(health)
     }
 

@@ -9,6 +9,7 @@ mod credential;
 mod error;
 mod id;
 pub(crate) mod json;
+pub(crate) mod metrics;
 mod operation;
 mod permissions;
 mod sdk;

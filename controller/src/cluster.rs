@@ -11,7 +11,6 @@ mod records;
 mod status;
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -20,6 +19,7 @@ use egress_common::api::{
     StaticGatewayConfiguration, StaticGatewayConfigurationStatus,
 };
 use egress_common::cache::{Cache, Key};
+use egress_common::node::{internal_addresses, primary_address};
 use egress_common::{cidr, names};
 use family::Family;
 use ipnet::IpNet;
@@ -207,21 +207,17 @@ async fn with_deadline<T>(call: impl Future<Output = anyhow::Result<T>>) -> anyh
 
 fn read_node(node: &Node) -> NodeFacts {
     let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.clone().unwrap_or_default());
-    let internal = status.addresses.iter().flatten().filter(|address| address.type_ == "InternalIP");
-    let addresses: Vec<IpAddr> = internal.filter_map(|address| address.address.parse().ok()).collect();
     let labels = node.labels();
     let is_gateway = names::GATEWAY_NODE_LABELS
         .iter()
         .any(|(label, value)| labels.get(*label).is_some_and(|found| found == value));
     let mut ranges = cidr::parse_list(spec.pod_cidrs.iter().flatten()).unwrap_or_default();
-    ranges.extend(addresses.iter().copied().map(IpNet::from));
+    ranges.extend(internal_addresses(node).map(IpNet::from));
     NodeFacts {
         gateway: is_gateway.then(|| provision::Node {
             name: node.name_any(),
             provider_id: spec.provider_id.unwrap_or_default(),
-            address: addresses
-                .iter()
-                .find_map(|address| if let IpAddr::V4(v4) = address { Some(*v4) } else { None }),
+            address: primary_address(node),
             excluded: labels.contains_key(EXCLUDE_LABEL),
         }),
         ready: status

@@ -8,9 +8,8 @@ use egress_common::api::StaticGatewayConfiguration;
 use egress_common::cache::{Key, Objects};
 use egress_common::conditions::{DEGRADED, READY, Verdict};
 use egress_common::metrics::{Counter, Exporter, Gauge, Histogram, Instrument};
-use http::{Method, StatusCode};
 
-use crate::azure::{Kind, ResourceId};
+use crate::azure::{self, Kind, ResourceId};
 
 pub(crate) static LEADING: Gauge<0> = Gauge::new(
     "static_egress_controller_leading",
@@ -28,27 +27,6 @@ static NODE_READY: Gauge<2> = Gauge::new(
     "static_egress_gateway_node_ready",
     ["gateway", "node"],
     "1 if the gateway's status shows this node as ready.",
-);
-static AZURE_REQUESTS: Counter<2> = Counter::new(
-    "static_egress_azure_requests_total",
-    ["method", "code"],
-    "Requests to Azure Resource Manager, polls included. The code is the HTTP status, or `none` if no reply came.",
-);
-static AZURE_TIME: Histogram<1> = Histogram::with_buckets(
-    "static_egress_azure_request_duration_seconds",
-    ["method"],
-    &[0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0],
-    "How long each of those requests took, without the operation that it began.",
-);
-pub(crate) static AZURE_THROTTLED: Counter<0> = Counter::new(
-    "static_egress_azure_throttled_total",
-    [],
-    "Requests refused for their rate. A 429 that only means another operation is running is not one.",
-);
-pub(crate) static SIGN_IN_FAILURES: Counter<0> = Counter::new(
-    "static_egress_azure_sign_in_failures_total",
-    [],
-    "Requests that were never sent, for want of a token.",
 );
 static DRIFT_REPAIRS: Counter<1> = Counter::new(
     "static_egress_azure_drift_repairs_total",
@@ -73,10 +51,10 @@ pub static ALL: &[&dyn Instrument] = &[
     &GATEWAY_READY,
     &GATEWAY_DEGRADED,
     &NODE_READY,
-    &AZURE_REQUESTS,
-    &AZURE_TIME,
-    &AZURE_THROTTLED,
-    &SIGN_IN_FAILURES,
+    &azure::metrics::REQUESTS,
+    &azure::metrics::REQUEST_TIME,
+    &azure::metrics::THROTTLED,
+    &azure::metrics::SIGN_IN_FAILURES,
     &DRIFT_REPAIRS,
     &RECONCILE_TIME,
     &RECONCILE_FAILURES,
@@ -87,8 +65,8 @@ static OWN_NAMESPACE: OnceLock<String> = OnceLock::new();
 pub(crate) fn serve(port: u16, namespace: &str) -> anyhow::Result<()> {
     OWN_NAMESPACE.get_or_init(|| namespace.to_owned());
     LEADING.announce([]);
-    AZURE_THROTTLED.announce([]);
-    SIGN_IN_FAILURES.announce([]);
+    azure::metrics::THROTTLED.announce([]);
+    azure::metrics::SIGN_IN_FAILURES.announce([]);
     for kind in [Kind::LoadBalancer, Kind::Prefix, Kind::Instance] {
         DRIFT_REPAIRS.announce([drift_kind(Some(kind))]);
     }
@@ -117,11 +95,6 @@ pub(crate) fn show_gateways(gateways: &Objects<StaticGatewayConfiguration>) {
     let names: BTreeSet<_> =
         gateways.valid.keys().chain(gateways.malformed.keys()).map(Key::to_string).collect();
     RECONCILE_FAILURES.retain("resource", |name| names.contains(name));
-}
-
-pub(crate) fn count_request(method: &Method, status: Option<StatusCode>, time: Duration) {
-    AZURE_REQUESTS.add([method.as_str(), status.as_ref().map_or("none", StatusCode::as_str)], 1);
-    AZURE_TIME.observe([method.as_str()], time);
 }
 
 pub(crate) fn count_repair(target: &ResourceId) {

@@ -5,7 +5,7 @@ use anyhow::Context;
 use crate::netlink::Netlink;
 use crate::state::{Link, Observed, Step, Sysctl, TunnelName};
 use crate::wireguard::Control;
-use crate::{Memory, Netns, WireGuard, conntrack, firewall, nft};
+use crate::{Memory, Netns, WireGuard, conntrack, firewall, nft, reset};
 
 /// How often a pass is tried. Someone may be changing the namespace between our look and our steps.
 const ATTEMPTS: usize = 3;
@@ -169,7 +169,7 @@ impl Site {
                 let (addresses, spared) = (addresses.clone(), spared.clone());
                 self.netns.run(move || conntrack::forget(&addresses, &spared)).await
             }
-            &Step::Reset(mark) => self.netns.run(move || crate::pod::reset(mark)).await,
+            &Step::Reset { mark, mask } => self.netns.run(move || reset::connections(mark, mask)).await,
             Step::AddPass(place, direction) => {
                 let (place, direction) = (place.clone(), *direction);
                 self.netns.run(move || firewall::append(&place, direction)).await

@@ -22,6 +22,7 @@ mod nft;
 mod packets;
 pub mod pod;
 pub mod probe;
+mod reset;
 mod state;
 mod wireguard;
 

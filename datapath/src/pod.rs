@@ -9,7 +9,6 @@ mod lane;
 mod locate;
 mod pilot;
 mod plan;
-mod reset;
 mod rules;
 mod sockets;
 mod steering;
@@ -30,7 +29,6 @@ use crate::{Backend, Memory, Netns, WireGuard, conntrack, hash};
 pub use choice::{Duty, Node, Ways};
 pub use lane::Lane;
 pub use pilot::{Pilot, Save, board};
-pub(crate) use reset::reset;
 pub use steering::{Gateway, OtherLane, Permit, Steering};
 
 /// The first lane's name inside the pod.
@@ -208,7 +206,7 @@ impl Sandbox {
     }
 
     pub async fn reset_connections(&self, lane: Lane) -> anyhow::Result<()> {
-        self.apply(vec![Step::Reset(lane.mark())]).await.map(drop)
+        self.apply(vec![lane.reset()]).await.map(drop)
     }
 
     async fn busy_lanes(&self) -> anyhow::Result<BTreeSet<Lane>> {

@@ -170,8 +170,11 @@ pub enum Step {
     /// Ends the tracked connections that came from these addresses, or were translated to them,
     /// except those with one of these pairs of source and translation.
     Forget(BTreeSet<Ipv4Addr>, BTreeSet<(Ipv4Addr, Ipv4Addr)>),
-    /// Resets the connections that have this lane's mark.
-    Reset(u32),
+    /// Resets the connections that have this mark.
+    Reset {
+        mark: u32,
+        mask: u32,
+    },
     AddPass(Place, Direction),
     RemovePass(Place, Pass),
 }

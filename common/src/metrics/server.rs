@@ -9,15 +9,14 @@ use axum::body::Bytes;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
-use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::Instrument;
+use crate::process::serve_when_free;
 
 /// Anyone on the network may ask, so scrapes that come faster than this share an answer.
 const FRESHNESS: Duration = Duration::from_secs(2);
-const BIND_INTERVAL: Duration = Duration::from_secs(2);
 const WAITING_SCRAPES: usize = 16;
 
 /// Updates the metrics that have to be read from somewhere, just before a scrape is answered.
@@ -58,7 +57,8 @@ impl Exporter {
             text.map(|text| ([(header::CONTENT_TYPE, TEXT_FORMAT)], text))
         };
         let routes = Router::new().route("/metrics", get(scrape));
-        tokio::spawn(axum::serve(bind_when_free(address).await, routes).into_future());
+        let complaint = "no metrics until the port is free: stop its user, or change metricsBindPort";
+        tokio::spawn(serve_when_free(address, routes, complaint));
         self.answer(scrapes, source).await;
     }
 
@@ -82,26 +82,5 @@ impl Exporter {
 
     pub(super) fn render(&self) -> prometheus::Result<String> {
         TextEncoder::new().encode_to_string(&self.0.gather())
-    }
-}
-
-/// An agent's ports are its node's, and traffic must not depend on who else is using one.
-async fn bind_when_free(address: SocketAddrV4) -> TcpListener {
-    let (port, mut has_complained) = (address.port(), false);
-    loop {
-        match TcpListener::bind(address).await {
-            Ok(listener) => {
-                if has_complained {
-                    tracing::info!(port, "serving metrics");
-                }
-                return listener;
-            }
-            Err(error) if !has_complained => {
-                tracing::warn!(port, %error, "no metrics until the port is free: stop its user, or change metricsBindPort");
-                has_complained = true;
-            }
-            Err(_) => {}
-        }
-        sleep(BIND_INTERVAL).await;
     }
 }

@@ -8,8 +8,7 @@ use http::{HeaderMap, HeaderValue, Method, header};
 use reqwest::Url;
 use serde_json::Value;
 
-use super::{Config, Error, ResourceId, Transport, json, operation, sdk};
-use crate::metrics;
+use super::{Config, Error, ResourceId, Transport, json, metrics, operation, sdk};
 
 /// The longest that Azure documents.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(1200);
@@ -202,7 +201,7 @@ impl Arm {
         let mut error = Error::from_body(&reply.body, &format!("Http{}", reply.status));
         error.status = Some(reply.status);
         error.retry_after = reply.retry_after();
-        metrics::AZURE_THROTTLED.add([], error.is_throttling().into());
+        metrics::THROTTLED.add([], error.is_throttling().into());
         if reply.status == 403 {
             error.message +=
                 &format!(" Grant {} a role with that action on that scope.", self.tokens.identity());

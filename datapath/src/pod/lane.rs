@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::LINK;
-use crate::state::{Rule, TunnelName};
+use crate::state::{Rule, Step, TunnelName};
 
 /// Holds a lane's number in a connection's mark. Service meshes use the low bits.
 pub const MARK_MASK: u32 = 0x01c0_0000;
@@ -35,6 +35,11 @@ impl Lane {
 
     pub(super) fn mark(self) -> u32 {
         (u32::from(self.0) + 1) << MARK_MASK.trailing_zeros()
+    }
+
+    /// Its TCP connections become [`ABANDONED`]. Other flows take the current lane.
+    pub(super) fn reset(self) -> Step {
+        Step::Reset { mark: self.mark(), mask: MARK_MASK }
     }
 
     pub(super) fn rule(self) -> Rule {

@@ -51,7 +51,7 @@ pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> a
     for lane in Lane::ALL.into_iter().filter(|lane| !lanes.contains_key(lane)) {
         let closing = close_lane(lane, tunnel, observed);
         // While there is still something to show that it has to be done.
-        steps.extend((!closing.is_empty()).then(|| Step::Reset(lane.mark())));
+        steps.extend((!closing.is_empty()).then(|| lane.reset()));
         steps.extend(closing);
     }
     Ok(steps)

@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use egress_common::cache::Cache;
+use egress_common::node::primary_address;
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
@@ -32,11 +33,8 @@ pub async fn watch(client: &Client, node_name: &str) -> (Ipv4Addr, Cache<Place>)
 
 /// The label is `eastus2-1` in a zone, and a fault domain's bare number outside one.
 fn read(node: &Node) -> Option<Place> {
-    let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
     Some(Place {
-        address: addresses
-            .filter(|entry| entry.type_ == "InternalIP")
-            .find_map(|entry| entry.address.parse().ok())?,
+        address: primary_address(node)?,
         zone: node.labels().get(ZONE_LABEL).and_then(|label| Some(label.rsplit_once('-')?.1.to_owned())),
     })
 }
