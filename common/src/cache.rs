@@ -1,6 +1,6 @@
 //! A watched copy of Kubernetes objects, which one malformed object cannot stop.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Debug};
 use std::pin::pin;
 
@@ -11,7 +11,10 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
+use tokio::sync::broadcast::error::TryRecvError;
+use tokio::sync::{broadcast, watch};
+
+const JOURNAL_LENGTH: usize = 64;
 
 /// An object's namespace, empty if it has none, and name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -77,6 +80,26 @@ impl<T: PartialEq> Objects<T> {
     }
 }
 
+/// Which objects of a cache have changed, for a reader that has too many to look at them all.
+pub struct Journal(broadcast::Receiver<Option<Key>>);
+
+impl Journal {
+    /// Since the last call. `None` if any may have.
+    pub fn take(&mut self) -> Option<BTreeSet<Key>> {
+        let mut keys = BTreeSet::new();
+        loop {
+            match self.0.try_recv() {
+                Ok(Some(key)) => drop(keys.insert(key)),
+                Err(TryRecvError::Empty) => return Some(keys),
+                _ => {
+                    self.0 = self.0.resubscribe();
+                    return None;
+                }
+            }
+        }
+    }
+}
+
 /// Only ever shows complete listings. Each clone notices changes on its own.
 pub struct Cache<T>(watch::Receiver<Objects<T>>);
 
@@ -98,16 +121,28 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
+        Self::start_with_journal(api, config, project).await.0
+    }
+
+    pub async fn start_with_journal<K>(
+        api: Api<DeserializeGuard<K>>,
+        config: watcher::Config,
+        project: impl Fn(K) -> Option<T> + Send + 'static,
+    ) -> (Self, Journal)
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
         let (sender, mut receiver) = watch::channel(Objects::default());
+        let (journal, entries) = broadcast::channel(JOURNAL_LENGTH);
         let readers = sender.clone();
         tokio::spawn(async move {
             tokio::select! {
-                () = follow(api, config, project, sender) => {}
+                () = follow(api, config, project, sender, journal) => {}
                 () = readers.closed() => {}
             }
         });
         wait_for_change(&mut receiver).await;
-        Self(receiver)
+        (Self(receiver), Journal(entries))
     }
 
     /// Holds up the watch while it lives, so drop it before any `.await`.
@@ -133,6 +168,7 @@ async fn follow<K, T: PartialEq>(
     config: watcher::Config,
     project: impl Fn(K) -> Option<T>,
     sender: watch::Sender<Objects<T>>,
+    journal: broadcast::Sender<Option<Key>>,
 ) where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
@@ -145,6 +181,13 @@ async fn follow<K, T: PartialEq>(
             tracing::warn!(kind = %K::kind(&()), %key, error, "ignoring a malformed object");
         }
         (key, object)
+    };
+    let noting = |key: Option<Key>, changed: bool| {
+        if changed {
+            // Most caches have no reader for it.
+            let _ = journal.send(key);
+        }
+        changed
     };
     let mut events = pin!(watcher::watcher(api, config).default_backoff());
     let mut listing = Objects::default();
@@ -160,20 +203,40 @@ async fn follow<K, T: PartialEq>(
                 sender.send_if_modified(|objects| {
                     let changed = !listed_before || *objects != listing;
                     *objects = std::mem::take(&mut listing);
-                    changed
+                    noting(None, changed)
                 });
                 listed_before = true;
             }
             Ok(Event::Apply(object)) => {
                 let (key, object) = read(object);
-                sender.send_if_modified(|objects| objects.insert(key, object));
+                sender.send_if_modified(|objects| noting(Some(key.clone()), objects.insert(key, object)));
             }
             Ok(Event::Delete(object)) => {
-                sender.send_if_modified(|objects| objects.remove(&Key::of(object.meta())));
+                let key = Key::of(object.meta());
+                sender.send_if_modified(|objects| noting(Some(key.clone()), objects.remove(&key)));
             }
             // Routine: the watcher lists again.
             Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
             Err(error) => tracing::warn!(%kind, %error, "watch failed; retrying"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_journal_names_no_objects_after_a_listing_or_more_changes_than_it_holds() {
+        let (sender, entries) = broadcast::channel(JOURNAL_LENGTH);
+        let (mut journal, key) = (Journal(entries), Key::new("team", "pod"));
+        for (entries, expected) in [
+            (vec![None, Some(key.clone())], None),
+            (vec![Some(key.clone()); JOURNAL_LENGTH + 1], None),
+            (vec![Some(key.clone()); JOURNAL_LENGTH], Some([key].into())),
+        ] {
+            entries.into_iter().for_each(|entry| drop(sender.send(entry)));
+            assert_eq!([journal.take(), journal.take()], [expected, Some([].into())]);
         }
     }
 }

@@ -15,6 +15,7 @@ use anyhow::Context;
 use clap::Parser;
 use egress_common::cache::Key;
 use egress_common::cidr;
+use egress_common::node::primary_address;
 use egress_common::process::{self, Health};
 use egress_datapath::gateway;
 use egress_datapath::{Monitor, Netns, WireGuard};
@@ -26,7 +27,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use intent::{Assignment, Inputs};
+use intent::Inputs;
 use peers::Peers;
 use service::Service;
 
@@ -116,7 +117,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
         // Anew for each pass, because it would keep a deleted namespace, and its ports, alive.
         let mut inner_events = watch_namespace(&datapath).await;
         let mut assignment = inputs.assignment(|uid| board.has(uid));
-        peers.admit(&mut assignment);
+        peers.admit(&mut assignment, None);
         let serves_all = !assignment.intent.incomplete && !assignment.intent.tunnels.is_empty();
         let succeeded = service.converge(&datapath, &board, &assignment).await;
         if succeeded && serves_all && Instant::now() >= next_retirement {
@@ -147,21 +148,18 @@ async fn run(options: Options) -> anyhow::Result<()> {
                 () = inputs.changed() => false,
                 () = peers.changed() => true,
             };
-            peers.check().await;
-            if !(succeeded && only_peers_changed && admit_newcomers(&datapath, &peers, &mut assignment).await)
-            {
+            let newcomers = peers.check().await;
+            if !(succeeded && only_peers_changed) {
+                break;
+            }
+            let converged = assignment.intent.clone();
+            peers.admit(&mut assignment, newcomers.as_ref());
+            let admitted = datapath.admit_newcomers(&converged, &assignment.intent).await;
+            if !admitted.inspect_err(|error| tracing::debug!("looking again: {error:#}")).unwrap_or(false) {
                 break;
             }
         }
     }
-}
-
-/// Says whether that was all there was to do.
-async fn admit_newcomers(datapath: &gateway::Node, peers: &Peers, assignment: &mut Assignment) -> bool {
-    let converged = assignment.intent.clone();
-    peers.admit(assignment);
-    let admitted = datapath.admit_newcomers(&converged, &assignment.intent).await;
-    admitted.inspect_err(|error| tracing::debug!("looking again: {error:#}")).unwrap_or(false)
 }
 
 async fn retire_upstream(datapath: Arc<gateway::Node>) {
@@ -194,13 +192,9 @@ async fn warn_of_exhaustion(datapath: Arc<gateway::Node>) {
 
 /// In a pool of VMs only its address identifies the node, and a cloud provider sets that late.
 async fn own_node(client: &Client, name: &str) -> Node {
-    let has_address = |node: &Node| {
-        let mut addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
-        addresses.any(|address| address.type_ == "InternalIP")
-    };
     loop {
         match Api::<Node>::all(client.clone()).get(name).await {
-            Ok(node) if has_address(&node) => return node,
+            Ok(node) if primary_address(&node).is_some() => return node,
             Ok(_) => tracing::info!("waiting for the node to get its address"),
             Err(error) => tracing::warn!(%error, "cannot read the node {name}"),
         }

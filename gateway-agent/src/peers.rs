@@ -6,10 +6,11 @@
 mod claim;
 mod ledger;
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::{Cache, Journal, Key};
 use futures::StreamExt;
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Pod;
@@ -29,6 +30,7 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Peers {
     client: Client,
     claims: Cache<Claim>,
+    journal: Journal,
     ledger: Ledger,
     /// Set while anything is in doubt.
     next_check: Option<Instant>,
@@ -37,9 +39,10 @@ pub struct Peers {
 impl Peers {
     /// What is there already is served at once, so that a restart interrupts nothing.
     pub async fn watch(client: &Client) -> Self {
-        let claims = Cache::start(Api::all(client.clone()), Config::default(), read_claim).await;
+        let (claims, journal) =
+            Cache::start_with_journal(Api::all(client.clone()), Config::default(), read_claim).await;
         let ledger = Ledger::presuming(&claims.read().valid);
-        Self { client: client.clone(), claims, ledger, next_check: None }
+        Self { client: client.clone(), claims, journal, ledger, next_check: None }
     }
 
     /// Resolves when [`Self::check`] has work to do. Safe to cancel.
@@ -50,11 +53,19 @@ impl Peers {
         }
     }
 
-    pub async fn check(&mut self) {
-        let (mut doubtful, backlog) = self.ledger.follow(&self.claims.read().valid);
-        let any = !(doubtful.is_empty() && backlog.is_empty());
+    /// Returns the names of the new endpoints, if nothing else has changed and they have no rivals.
+    pub async fn check(&mut self) -> Option<BTreeSet<Key>> {
         // The backlog has its own turns, so that a new pod does not wait for it.
         let is_due = self.next_check.take_if(|time| *time <= Instant::now()).is_some();
+        let (newcomers, (mut doubtful, backlog)) = {
+            let claims = &self.claims.read().valid;
+            let changed = self.journal.take().filter(|_| !is_due);
+            match changed.as_ref().and_then(|names| self.ledger.newcomers(names, claims)) {
+                Some(doubtful) => (changed, (doubtful, Vec::new())),
+                None => (None, self.ledger.follow(claims)),
+            }
+        };
+        let any = !(doubtful.is_empty() && backlog.is_empty());
         doubtful.extend(backlog.into_iter().filter(|_| is_due));
         let read_pod = async |(name, claim): (Key, Claim)| {
             let pod = Api::<Pod>::namespaced(self.client.clone(), &name.namespace).get_opt(&name.name).await;
@@ -73,10 +84,13 @@ impl Peers {
             tracing::warn!(%error, "cannot check a PodEndpoint against its pod");
         }
         self.next_check = self.next_check.or(any.then(|| Instant::now() + RECHECK_INTERVAL));
+        newcomers
     }
 
-    /// Replaces the pods of its tunnels.
-    pub fn admit(&self, assignment: &mut Assignment) {
-        self.ledger.admit(assignment);
+    /// Replaces the pods of its tunnels. Give `newcomers` if it has all the others.
+    pub fn admit(&self, assignment: &mut Assignment, newcomers: Option<&BTreeSet<Key>>) {
+        if !newcomers.is_some_and(|names| self.ledger.admit_newcomers(names, assignment)) {
+            self.ledger.admit(assignment);
+        }
     }
 }

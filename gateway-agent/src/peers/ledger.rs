@@ -1,5 +1,7 @@
 //! Which claims are served, and who wins where they clash.
 
+mod newcomers;
+
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::hash::Hash;
 

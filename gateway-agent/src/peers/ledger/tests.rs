@@ -58,6 +58,10 @@ impl World {
             let standing = judge(&claim, self.pods.get(&name));
             self.ledger.record(name, claim, standing);
         }
+        pods_of(&self.admitted())
+    }
+
+    fn admitted(&self) -> Assignment {
         let mut assignment = Assignment { guests: self.guests.clone(), ..Assignment::default() };
         for (port, tenant) in [(0, "a"), (1, "b")] {
             let own = Ipv4Addr::new(10, 0, 0, 4);
@@ -72,8 +76,12 @@ impl World {
             assignment.gateways.insert(Key::new(tenant, "gw"), (tenant.to_owned(), port));
         }
         self.ledger.admit(&mut assignment);
-        [0, 1].map(|port| assignment.intent.tunnels[&port].pods.clone())
+        assignment
     }
+}
+
+fn pods_of(assignment: &Assignment) -> [BTreeMap<PublicKey, Ipv4Addr>; 2] {
+    [0, 1].map(|port| assignment.intent.tunnels[&port].pods.clone())
 }
 
 #[test]
@@ -136,6 +144,55 @@ proptest! {
             prop_assert_eq!(victims, BTreeMap::from([(key(1), VICTIM)]));
         }
     }
+
+    /// Names, addresses and keys are few, so that many clash. A claim without an address is deleted.
+    #[test]
+    fn the_short_way_for_newcomers_serves_the_same_pods(
+        changes in prop::collection::vec(
+            (0u8..8, "a|b", prop::option::weighted(0.9, 1u8..12), 0u8..16, (0u8..16, 1u8..4), 0usize..3),
+            1..12,
+        ),
+    ) {
+        let (mut long, mut short) = (World::default(), World::default());
+        let mut assignment = short.admitted();
+        for (second, (name, tenant, host, number, (probe, worker), fate)) in changes.into_iter().enumerate() {
+            let name = Key::new(&tenant, &name.to_string());
+            for world in [&mut long, &mut short] {
+                world.claims.remove(&name);
+                let Some(address) = host.map(|host| Ipv4Addr::new(10, 0, 0, host)) else { continue };
+                let own = claim(&tenant, &format!("{address}/32"), key(number), "node", second as i64).unwrap();
+                let probe = Some((key(probe), Ipv4Addr::new(10, 0, 1, worker)));
+                let pods = [running(address), pod("node", json!({})), pod("elsewhere", json!({}))];
+                world.add(&name.name, Claim { probe, ..own }, Some(pods[fate].clone()));
+            }
+            let changed = BTreeSet::from([name]);
+            let newcomers = short.ledger.newcomers(&changed, &short.claims);
+            for (name, claim) in newcomers.iter().flatten() {
+                short.ledger.record(name.clone(), claim.clone(), judge(claim, short.pods.get(name)));
+            }
+            if newcomers.is_none() || !short.ledger.admit_newcomers(&changed, &mut assignment) {
+                short.pass(|| true);
+                assignment = short.admitted();
+            }
+            prop_assert_eq!(pods_of(&assignment), long.pass(|| true));
+            // As the agent does a second later.
+            short.pass(|| true);
+            long.pass(|| true);
+            assignment = short.admitted();
+        }
+    }
+}
+
+#[test]
+fn an_ordinary_new_pod_takes_the_short_way() {
+    let (mut world, names) = (World::default(), BTreeSet::from([Key::new("a", "p")]));
+    let mut assignment = world.admitted();
+    world.add("p", claim("a", "10.244.0.7/32", key(1), "node", 1).unwrap(), None);
+    for (name, claim) in world.ledger.newcomers(&names, &world.claims).unwrap() {
+        world.ledger.record(name, claim, Standing::Starting);
+    }
+    assert!(world.ledger.admit_newcomers(&names, &mut assignment));
+    assert_eq!(pods_of(&assignment)[0], [(key(1), VICTIM)].into());
 }
 
 #[test]
