@@ -49,16 +49,18 @@ fn stray_segments_and_flows_without_a_port_are_dropped_and_counted() {
             })?;
             Ok(())
         };
+        let usage = async || {
+            rig.gateway.census().await.unwrap().addresses.get(&SECONDARY_A).copied().unwrap_or_default()
+        };
+        // NAT gives up after a few tries, so the first drop can come while many ports are free.
         eventually("ports run out", async || {
             for pod in &pods {
                 pod.netns.run(from_every_low_port).await.unwrap();
             }
-            drops().await.no_source_port > 0
+            drops().await.no_source_port > 0 && usage().await.ports_used > 0.8
         })
         .await;
-        let usage = rig.gateway.census().await.unwrap().addresses[&SECONDARY_A];
-        assert_eq!(usage.busiest, Some(SocketAddrV4::new(OUTSIDE, 9)));
-        assert!(usage.ports_used > 0.8, "{usage:?}");
+        assert_eq!(usage().await.busiest, Some(SocketAddrV4::new(OUTSIDE, 9)));
         assert!(rig.gateway.counts().await.unwrap().no_source_port > 0);
         assert_eq!(pods[1].seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
 
