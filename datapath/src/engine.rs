@@ -72,6 +72,7 @@ pub struct Engine {
 struct Running {
     device: Device<(udp::Factory, Tun, Tun)>,
     tun: Tun,
+    writing: JoinHandle<()>,
     configuration: JoinHandle<()>,
 }
 
@@ -111,7 +112,7 @@ impl Engine {
 
     async fn create(&mut self, name: &str) -> anyhow::Result<()> {
         self.remove(name).await;
-        let tun = Tun::create(name)?;
+        let (tun, writing) = Tun::create(name)?;
         let (client, server) = UapiServer::new();
         let builder = DeviceBuilder::new().with_udp(udp::Factory::default()).with_ip(tun.clone());
         let device = builder.with_uapi(server).build().await?;
@@ -126,7 +127,7 @@ impl Engine {
             }
         });
         tracing::debug!(name, "created a device");
-        self.devices.insert(name.to_owned(), Running { device, tun, configuration });
+        self.devices.insert(name.to_owned(), Running { device, tun, writing, configuration });
         Ok(())
     }
 
@@ -134,6 +135,9 @@ impl Engine {
         if let Some(running) = self.devices.remove(name) {
             running.configuration.abort();
             running.device.stop().await;
+            running.writing.abort();
+            // Its name must be free when this returns.
+            let _ = running.writing.await;
             tracing::debug!(name, "removed a device");
         }
         // Also one that an earlier engine left.
