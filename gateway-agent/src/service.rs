@@ -10,6 +10,9 @@ use egress_gateway_agent::probe::Board;
 
 use crate::intent::{Assignment, Drains};
 
+/// Reporting a failure moves pods. That is right only once the node is plainly unable to admit new ones.
+const FAILED_LOOKS_FORGIVEN: u8 = 5;
+
 /// Live connections by secondary address. An address that is absent has none.
 pub type Connections = BTreeMap<Ipv4Addr, u32>;
 
@@ -20,6 +23,8 @@ pub struct Service {
     failed: BTreeMap<Key, String>,
     drains: Drains,
     backend: String,
+    /// In a row.
+    failed_looks: u8,
 }
 
 impl Service {
@@ -52,6 +57,13 @@ impl Service {
     }
 
     fn after(&self, assignment: &Assignment, outcome: &anyhow::Result<Outcome>) -> Self {
+        if is_unseen(outcome) && self.failed_looks < FAILED_LOOKS_FORGIVEN && !self.ready.is_empty() {
+            return Self {
+                failed_looks: self.failed_looks + 1,
+                drains: assignment.drains.clone(),
+                ..self.clone()
+            };
+        }
         let mut next =
             Self { failed: assignment.refused.clone(), drains: assignment.drains.clone(), ..Self::default() };
         for (key, (uid, port)) in assignment.gateways.clone() {
@@ -126,8 +138,11 @@ impl Service {
 fn was_left_alone(uid: &str, assignment: &Assignment, outcome: &anyhow::Result<Outcome>) -> bool {
     let is_unknown =
         assignment.intent.incomplete && assignment.gateways.values().all(|(known, _)| known != uid);
-    let is_unseen = outcome.as_ref().is_err_and(|error| error.is::<Unseen>());
-    (is_unknown || is_unseen) && !assignment.drains.finished.contains(uid)
+    (is_unknown || is_unseen(outcome)) && !assignment.drains.finished.contains(uid)
+}
+
+fn is_unseen(outcome: &anyhow::Result<Outcome>) -> bool {
+    outcome.as_ref().is_err_and(|error| error.is::<Unseen>())
 }
 
 #[cfg(test)]
@@ -141,5 +156,19 @@ mod tests {
         let errors =
             [anyhow::anyhow!("out of memory").context(Unseen), anyhow::anyhow!("cannot write the table")];
         assert_eq!(errors.map(|error| was_left_alone("uid", &assignment, &Err(error))), [true, false]);
+    }
+
+    #[test]
+    fn a_gateway_is_reported_as_failed_only_after_several_failed_looks() {
+        let (key, mut assignment, mut service) =
+            (Key::new("team", "gw"), Assignment::default(), Service::default());
+        assignment.gateways.insert(key.clone(), ("uid".to_owned(), 6000));
+        service.ready.insert(key, Default::default());
+        assert_eq!(service.after(&assignment, &Err(anyhow::anyhow!("cannot write"))).failed.len(), 1);
+        let reports = [(); 7].map(|()| {
+            service = service.after(&assignment, &Err(anyhow::anyhow!("out of memory").context(Unseen)));
+            (service.ready.len(), service.failed.len())
+        });
+        assert_eq!(reports[4..], [(1, 0), (0, 1), (0, 1)]);
     }
 }
