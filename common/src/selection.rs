@@ -68,13 +68,16 @@ impl Tenant {
     }
 }
 
+/// On the API server's copy of a pod that a kubelet runs from a file.
+pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+
 /// What matters of a pod.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Candidate {
     pub namespace: String,
     pub labels: Labels,
     pub named_gateway: Option<Key>,
-    /// It is on its node's network, or is one of ours.
+    /// It is on its node's network, is one of ours, or is a static pod that names no gateway.
     pub is_exempt: bool,
 }
 
@@ -83,13 +86,17 @@ impl Candidate {
     pub fn of(pod: &Pod, own_namespace: &str) -> Self {
         let namespace = pod.namespace().unwrap_or_default();
         let is_ours = namespace == own_namespace && pod.annotations().contains_key(OWN_POD_ANNOTATION);
+        let is_static = pod.annotations().contains_key(MIRROR_ANNOTATION)
+            && !pod.annotations().contains_key(GATEWAY_ANNOTATION);
         Self {
             labels: pod.labels().clone(),
             named_gateway: pod
                 .annotations()
                 .get(GATEWAY_ANNOTATION)
                 .map(|text| parse_reference(&namespace, text)),
-            is_exempt: is_ours || pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)),
+            is_exempt: is_ours
+                || is_static
+                || pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)),
             namespace,
         }
     }

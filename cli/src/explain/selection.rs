@@ -4,8 +4,9 @@ use anyhow::Context;
 use egress_common::conditions::Verdict;
 use egress_common::misspelling;
 use egress_common::review::Finding;
-use egress_common::selection::{Choice, Offer, Tenant, is_well_formed};
+use egress_common::selection::{Choice, MIRROR_ANNOTATION, Offer, Tenant, is_well_formed};
 use k8s_openapi::api::core::v1::Namespace;
+use kube::ResourceExt;
 
 use super::{Case, Chosen, tunnel};
 use crate::cluster::get;
@@ -82,6 +83,8 @@ fn why_none(case: &Case, namespace: Option<&Namespace>) -> Verdict {
             "GatewayIgnoredOnHostNetwork",
             "A hostNetwork pod cannot use a gateway. It leaves by its node.",
         )
+    } else if case.pod.annotations().contains_key(MIRROR_ANNOTATION) {
+        Verdict::no("NoGateway", "Selectors and defaults pass over static pods. It leaves by its node.")
     } else if case.candidate.is_exempt {
         Verdict::no("NoGateway", "The pod is part of static-egress, and always leaves by its node.")
     } else if let Some((owner, slip)) = misspelt {

@@ -51,12 +51,13 @@ fn the_annotation_wins_then_the_oldest_selector_then_the_default() {
 }
 
 #[test]
-fn our_own_pods_and_those_on_the_hosts_network_are_never_chosen() {
+fn our_own_pods_static_ones_and_those_on_the_hosts_network_are_never_chosen() {
     let offers = BTreeMap::from([offer("all", 1, json!({"podSelector": {}}))]);
     let is_chosen =
         |pod: &Pod, own_namespace| Candidate::of(pod, own_namespace).choose(None, &offers).is_some();
     let marked = pod(json!({OWN_POD_ANNOTATION: "true"}), Value::Null);
     assert_eq!([is_chosen(&marked, "team"), is_chosen(&marked, "ours")], [false, true]);
+    assert!(!is_chosen(&pod(json!({MIRROR_ANNOTATION: "hash"}), Value::Null), "ours"));
     assert!(!is_chosen(&pod(json!({}), json!({"hostNetwork": true, "containers": []})), "ours"));
 }
 

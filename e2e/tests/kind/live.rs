@@ -42,6 +42,7 @@ fn a_running_pod_joins_changes_and_leaves_gateways_and_each_connection_keeps_its
         require(["wg", "8739", "egress"].iter().all(|ours| !left.contains(ours)), left)
     });
     by_node.iter().for_each(|stream| stream.echoes());
+    trail.holds();
     assert_eq!(test.get("pod/pod")["status"]["containerStatuses"][0]["restartCount"], 0);
 }
 
@@ -55,10 +56,11 @@ fn the_annotation_wins_then_the_oldest_selector_then_the_namespace_from_the_firs
     }
     let (partner, bank) = (test.prefix("partner"), test.prefix("bank"));
     let younger = json!({"podSelector": {"matchExpressions": [{"key": "egress", "operator": "Exists"}]}});
-    let [mut selected, by_default] =
+    let [mut selected, mut by_default] =
         ["selected", "by-default"].map(|name| test.pod_running(name, None, &test.first_act()));
     let mut on_host = test.pod("on-host", None);
     selected["metadata"]["labels"]["egress"] = json!("bank");
+    by_default["metadata"]["labels"]["static-gateway"] = json!("bank");
     on_host["spec"]["hostNetwork"] = json!(true);
     test.start_pods(&[
         test.gateway("younger", younger),
@@ -72,6 +74,7 @@ fn the_annotation_wins_then_the_oldest_selector_then_the_namespace_from_the_firs
     assert!(partner.contains(&test.seen_from("annotated", test.partner)));
     assert_eq!(test.seen_from("on-host", test.other_host), test.shared_address);
     test.await_event("selected", &format!("also matches the podSelector of {}/younger", test.namespace));
+    test.await_event("by-default", "it has the label static-gateway, but needs the annotation");
     test.await_event("pod", "bypasses the pod's egress NetworkPolicy");
 
     let mut trail = test.trail("pod");

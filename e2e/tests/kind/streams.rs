@@ -36,6 +36,20 @@ impl<'a> Stream<'a> {
         assert!(!heard.contains("reset"), "{heard}");
     }
 
+    /// Until it has been given two seconds in vain.
+    pub fn await_silence(&self) {
+        let files = &self.files;
+        eventually(|| {
+            try_on(
+                self.node,
+                &format!(
+                    "word={}; echo $word >>{files}.in; sleep 2; ! grep $word {files}.out",
+                    uuid::Uuid::new_v4()
+                ),
+            )
+        });
+    }
+
     pub fn await_reset(&self) {
         self.await_output("Connection reset by peer");
     }
@@ -63,6 +77,11 @@ impl Trail<'_> {
     #[track_caller]
     pub fn turns_to(&mut self, way: impl Into<Ipv4Net>) {
         self.expected.push(way.into());
+        self.holds();
+    }
+
+    #[track_caller]
+    pub fn holds(&self) {
         let ways = || {
             let way_of = |line: &str| {
                 let seen = line.parse::<Ipv4Addr>().ok();

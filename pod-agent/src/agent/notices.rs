@@ -96,6 +96,10 @@ impl Notices {
             };
         };
         let (gateway, mut notices) = (&choice.gateway, Vec::new());
+        if let Some(slip) = &pod.slip {
+            let note = format!("The pod uses the gateway {gateway}, by {}: {slip}.", choice.source);
+            notices.push(("GatewayAnnotationMisspelt", note));
+        }
         if !choice.overruled.is_empty() {
             let others = Vec::from_iter(choice.overruled.iter().map(Key::to_string)).join(", ");
             let note = format!(
