@@ -79,9 +79,31 @@ fn packets(text: &str, link: &str) -> Option<(u64, u64)> {
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use nix::sys::memfd::{MFdFlags, memfd_create};
     use proptest::prelude::*;
 
     use super::*;
+
+    /// The seconds at which the alarm is raised, given the packets received and sent by each.
+    fn alarms(counts: impl Fn(u64) -> (u64, u64)) -> Vec<u64> {
+        let memory = File::from(memfd_create("dev", MFdFlags::empty()).unwrap());
+        let (mut traffic, start) = (Traffic::new(memory.try_clone().unwrap()), Instant::now());
+        let is_stuck = |second: &u64| {
+            let (received, sent) = counts(*second);
+            memory.write_all_at(format!("wg0: 0 {received} 0 0 0 0 0 0 0 {sent}\n").as_bytes(), 0).unwrap();
+            traffic.is_stuck("wg0".to_owned(), start + Duration::from_secs(*second))
+        };
+        (0..60).filter(is_stuck).collect()
+    }
+
+    #[test]
+    fn only_sending_that_goes_on_unanswered_raises_the_alarm_and_ever_less_often() {
+        assert_eq!(alarms(|second| (second, second)), [0; 0]);
+        assert_eq!(alarms(|second| (0, second / 25)), [0; 0]);
+        assert_eq!(alarms(|second| (0, second)), [2, 7, 23]);
+    }
 
     proptest! {
         #![proptest_config(crate::model::config())]

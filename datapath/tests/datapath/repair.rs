@@ -155,6 +155,7 @@ fn a_pod_that_loses_any_one_thing_leaks_nothing_and_is_repaired() {
         for script in cases {
             damage(&pod.netns, script).await;
             pod.send_to(OUTSIDE).await;
+            assert!(!pod.sandbox.is_converged(&pod.steering).await.unwrap(), "{script}");
             assert!(pod.sandbox.converge(&pod.steering).await.unwrap() > 0, "{script}");
             assert_eq!(pod.seen_from(OUTSIDE).await.expect(script), SECONDARY_A);
         }

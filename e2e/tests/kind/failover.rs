@@ -40,6 +40,23 @@ fn a_dead_node_is_left_with_the_controller_and_the_api_server_down() {
     unaffected.echoes();
 }
 
+#[test]
+fn pods_take_the_node_in_their_own_zone() {
+    const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+    let test = Test::start("zone");
+    test.apply(&[test.gateway("gw", json!({}))]);
+    test.prefix("gw");
+    let node = test.names("gatewayNodes")[1];
+    let label = format!("{ZONE_LABEL}=lab-{}", text(&status_of(&test, node)["zone"]));
+    let _zoned = Undo::after(
+        &["run", "kubectl", "label", "node", test.worker(), &label],
+        (&label, &format!("{ZONE_LABEL}-")),
+    );
+    let pods = ["a", "b", "c", "d", "e", "f"];
+    test.start_pods(&pods.map(|name| test.pod(name, Some("gw"))));
+    assert_eq!(pods.map(|name| test.node_of(name)), [node; 6]);
+}
+
 fn status_of(test: &Test, node: &str) -> Value {
     items(&test.get("sgc/gw")["status"]["nodes"]).iter().find(|found| found["name"] == node).unwrap().clone()
 }

@@ -62,7 +62,7 @@ fn an_upgrade_disturbs_no_pod_or_file_and_files_that_others_remove_come_back() {
     let test = Test::start("upgrade");
     test.apply(&[test.gateway("gw", json!({}))]);
     test.prefix("gw");
-    test.start_pods(&[test.pod("pod", Some("gw"))]);
+    test.start_pods(&[test.busy_pod("pod", Some("gw"))]);
     let link_to = |address: &str| test.link_to("pod", address);
     let node = test.get(&format!("node/{}", test.names("gatewayNodes")[0]));
     let (node_address, its_pods) =
@@ -76,7 +76,7 @@ fn an_upgrade_disturbs_no_pod_or_file_and_files_that_others_remove_come_back() {
     let number = std::process::id() % 250;
     let exception = format!("192.0.2.{number}");
     assert!(link_to(&exception).starts_with("wg"));
-    let (stream, node_before) = (test.stream("pod"), test.node_of("pod"));
+    let (stream, one_node) = (test.stream("pod"), test.seen_from("pod", test.partner));
 
     let watch = format!(
         "touch /tmp/watching; : >/tmp/gaps; while [ -e /tmp/watching ]; do
@@ -94,7 +94,7 @@ fn an_upgrade_disturbs_no_pod_or_file_and_files_that_others_remove_come_back() {
     test.await_rollouts(&["controller", "gateway-agent", "pod-agent"]);
     assert_ne!(binary(), before);
     stream.echoes();
-    assert_eq!(test.node_of("pod"), node_before);
+    test.trail("pod").turns_to(one_node);
     assert_eq!(on(test.worker(), "rm /tmp/watching; cat /tmp/gaps"), "");
 
     on(

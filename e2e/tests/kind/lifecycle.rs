@@ -43,8 +43,8 @@ fn a_connection_outlives_a_restart_of_the_controller_and_both_agents() {
     let test = Test::start("restart");
     test.apply(&[test.gateway("gw", json!({}))]);
     let prefix = test.prefix("gw");
-    test.start_pods(&[test.pod("pod", Some("gw"))]);
-    let (stream, node) = (test.stream("pod"), test.node_of("pod"));
+    test.start_pods(&[test.busy_pod("pod", Some("gw"))]);
+    let (stream, one_node) = (test.stream("pod"), test.seen_from("pod", test.partner));
 
     let calls_before = lab(&["arm-log"]).lines().count();
     test.system(&["rollout", "restart", "daemonset/static-egress-gateway-probe"]);
@@ -59,7 +59,7 @@ fn a_connection_outlives_a_restart_of_the_controller_and_both_agents() {
         require(lab(&["arm-log"]).lines().count() > calls_before, "the new controller has not read Azure")
     });
     stream.echoes();
-    assert_eq!(test.node_of("pod"), node);
+    test.trail("pod").turns_to(one_node);
     assert!(lab(&["arm-log"]).lines().skip(calls_before).all(|line| line.contains(r#""method":"GET""#)));
 
     // The new agent still looks after the pod.

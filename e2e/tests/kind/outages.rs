@@ -6,7 +6,7 @@ use serde_json::json;
 use crate::lab::*;
 use crate::nodes::*;
 
-/// P1, P2 and P6.
+/// P1, P2 and P6, and G9's restart of a node that carries nothing.
 #[test]
 fn with_every_component_down_traffic_flows_plain_pods_start_and_leftovers_wait_to_be_collected() {
     let test = Test::start("down");
@@ -23,13 +23,16 @@ fn with_every_component_down_traffic_flows_plain_pods_start_and_leftovers_wait_t
     test.apply(&[test.pod_running("waits", Some("gw"), &test.first_act()), test.pod("plain", None)]);
     test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
     test.await_event("waits", "waits for this node's static-egress pod agent");
-    for node in test.names("gatewayNodes") {
-        let probe = format!(
-            "exec 3<>/dev/tcp/127.0.0.1/8082; printf 'GET /gw/{} HTTP/1.0\\r\\n\\r\\n' >&3; head -1 <&3",
-            text(&uid)
-        );
-        assert!(on(node, &probe).contains(" 200 "));
-    }
+    let probe = format!(
+        "exec 3<>/dev/tcp/127.0.0.1/8082; printf 'GET /gw/{} HTTP/1.0\\r\\n\\r\\n' >&3; head -1 <&3",
+        text(&uid)
+    );
+    let probe_says = |node: &str, status: &str| require(on(node, &probe).contains(status), node);
+    test.names("gatewayNodes").into_iter().for_each(|node| probe_says(node, " 200 ").unwrap());
+    let carrier = test.node_of("stays");
+    let spare = test.names("gatewayNodes").into_iter().find(|node| *node != carrier).unwrap();
+    on(spare, &format!("rm /var/run/static-egress/gateways/*; ip netns delete {GATEWAY_NAMESPACE}"));
+    probe_says(spare, " 503 ").unwrap();
     let frozen = freeze_api_server();
     stream.echoes();
     drop(frozen);
@@ -37,8 +40,17 @@ fn with_every_component_down_traffic_flows_plain_pods_start_and_leftovers_wait_t
     drop(stopped);
     assert!(prefix.contains(&test.first_seen_from("waits")));
     stream.echoes();
+    eventually(|| probe_says(spare, " 200 "));
     test.await_state_of(&["stays", "waits"]);
-    assert_eq!(report(), report_before);
+    eventually(|| require(report() == report_before, report()));
+
+    let in_pod = format!("ip netns exec {}", test.namespace_of("stays"));
+    let frozen = freeze_api_server();
+    on(test.worker(), &format!("kill -KILL $(pidof egress-pod-agent); {in_pod} nft flush ruleset"));
+    eventually(|| try_on(test.worker(), &format!("{in_pod} nft list table inet static-egress")));
+    drop(frozen);
+    test.await_rollouts(&["pod-agent"]);
+    stream.echoes();
 }
 
 /// With P2's DEL for a namespace that has gone, and for a configuration that cannot be read.
@@ -53,7 +65,7 @@ fn with_the_pod_agent_down_selected_pods_wait_consent_is_enforced_and_changes_ar
     let (mut joins, mut leaves) = (host.trail("joins"), host.trail("leaves"));
     joins.turns_to(host.shared_address);
     leaves.turns_to(shared_prefix);
-    let stream = host.stream_to("joins", host.other_host);
+    let (stream, guests_stream) = (host.stream_to("joins", host.other_host), test.stream("guest"));
 
     // A default that names no gateway would keep any captured pod from starting.
     let defaults = [&test.namespace, text(&test.info["namespace"])].map(|name| format!("namespace/{name}"));
@@ -95,6 +107,7 @@ fn with_the_pod_agent_down_selected_pods_wait_consent_is_enforced_and_changes_ar
     host.await_event("selected", "waits for this node's static-egress pod agent");
     test.await_event("by-default", "waits for this node's static-egress pod agent");
     eventually(|| require(test.fetch("guest", test.partner).is_err(), "the gateway still serves the guest"));
+    guests_stream.await_silence();
     test.await_rollouts(&["controller"]);
 
     host.apply(&[host.gateway("shared", json!({"allowedNamespaces": {}}))]);

@@ -46,6 +46,23 @@ fn policies_hold_from_the_first_packet_and_follow_changes() {
     reaches("");
     assert_eq!([partner, other].map(packets_to), before);
 
+    // The lab's CNI enforces nothing, so this one gets out by its node until it joins.
+    let mut joins = test.pod_running(
+        "joins",
+        None,
+        &format!("while :; do curl -sm1 {other} || echo denied; sleep 0.1; done & true"),
+    );
+    joins["metadata"]["labels"]["app"] = json!("pod");
+    test.start_pods(&[joins]);
+    test.name_gateway("pod/joins", Some("gw"));
+    let log = eventually(|| {
+        let log = test.kubectl(&["logs", "joins"]);
+        require(log.ends_with("denied\n"), &log).map(|()| log)
+    });
+    assert_eq!(log.replace(&test.shared_address.to_string(), "").replace("denied", "").trim(), "");
+    test.kubectl(&["delete", "pod/joins"]);
+    let before = packets_to(other);
+
     test.apply_from_manual("Limiting where pods may connect", &test);
     reaches("web");
     assert!(prefix.contains(&test.seen_from("pod", partner)));
@@ -54,7 +71,7 @@ fn policies_hold_from_the_first_packet_and_follow_changes() {
     let ports = json!({"ports": [{"protocol": "UDP", "port": 53}, {"port": 1, "endPort": 7}]});
     test.apply(&[policy("more", json!([ports]))]);
     reaches("dns echo web");
-    assert_eq!(packets_to(other), before[1]);
+    assert_eq!(packets_to(other), before);
 
     let stream = test.stream("pod");
     test.kubectl(&["delete", "networkpolicy/partner-only"]);

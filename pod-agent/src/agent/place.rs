@@ -38,3 +38,20 @@ fn read(node: &Node) -> Option<Place> {
         zone: node.labels().get(ZONE_LABEL).and_then(|label| Some(label.rsplit_once('-')?.1.to_owned())),
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_zone_is_numbered_as_azure_does_and_a_fault_domain_is_none() {
+        let zone = |label: &str| {
+            let status = json!({"addresses": [{"type": "InternalIP", "address": "10.0.0.4"}]});
+            let node = json!({"metadata": {"labels": {ZONE_LABEL: label}}, "status": status});
+            read(&serde_json::from_value(node).unwrap()).unwrap().zone
+        };
+        assert_eq!([zone("eastus2-1"), zone("0")], [Some("1".to_owned()), None]);
+    }
+}

@@ -1,4 +1,6 @@
 use egress_common::api::{DRAINED, Machine, ReadyGateway};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::cluster::status::NodeState;
@@ -75,5 +77,39 @@ fn a_failed_or_outdated_guard_is_replaced_unless_its_node_is_cordoned() {
         let guards = [old.clone()];
         assert!(steps(node(true), &gateways, &guards).is_empty());
         assert_eq!(steps(node(false), &gateways, &guards), [Step::Replace(old)]);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn one_plan_is_enough_and_no_node_that_may_carry_traffic_loses_its_guard(
+        nodes in prop::collection::vec(any::<([bool; 3], Option<[bool; 3]>)>(), 0..6),
+    ) {
+        let (mut demand, mut states, mut guards) = (Demand::default(), Nodes::new(), Vec::new());
+        for (index, ([carrying, in_doubt, cordoned], present)) in nodes.into_iter().enumerate() {
+            let name = index.to_string();
+            demand.carrying.extend(carrying.then(|| name.clone()));
+            demand.in_doubt.extend(in_doubt.then(|| name.clone()));
+            states.insert(name.clone(), node(cordoned));
+            guards.extend(present.map(|[is_current, ended, leaving]| {
+                Guard { node: name, revision: u8::from(is_current).to_string(), ended, leaving, ..guard() }
+            }));
+        }
+        for step in plan(&demand, &states, &guards, Some("1")) {
+            match step {
+                Step::Create(node) | Step::Replace(Guard { node, .. }) => {
+                    prop_assert!(!states[&node].cordoned);
+                    guards.retain(|old| old.node != node);
+                    guards.push(Guard { node, ..guard() });
+                }
+                Step::Delete(gone) => {
+                    prop_assert!(!demand.carrying.contains(&gone.node) && !demand.in_doubt.contains(&gone.node));
+                    guards.retain(|old| *old != gone);
+                }
+            }
+        }
+        prop_assert_eq!(plan(&demand, &states, &guards, Some("1")), []);
     }
 }

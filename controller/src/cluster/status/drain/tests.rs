@@ -1,4 +1,6 @@
 use egress_common::api::{Machine, ReadyGateway, ServerProfile, VmProfile};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::cluster::status::nodes::{NodeState, node};
@@ -149,4 +151,28 @@ fn a_restart_of_the_successors_agent_does_not_undo_a_drain() {
     let mut pool = Pool::drained();
     pool.state("b").agent_running = false;
     assert_eq!(pool.at(700), (false, DRAINED, Some(0)));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_drain_begins_and_ends_only_while_another_node_can_take_the_traffic(
+        moments in prop::collection::vec((0i64..400, 0u32..2, [prop::bool::weighted(0.7); 4]), 1..20),
+    ) {
+        let (mut pool, mut now, mut before) = (Pool::new(), 0, (false, false));
+        for (wait, connections, [a_cordoned, b_open, b_ready, b_has_agent]) in moments {
+            now += wait;
+            pool.report("a").connections = Some(connections);
+            pool.state("a").cordoned = a_cordoned;
+            let b = pool.state("b");
+            (b.cordoned, b.ready, b.agent_running) = (!b_open, b_ready, b_has_agent);
+            let (_, reason, begun) = pool.at(now);
+            let after = (begun.is_some(), reason == DRAINED);
+            if (after.0 && !before.0) || (after.1 && !before.1) {
+                prop_assert!(a_cordoned && b_open && b_ready && b_has_agent);
+            }
+            before = after;
+        }
+    }
 }
