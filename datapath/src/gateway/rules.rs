@@ -94,19 +94,6 @@ pub fn inner(
                 counted_drop(FORBIDDEN),
             ],
         })
-        // A pod behind the load balancer learns from this which node it is on.
-        .chain(Chain {
-            name: "sign-answers",
-            kind: "filter",
-            hook: "postrouting",
-            priority: AFTER_NAT,
-            policy: "accept",
-            rules: vec![vec![
-                is(field("ip", "saddr"), probe::ANSWERER),
-                is_not(field("ip", "daddr"), prefix(probe::RANGE)),
-                assign(field("ip", "saddr"), json!(primary)),
-            ]],
-        })
         // For a pod that is in two tunnels, its address does not tell which one a reply belongs in.
         .map("port-of", ("ipv4_addr", "mark"), ports)
         .chain(Chain {
@@ -168,6 +155,12 @@ pub fn inner(
             priority: AFTER_NAT,
             policy: "drop",
             rules: vec![
+                // A pod behind the load balancer learns from this which node it is on.
+                vec![
+                    is(field("ip", "saddr"), probe::ANSWERER),
+                    is_not(field("ip", "daddr"), prefix(probe::RANGE)),
+                    assign(field("ip", "saddr"), json!(primary)),
+                ],
                 vec![is_not(meta("oifname"), INNER_VETH), then("accept")],
                 vec![is(json!({"concat": [meta("iifname"), field("ip", "saddr")]}), "@may-send-from"), tally("iifname", Tally::Outbound), last_hop(), then("accept")],
                 // This namespace's own "fragmentation needed", which NAT gives the right address.

@@ -18,10 +18,7 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
     let with_mark = |mark: Value, bits: u32| assign(mark.clone(), json!({"|": [mark, bits]}));
     let has_lane = |bits: u32| is(json!({"&": [ct("mark"), MARK_MASK]}), bits);
     let outbound = || is(ct("direction"), "original");
-    let has_no_path = || is(json!({"&": [ct("mark"), MARK_MASK | DIRECT_MARK]}), 0);
-    let pin = |lane: Lane| {
-        vec![is(meta("iifname"), lane.link()), has_no_path(), with_mark(ct("mark"), lane.mark())]
-    };
+    let pin = |lane: Lane| vec![is(meta("iifname"), lane.link()), with_mark(ct("mark"), lane.mark())];
     let follow = |lane: Lane| vec![has_lane(lane.mark()), outbound(), with_mark(meta("mark"), lane.mark())];
     let inner_links =
         || json!({"set": Vec::from_iter(Lane::ALL.map(Lane::link).into_iter().chain(["lo".to_owned()]))});
@@ -47,8 +44,27 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
     let neighbour_discovery = vec![is(field("icmpv6", "type"), discovery), then("accept")];
     let mut reset_tcp = meant_for_gateway("ip6", "6", tcp_reset());
     reset_tcp.insert(0, is(meta("l4proto"), "tcp"));
+    let has_path = vec![is_not(json!({"&": [ct("mark"), MARK_MASK | DIRECT_MARK]}), 0), then("accept")];
+    let came_directly = vec![
+        is_not(meta("iifname"), inner_links()),
+        has_flag(ct("state"), ["new", "established"]),
+        with_mark(ct("mark"), DIRECT_MARK),
+    ];
+    let reply_directly = vec![is_direct(), with_mark(meta("mark"), DIRECT_MARK)];
+    let reset_abandoned = vec![has_lane(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()];
+    // Kernel WireGuard fails a new connection outright while a lane has no peer, as for a moment in each
+    // new handshake. Without its answer the SYN is sent again.
+    let await_peer = vec![
+        is(field("icmp", "type"), "destination-unreachable"),
+        is(field("icmp", "code"), "host-unreachable"),
+        is(meta("oifname"), "lo"),
+        is(first_destination(), "@tunnelled4"),
+        is_not(first_destination(), "@direct4"),
+        then("drop"),
+    ];
 
-    Table::default()
+    // Every packet pays for each chain, so there are few, and the common case leaves them early.
+    let table = Table::default()
         .ranges("tunnelled4", "ipv4_addr", family(tunnelled, true))
         .ranges("tunnelled6", "ipv6_addr", family(tunnelled, false))
         .ranges("direct4", "ipv4_addr", family(direct, true))
@@ -59,70 +75,27 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
             hook: "prerouting",
             priority: MANGLE,
             policy: "accept",
-            rules: vec![vec![
-                is_not(meta("iifname"), inner_links()),
-                has_flag(ct("state"), ["new", "established"]),
-                has_no_path(),
-                with_mark(ct("mark"), DIRECT_MARK),
-            ]],
+            rules: [has_path, came_directly].into_iter().chain(Lane::ALL.map(pin)).collect(),
         })
         .chain(Chain {
-            name: "route-replies",
+            name: "follow-mark",
             kind: "route",
             hook: "output",
             priority: MANGLE,
             policy: "accept",
-            rules: vec![start_afresh, vec![is_direct(), with_mark(meta("mark"), DIRECT_MARK)]],
+            rules: [start_afresh, reply_directly].into_iter().chain(Lane::ALL.map(follow)).collect(),
         })
         .chain(Chain {
-            name: "pin-to-lane",
-            kind: "filter",
-            hook: "prerouting",
-            priority: MANGLE,
-            policy: "accept",
-            rules: Lane::ALL.map(pin).into(),
-        })
-        .chain(Chain {
-            name: "follow-lane",
-            kind: "route",
-            hook: "output",
-            priority: MANGLE,
-            policy: "accept",
-            rules: Lane::ALL.map(follow).into(),
-        })
-        .chain(Chain {
-            name: "reset-abandoned",
-            kind: "filter",
-            hook: "output",
-            priority: FILTER,
-            policy: "accept",
-            rules: vec![vec![has_lane(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()]],
-        })
-        // Kernel WireGuard fails a new connection outright while a lane has no peer, as for a moment in each
-        // new handshake. Without its answer the SYN is sent again.
-        .chain(Chain {
-            name: "await-peer",
-            kind: "filter",
-            hook: "output",
-            priority: FILTER,
-            policy: "accept",
-            rules: vec![vec![
-                is(field("icmp", "type"), "destination-unreachable"),
-                is(field("icmp", "code"), "host-unreachable"),
-                is(meta("oifname"), "lo"),
-                is(first_destination(), "@tunnelled4"),
-                is_not(first_destination(), "@direct4"),
-                then("drop"),
-            ]],
-        })
-        // The tunnel carries no IPv6. Refusing it at once makes clients fall back to IPv4.
-        .chain(Chain {
-            name: "refuse-ipv6",
+            name: "refuse",
             kind: "filter",
             hook: "output",
             priority: FILTER,
             policy: "accept",
             rules: vec![
+                reset_abandoned,
+                await_peer,
+                vec![is(meta("nfproto"), "ipv4"), then("accept")],
+                // The tunnel carries no IPv6. Refusing it at once makes clients fall back to IPv4.
                 by_link("lo"),
                 vec![is_direct(), then("accept")],
                 neighbour_discovery.clone(),
@@ -144,16 +117,17 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
                 meant_for_gateway("ip", "4", then("drop")),
                 meant_for_gateway("ip6", "6", then("drop")),
             ],
-        })
-        // After NAT, so that what a sidecar redirects is judged when the sidecar sends it on.
-        .chain(Chain {
-            name: "network-policy",
-            kind: "filter",
-            hook: "postrouting",
-            priority: AFTER_NAT,
-            policy: "accept",
-            rules: permits.map(only_permitted).unwrap_or_default(),
-        })
+        });
+    let Some(permits) = permits else { return table };
+    // After NAT, so that what a sidecar redirects is judged when the sidecar sends it on.
+    table.chain(Chain {
+        name: "network-policy",
+        kind: "filter",
+        hook: "postrouting",
+        priority: AFTER_NAT,
+        policy: "accept",
+        rules: only_permitted(permits),
+    })
 }
 
 fn only_permitted(permits: &[Permit]) -> Vec<Vec<Value>> {
