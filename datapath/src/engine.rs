@@ -174,24 +174,24 @@ mod tests {
     use super::*;
 
     proptest! {
-            #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::model::config())]
 
-            #[test]
-            fn every_link_name_is_accepted(name in "[A-Za-z0-9._-]{1,15}") {
-                let (create, remove) = (format!("create {name}"), format!("remove {name}"));
-                prop_assert_eq!(parse_request(&create).unwrap(), Request::Create(&name));
-                prop_assert_eq!(parse_request(&remove).unwrap(), Request::Remove(&name));
-            }
+        #[test]
+        fn every_link_name_is_accepted(name in "[A-Za-z0-9._-]{1,15}") {
+            let (create, remove) = (format!("create {name}"), format!("remove {name}"));
+            prop_assert_eq!(parse_request(&create).unwrap(), Request::Create(&name));
+            prop_assert_eq!(parse_request(&remove).unwrap(), Request::Remove(&name));
+        }
 
-            #[test]
-            fn no_request_names_a_socket_outside_the_folder(line in "(create |remove |.{0,7})([a-z./ ]{0,20}|(?s).*)") {
-                if let Ok(Request::Create(name) | Request::Remove(name)) = parse_request(&line) {
-                    let is_exact = line == format!("create {name}") || line == format!("remove {name}");
-    prop_assert!(is_exact);
-                    prop_assert!(name.len() <= 15 && !name.contains(' '));
-                    let socket = device_socket(name);
-                    prop_assert_eq!(socket.parent(), Path::new(DEFAULT_SOCKET).parent());
-                }
+        #[test]
+        fn no_request_names_a_socket_outside_the_folder(line in "(create |remove |.{0,7})([a-z./ ]{0,20}|(?s).*)") {
+            if let Ok(Request::Create(name) | Request::Remove(name)) = parse_request(&line) {
+                let is_exact = line == format!("create {name}") || line == format!("remove {name}");
+                prop_assert!(is_exact);
+                prop_assert!(name.len() <= 15 && !name.contains(' '));
+                let socket = device_socket(name);
+                prop_assert_eq!(socket.parent(), Path::new(DEFAULT_SOCKET).parent());
             }
         }
+    }
 }

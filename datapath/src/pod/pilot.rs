@@ -18,6 +18,8 @@ const REBIND_AFTER: Duration = Duration::from_secs(10);
 /// Counting connections walks the node's whole table, so lanes that last are counted less often.
 const CENSUS_INTERVALS: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(60));
 const LONGEST_GREETING_INTERVAL: Duration = Duration::from_secs(5);
+/// Keeps the making of a spare lane out of the way of pods that are starting or failing over.
+const SPARE_DELAY: Duration = Duration::from_secs(3);
 const BUSY_TICK: Duration = Duration::from_secs(1);
 const CALM_TICK: Duration = Duration::from_secs(15);
 
@@ -59,6 +61,7 @@ pub struct Pilot {
     /// Since when the current lane has needed a handshake.
     stuck_since: Option<Instant>,
     next_greeting: Instant,
+    next_spare: Instant,
     shunned: BTreeMap<SocketAddrV4, Instant>,
     /// The returns of each node that this pod's lanes have caught up with.
     returns: BTreeMap<SocketAddrV4, u32>,
@@ -98,6 +101,7 @@ impl Pilot {
             traffic: if watch_traffic { Some(Traffic::new(sandbox.link_counters().await?)) } else { None },
             stuck_since: None,
             next_greeting: now,
+            next_spare: now + SPARE_DELAY,
             shunned: BTreeMap::new(),
             returns: BTreeMap::new(),
             has_given_up: false,
@@ -119,6 +123,7 @@ impl Pilot {
             current(steering).is_some_and(|way| way != ways.balancer && ways.health(way).answers());
         let is_calm = (is_vouched_for || self.traffic.is_none())
             && steering.old_lanes.is_empty()
+            && missing_spare(steering, ways).is_none()
             && self.stuck_since.is_none()
             && !self.traffic.as_ref().is_some_and(Traffic::is_in_doubt);
         if is_calm { CALM_TICK } else { BUSY_TICK }
@@ -156,6 +161,7 @@ impl Pilot {
             || steering.old_lanes.values().any(|old| ways.is_over(*old))
             || steering.lanes().any(|(_, way)| self.has_returned(way, ways))
             || self.is_census_due(steering, ways, now)
+            || (now >= self.next_spare && missing_spare(steering, ways).is_some())
     }
 
     /// Also repairs whatever else is wrong in the pod.
@@ -185,12 +191,23 @@ impl Pilot {
         }
 
         match self.choose(steering, ways, idle == Some(true)) {
-            None => apply(steering).await?,
+            None => {
+                // First, so that a lane that has just been dropped is closed, and comes back with a new port.
+                apply(steering).await?;
+                if let Some(lane) =
+                    missing_spare(steering, ways).filter(|_| Instant::now() >= self.next_spare)
+                {
+                    steering.spare_lane = Some(lane);
+                    apply(steering).await?;
+                }
+            }
             Some(way) => {
                 let from = current(steering);
                 let is_crossing = from.is_none() || from == Some(ways.balancer) || way == ways.balancer;
                 let is_urgent = from.is_some_and(|from| ways.health(from).is_silent() || ways.is_over(from));
                 let lane = if is_crossing { steering.lane } else { lane_for(steering, way) };
+                steering.spare_lane.take_if(|spare| *spare == lane);
+                self.next_spare = Instant::now() + SPARE_DELAY;
                 if steering.other_lanes.remove(&lane).is_some() {
                     sandbox.reset_connections(lane).await?;
                 }
@@ -354,12 +371,19 @@ fn returns(way: SocketAddrV4, ways: &Ways) -> u32 {
     ways.reports.get(&way).map_or(0, |report| report.returns)
 }
 
-/// The lane that already leads there, or a free one, or failing that one with old connections.
+/// Only a move from node to node takes another lane.
+fn missing_spare(steering: &Steering, ways: &Ways) -> Option<Lane> {
+    let may_move = ways.nodes.len() > 1 && current(steering).is_some_and(|way| way != ways.balancer);
+    (may_move && steering.spare_lane.is_none()).then(|| steering.free_lane()).flatten()
+}
+
+/// The lane that already leads there, or the spare, or a free one, or failing that one with old connections.
 fn lane_for(steering: &Steering, way: SocketAddrV4) -> Lane {
     let rank = |lane: &Lane| match steering.old_lanes.get(lane) {
         Some(old) if *old == way => 0,
-        None if !steering.other_lanes.contains_key(lane) => 1,
-        _ => 2,
+        None if steering.spare_lane == Some(*lane) => 1,
+        None if !steering.other_lanes.contains_key(lane) => 2,
+        _ => 3,
     };
     Lane::ALL.into_iter().filter(|lane| *lane != steering.lane).min_by_key(rank).unwrap_or_default()
 }

@@ -32,6 +32,10 @@ pub struct Steering {
     /// Gateways that the pod has left, or is about to move to.
     #[serde(default)]
     pub other_lanes: BTreeMap<Lane, OtherLane>,
+    /// Leads nowhere yet. The kernel takes tens of milliseconds to move a link into a pod, and moves one at
+    /// a time, so a failover of many pods must find theirs made.
+    #[serde(default)]
+    pub spare_lane: Option<Lane>,
     /// The only connections that may be opened through a tunnel. `None` allows all.
     #[serde(default)]
     pub permits: Option<Vec<Permit>>,
@@ -71,6 +75,7 @@ impl Steering {
             lane: Lane::default(),
             old_lanes: BTreeMap::new(),
             other_lanes: BTreeMap::new(),
+            spare_lane: None,
             permits: None,
         }
     }
@@ -93,10 +98,11 @@ impl Steering {
         let current = (!self.tunnelled.is_empty()).then_some((self.lane, None));
         let own =
             self.lanes().map(|(lane, endpoint)| (lane, self.gateway.map(|own| Gateway { endpoint, ..own })));
-        other.chain(current).chain(own).collect()
+        let spare = self.spare_lane.filter(|_| self.gateway.is_some()).map(|lane| (lane, None));
+        spare.into_iter().chain(other).chain(current).chain(own).collect()
     }
 
-    fn free_lane(&self) -> Option<Lane> {
+    pub(super) fn free_lane(&self) -> Option<Lane> {
         let wanted = self.wanted_lanes();
         Lane::ALL.into_iter().find(|lane| !wanted.contains_key(lane))
     }
@@ -104,10 +110,13 @@ impl Steering {
     /// Adds a lane to the gateway that the pod is about to move to, so that no connection has to wait
     /// for its handshake. `None` if there is one already, or there can be none.
     pub fn approach(&mut self, name: &str, ways: &Ways) -> Option<(Lane, Gateway)> {
-        let lane = self.free_lane().filter(|_| self.other_lanes.values().all(|other| other.name != name))?;
+        if self.other_lanes.values().any(|other| other.name == name) {
+            return None;
+        }
         let position =
             Position { pod: self.key.public_key(), current: None, shunned: &BTreeSet::new(), idle: true };
         let gateway = Gateway { public_key: ways.public_key, endpoint: ways.choose(&position)? };
+        let lane = self.spare_lane.take().or(self.free_lane())?;
         self.other_lanes.insert(lane, OtherLane { name: name.to_owned(), gateway });
         Some((lane, gateway))
     }
@@ -118,7 +127,8 @@ impl Steering {
     /// The current lane always changes. Its routes go one by one, and would meanwhile lead the old
     /// gateway's destinations to the new one.
     pub fn change_gateway(&mut self, from: &str, to: Option<&str>) {
-        let spare = self.free_lane().or(Lane::ALL.into_iter().rfind(|lane| *lane != self.lane));
+        let free = self.spare_lane.take().or(self.free_lane());
+        let spare = free.or(Lane::ALL.into_iter().rfind(|lane| *lane != self.lane));
         for (lane, gateway) in self.wanted_lanes() {
             if let Some(gateway) = gateway {
                 self.other_lanes.entry(lane).or_insert(OtherLane { name: from.to_owned(), gateway });

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use egress_datapath::PrivateKey;
 use egress_datapath::gateway::{self, Intent};
-use egress_datapath::pod::{self, Duty, Node, Pilot, Steering, Ways};
+use egress_datapath::pod::{self, Duty, Lane, Node, Pilot, Steering, Ways};
 use egress_datapath::probe::{self, Health, Reports, Target, Targets};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
@@ -151,6 +151,16 @@ impl<'a> Pair<'a> {
         stream
     }
 
+    async fn link_number(&self, lane: Lane) -> String {
+        sh(&self.pod.netns, &format!("ip -o link show {} | cut -d: -f1", lane.link())).await
+    }
+
+    async fn await_spare(&self) -> String {
+        eventually("a lane is spare", async || self.steering.borrow().spare_lane.is_some()).await;
+        let lane = self.steering.borrow().spare_lane.unwrap();
+        self.link_number(lane).await
+    }
+
     async fn await_health(&self, node: usize, holds: fn(Health) -> bool) {
         eventually("the probes agree", async || holds(self.ways().health(at(PRIMARIES[node])))).await;
     }
@@ -166,8 +176,12 @@ fn a_dead_nodes_connections_are_reset_and_its_return_takes_only_new_ones() {
     with_pair(true, "", async |pair| {
         let mut doomed = pair.stream_by(0).await;
         pair.await_health(1, Health::answers).await;
+        let spare = pair.await_spare().await;
         pair.cut(&[0]).await;
         let mut survivor = pair.stream_by(1).await;
+        let lane = pair.steering.borrow().lane;
+        assert_eq!(pair.link_number(lane).await, spare);
+        assert!(pair.await_spare().await != spare);
         assert!(is_reset(&mut doomed).await);
         assert_eq!(*pair.failovers.borrow(), 1);
 

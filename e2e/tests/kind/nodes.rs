@@ -123,7 +123,7 @@ impl Test {
     }
 
     /// Waits until the worker, each gateway node and the API server hold state for exactly these pods,
-    /// besides the port and the peer of the worker's probes.
+    /// each with its spare lane, besides the port and the peer of the worker's probes.
     pub fn await_state_of(&self, pods: &[&str]) {
         let mut expected: Vec<_> = pods.iter().map(|pod| self.pod_address(pod)).collect();
         expected.sort();
@@ -143,7 +143,7 @@ impl Test {
             let ports =
                 try_on(self.worker(), "ss -Hlun4 src 0.0.0.0 | wc -l; ip -o link | grep -c ': wg' || true")?;
             require(
-                ports == format!("{}\n0\n", pods.len() + 1),
+                ports == format!("{}\n0\n", 2 * pods.len() + 1),
                 format!("UDP ports, and links on the host: {ports}"),
             )?;
             for node in self.names("gatewayNodes") {

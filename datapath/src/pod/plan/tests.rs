@@ -30,6 +30,7 @@ fn steering() -> impl Strategy<Value = Steering> {
             key: PrivateKey(wireguard_control::Key([7; 32])),
             mtu: 1340,
             other_lanes: BTreeMap::new(),
+            spare_lane: Lane::ALL[..3].iter().copied().find(|lane| !lanes.contains(lane)),
             permits: (lanes.len() == 2)
                 .then(|| vec![Permit { destinations: vec![Ipv4Net::default()], ports: None }]),
             tunnelled,
