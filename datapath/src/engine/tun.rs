@@ -23,9 +23,10 @@ const LARGEST_SEGMENT: usize = 2048;
 const MOST_SEGMENTS: usize = 256;
 
 thread_local! {
-    /// Not in each link, of which a worker has hundreds.
+    // Together they take 2 MiB, and a worker has hundreds of links.
     static SCRATCH: RefCell<(Vec<u8>, Vec<[u8; LARGEST_SEGMENT]>)> =
         RefCell::new((vec![0; VIRTIO_NET_HDR_LEN + LARGEST_PACKET], vec![[0; LARGEST_SEGMENT]; MOST_SEGMENTS]));
+    static FLOWS: RefCell<GROTable> = RefCell::new(GROTable::new());
 }
 
 #[derive(Clone)]
@@ -63,15 +64,14 @@ impl Tun {
 
 /// gotatun sends one packet at a time, so only a queue shows which ones are ready together.
 async fn write_merged(link: Arc<AsyncDevice>, mut packets: mpsc::Receiver<Packet<Ip>>) {
-    // Most links never need the table, which is large.
-    let (mut batch, mut flows) = (Vec::new(), None);
+    let mut batch = Vec::new();
     while packets.recv_many(&mut batch, IDEAL_BATCH_SIZE).await > 0 {
         let mut frames = Vec::from_iter(batch.drain(..).map(Frame::new));
         let written = match &frames[..] {
             [only] => link.send(&only.0).await,
+            // Writing to a TUN link never has to wait.
             _ => {
-                link.send_multiple(flows.get_or_insert_with(GROTable::new), &mut frames, VIRTIO_NET_HDR_LEN)
-                    .await
+                FLOWS.with_borrow_mut(|flows| (**link).send_multiple(flows, &mut frames, VIRTIO_NET_HDR_LEN))
             }
         };
         // Such as on a link that is deleted or down. It is only loss.
