@@ -10,6 +10,7 @@ pub mod engine;
 mod firewall;
 pub mod gateway;
 mod hash;
+pub mod heap;
 mod iptables;
 mod keys;
 #[cfg(test)]

@@ -100,6 +100,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
         wireguard: options.wireguard,
     });
     tokio::spawn(warn_of_exhaustion(Arc::clone(&datapath)));
+    tokio::spawn(egress_datapath::heap::keep_trimmed());
 
     let (board, mut service) = (Board::default(), Service::default());
     let (publish, published) = watch::channel(service.clone());

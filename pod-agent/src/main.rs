@@ -9,6 +9,7 @@ async fn main() -> ExitCode {
     let options = Options::parse();
     // Stopping leaves the plugin and every tunnel in place.
     process::run(async {
+        tokio::spawn(egress_datapath::heap::keep_trimmed());
         tokio::select! {
             result = agent::run(options) => result,
             result = process::stop_requested() => result,

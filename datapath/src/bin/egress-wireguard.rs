@@ -10,6 +10,9 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::prelude::*;
 
+/// Each has buffers of its own, and the memory request must fit nodes of any size.
+const MOST_THREADS: usize = 8;
+
 /// Runs WireGuard devices for the static-egress agents on a node whose kernel has no WireGuard.
 #[derive(Parser)]
 #[command(version)]
@@ -23,11 +26,10 @@ struct Options {
     check: bool,
 }
 
-#[tokio::main]
-async fn main() -> anyhow::Result<ExitCode> {
+fn main() -> anyhow::Result<ExitCode> {
     let options = Options::parse();
     if options.check {
-        tokio::net::UnixStream::connect(&options.socket).await?;
+        std::os::unix::net::UnixStream::connect(&options.socket)?;
         return Ok(ExitCode::SUCCESS);
     }
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::WARN.into()).from_env_lossy();
@@ -38,12 +40,15 @@ async fn main() -> anyhow::Result<ExitCode> {
         .init();
     std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
 
-    let outcome = serve(&options.socket).await.inspect_err(|error| tracing::error!("{error:#}"));
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let outcome = runtime.block_on(serve(&options.socket)).inspect_err(|error| tracing::error!("{error:#}"));
     Ok(if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 async fn serve(socket: &Path) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
+    tokio::spawn(egress_datapath::heap::keep_trimmed());
     tokio::select! {
         result = Engine::bind(socket)?.run() => result,
         _ = terminate.recv() => Ok(()),

@@ -15,6 +15,7 @@ use crate::nodes::*;
 
 const BATCH: u64 = 100;
 const BATCH_DEADLINE: Duration = Duration::from_secs(900);
+const HEAP_TRIM_INTERVAL: Duration = Duration::from_secs(10);
 const REPAIR_TRIALS: usize = 20;
 
 #[test]
@@ -46,6 +47,8 @@ fn pods_come_and_go_while_everything_is_killed_at_random() {
         test.await_state_of(&["idle"]);
     };
     settle("warm");
+    // Freed memory that is still held would hide as much growth.
+    std::thread::sleep(HEAP_TRIM_INTERVAL);
     let before = footprints(&test);
     let calm = Instant::now();
     settle("calm0");
