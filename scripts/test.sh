@@ -140,10 +140,38 @@ tier_bench() {
   "$CARGO_TARGET_DIR/debug/bench-report" "${whole[@]}" docs <"$CACHE/bench.log"
 }
 
+# The log of each process that runs tiers beside this one.
+declare -A background=()
+
+# start_beside NICENESS TIER...
+start_beside() {
+  local log
+  log=$(mktemp)
+  set -m
+  nice -n "$1" "$ROOT/scripts/test.sh" "${@:2}" </dev/null &>"$log" &
+  background[$!]=$log
+  set +m
+}
+
+await_background() {
+  local process status
+  for process in "${!background[@]}"; do
+    status=0
+    wait "$process" || status=$?
+    cat "${background[$process]}"
+    rm "${background[$process]}"
+    unset "background[$process]"
+    ((status == 0)) || exit "$status"
+  done
+}
+
 clean_up() {
-  [[ -z ${background:-} ]] || kill -- "-$background" 2>/dev/null || true
+  local process
+  for process in "${!background[@]}"; do
+    kill -- "-$process" 2>/dev/null || true
+    rm -f "${background[$process]}"
+  done
   [[ -z ${has_lab:-} ]] || e2e/lab down
-  rm -f "${background_log:-}"
 }
 
 trap clean_up EXIT
@@ -152,22 +180,13 @@ cargo build --locked --workspace --all-targets
 tiers=("$@")
 # These two need only a CPU, and get what the others leave while they wait.
 if [[ $* == "lint unit "* ]]; then
-  background_log=$(mktemp)
-  set -m
-  nice -n 19 "$ROOT/scripts/test.sh" lint unit </dev/null &>"$background_log" &
-  background=$!
-  set +m
+  start_beside 19 lint unit
   tiers=("${@:3}")
 fi
 for tier in "${tiers[@]}"; do
   say "== $tier"
-  "tier_$tier"
+  # A lab takes as long to start, and leaves a core idle.
+  if [[ $tier == controller && $* == *"controller kind" ]]; then start_beside 0 controller; else "tier_$tier"; fi
 done
-if [[ -n ${background:-} ]]; then
-  status=0
-  wait "$background" || status=$?
-  background=""
-  cat "$background_log"
-  ((status == 0)) || exit "$status"
-fi
+await_background
 say "passed: $*"

@@ -157,7 +157,7 @@ mod tests {
     fn spoilt_frame() -> impl Strategy<Value = Vec<u8>> {
         (prop_oneof![Just(6), Just(17)], 20u8..60, vec((0usize..40, any::<u8>()), 0..3)).prop_map(
             |(protocol, length, damage)| {
-                let mut packet = vec![0; 60];
+                let mut packet = [0; 60];
                 (packet[0], packet[3], packet[9], packet[32], packet[33]) =
                     (0x45, length, protocol, 0x50, 0x10);
                 damage.into_iter().for_each(|(index, byte)| packet[index] = byte);
