@@ -19,7 +19,8 @@ use super::{Gateway, Intent, Record, Stage};
 
 /// Gateways that are applied together should share their writes, so changes get time to settle.
 const QUIET_PERIOD: Duration = Duration::from_millis(750);
-const LONGEST_SETTLING: Duration = Duration::from_secs(5);
+/// Applying a hundred can take this long, and one more write of the load balancer takes far longer.
+const LONGEST_SETTLING: Duration = Duration::from_secs(30);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What to do about one gateway.

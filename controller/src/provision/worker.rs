@@ -50,6 +50,8 @@ pub struct Worker {
     interval: Duration,
     /// The API server refused a record in the last round.
     has_unsaved: bool,
+    /// If the last round found the load balancer busy. By polling alone, a pool could always come too late.
+    balancer_is_free: Option<watch::Receiver<()>>,
 }
 
 pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watch::Receiver<Assignment>) {
@@ -90,6 +92,7 @@ impl Worker {
             writes: JoinSet::new(),
             interval: Duration::ZERO,
             has_unsaved: false,
+            balancer_is_free: None,
         }
     }
 
@@ -97,9 +100,11 @@ impl Worker {
         let mut deadline = last_round + self.interval;
         loop {
             let retry = self.attempts.next_retry(last_round);
+            let balancer_is_free = async { self.balancer_is_free.as_mut()?.changed().await.ok() };
             tokio::select! {
                 biased;
                 _ = assignments.changed() => return,
+                Some(()) = balancer_is_free => return,
                 Some(Ok((target, result))) = self.writes.join_next() => {
                     let phase = self.attempts.finish(&target, result, Instant::now());
                     // Writes that started together share one reading, unless some are far slower.
@@ -116,7 +121,7 @@ impl Worker {
     async fn round(&mut self, assignment: &Assignment) -> Result<(), Error> {
         let shared = Arc::clone(&self.shared);
         self.interval = shared.settings.sync_interval;
-        let _planning = shared.writer.announce();
+        let (_planning, ends) = (shared.writer.announce(), shared.writer.ends());
         let world = World::read(&shared.arm, &self.pool, self.prefixes_of(assignment)).await?;
         let tenants = self.take_in(assignment, &world).await;
         let planner = Planner {
@@ -138,8 +143,11 @@ impl Worker {
             let is_repair = self.drift.is_repair(&change);
             self.writes.spawn(measure(&shared, &tenants, is_repair, change));
         }
-        let waits_for_others =
-            changes.iter().any(|change| change.blocked && !self.attempts.is_writing(&change.target));
+        let mut held_up =
+            changes.iter().filter(|change| change.blocked && !self.attempts.is_writing(&change.target));
+        let waits_for_others = held_up.clone().next().is_some();
+        self.balancer_is_free =
+            held_up.any(|change| change.target == planner.config.balancer).then_some(ends);
         let is_unfinished = tenants
             .iter()
             .filter_map(|tenant| shared.ledger.record(&tenant.gateway))

@@ -1,5 +1,7 @@
 //! What the controller costs in calls, counted at the fake, and where Azure's limits stop it.
 
+use std::time::Duration;
+
 use egress_controller::provision::Stage;
 use egress_e2e::cloud::{Logged, Switches};
 use egress_e2e::seed::{Pool, PoolKind};
@@ -18,10 +20,15 @@ fn reads(calls: &[Logged]) -> usize {
         .count()
 }
 
+/// Where ports must be unique in the whole balancer, a first try is refused at once.
+fn balancer_writes(rig: &Rig) -> usize {
+    rig.writes().iter().filter(|call| call.path.contains("loadBalancers") && call.status < 300).count()
+}
+
 async fn ten_gateways_on_eight(rig: &Rig, pool: Pool) {
     rig.add_pool(pool);
     for index in 0..10 {
-        sleep(std::time::Duration::from_millis(200)).await;
+        sleep(Duration::from_millis(200)).await;
         rig.apply(&format!("gw{index}"), json!({}));
     }
     for index in 0..10 {
@@ -60,9 +67,42 @@ fn pools_that_get_gateways_together_share_one_write_of_the_load_balancer() {
         for (name, _) in gateways.concat() {
             rig.serving(&name, 1).await;
         }
-        // Where ports must be unique in the whole balancer, a first try is refused at once.
-        let is_accepted = |call: &&Logged| call.path.contains("loadBalancers") && call.status < 300;
-        assert_eq!(rig.writes().iter().filter(is_accepted).count(), 1);
+        assert_eq!(balancer_writes(rig), 1);
+    });
+}
+
+#[test]
+fn a_slow_apply_of_many_gateways_takes_one_write_of_the_load_balancer() {
+    both_ways(async |rig| {
+        rig.add_pool(Pool::for_lab(PoolKind::Uniform, 1));
+        for index in 0..40 {
+            sleep(Duration::from_millis(500)).await;
+            rig.apply(&format!("gw{index}"), json!({}));
+        }
+        rig.serving("gw39", 1).await;
+        assert_eq!(balancer_writes(rig), 1);
+    });
+}
+
+#[test]
+fn the_pool_whose_write_has_just_ended_shares_the_next_with_those_that_waited() {
+    both_ways(async |rig| {
+        let apply = |name, pool| rig.apply(name, json!({"gatewayNodepoolName": pool}));
+        for pool in ["busy", "waiting"] {
+            rig.add_pool(Pool::new(PoolKind::Uniform, pool, 1));
+        }
+        apply("first", "busy");
+        rig.serving("first", 1).await;
+        apply("second", "busy");
+        while balancer_writes(rig) < 2 {
+            sleep(Duration::from_secs(1)).await;
+        }
+        apply("third", "busy");
+        apply("fourth", "waiting");
+        for name in ["third", "fourth"] {
+            rig.serving(name, 1).await;
+        }
+        assert_eq!(balancer_writes(rig), 3);
     });
 }
 

@@ -13,24 +13,26 @@ type Request = (Share, oneshot::Sender<Result<(), Error>>);
 
 /// A write takes over a minute, so it is worth waiting for pools that may be about to ask.
 const LONGEST_GATHERING: Duration = Duration::from_secs(5);
-/// A pool asks from a task that it starts as its planning ends.
+/// For a pool to start planning after its last write, and to ask from the task that its planning starts.
 const HANDOVER: Duration = Duration::from_millis(20);
 
 pub struct Writer {
     requests: mpsc::UnboundedSender<Request>,
     /// Has a receiver for each pool that is planning.
     planning: watch::Sender<()>,
+    ends: watch::Sender<()>,
 }
 
 impl Writer {
     /// The future does the writing. The queue is short: each pool waits for its answer.
     pub fn new(arm: Arm) -> (Self, impl Future<Output = ()>) {
         let (sender, mut receiver) = mpsc::unbounded_channel::<Request>();
-        let planning = watch::Sender::default();
-        let planners = planning.clone();
+        let (planning, ends) = (watch::Sender::default(), watch::Sender::default());
+        let (planners, ended) = (planning.clone(), ends.clone());
         let writing = async move {
             let mut batch = Vec::new();
             while receiver.recv_many(&mut batch, usize::MAX).await > 0 {
+                sleep(HANDOVER).await;
                 let _ = timeout(LONGEST_GATHERING, planners.closed()).await;
                 sleep(HANDOVER).await;
                 batch.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
@@ -44,14 +46,20 @@ impl Writer {
                     let _ =
                         answer.send(if separately { write(&arm, &[&share]).await } else { result.clone() });
                 }
+                ended.send_replace(());
             }
         };
-        (Self { requests: sender, planning }, writing)
+        (Self { requests: sender, planning, ends }, writing)
     }
 
     /// Holds the next write back, for a moment at most, until this is dropped.
     pub fn announce(&self) -> impl Drop + use<> {
         self.planning.subscribe()
+    }
+
+    /// Changes whenever a write ends.
+    pub fn ends(&self) -> watch::Receiver<()> {
+        self.ends.subscribe()
     }
 
     pub async fn write(&self, share: Share) -> Result<(), Error> {
