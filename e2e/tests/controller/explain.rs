@@ -13,9 +13,10 @@ const PARTNER: &str = "198.51.100.10";
 
 /// The gateway `gw` on two nodes, and the pod `client`, connected to the first.
 struct Scene {
+    /// Dropped first, while the cluster's folder still has its log.
+    _controller: Process,
     cluster: Cluster,
     gateway: Value,
-    _controller: Process,
 }
 
 impl Scene {

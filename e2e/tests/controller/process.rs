@@ -51,11 +51,10 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = (self.child.kill(), self.child.wait());
         if std::thread::panicking() {
-            eprintln!(
-                "-- {}\n{}",
-                self.log.display(),
-                self.log().lines().rev().take(8).collect::<Vec<_>>().join("\n")
-            );
+            // A second panic would abort every test.
+            let log = fs::read_to_string(&self.log).unwrap_or_else(|error| error.to_string());
+            let end: Vec<_> = log.lines().rev().take(8).collect();
+            eprintln!("-- {}\n{}", self.log.display(), end.join("\n"));
         }
     }
 }
