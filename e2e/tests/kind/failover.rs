@@ -115,7 +115,7 @@ fn a_starved_cpu_and_a_restarted_engine_break_no_connection_and_move_no_pod_to_a
     test.start_pods(&[test.gateway("gw", json!({})), test.busy_pod("pod", Some("gw"))]);
     let (prefix, stream) = (test.prefix("gw"), test.stream("pod"));
     let moves = || {
-        let agents = test.system(&["logs", "-l", "app.kubernetes.io/component=pod-agent", "--tail=-1"]);
+        let agents = test.system_logs(&["-l", "app.kubernetes.io/component=pod-agent", "--tail=-1"]);
         agents.matches("moved new connections").count()
     };
     let (before, node) = (moves(), test.node_of("pod"));

@@ -48,6 +48,13 @@ impl Test {
         lab(&[&["run", "kubectl", "-n", text(&self.info["namespace"])], arguments].concat())
     }
 
+    /// Of our own pods. kubectl fails while one is starting, as drain guards do after a new gateway.
+    #[track_caller]
+    pub fn system_logs(&self, arguments: &[&str]) -> String {
+        let logs = ["run", "kubectl", "-n", text(&self.info["namespace"]), "logs"];
+        eventually(|| try_lab(&[&logs, arguments].concat(), ""))
+    }
+
     pub fn helm(&self, command: &str, arguments: &[&str], input: &str) -> String {
         let (release, namespace) = (text(&self.info["release"]), text(&self.info["namespace"]));
         let command: Vec<_> = command.split(' ').collect();

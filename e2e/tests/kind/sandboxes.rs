@@ -104,8 +104,7 @@ fn the_socket_and_a_pods_key_are_roots_alone_and_8192_ranges_work() {
     assert_eq!(modes, "root 600\nroot 700\nroot 600\n");
     let key = on(test.worker(), r#"grep -ohP '"key":"\K[^"]*' /var/run/static-egress/pods/*"#);
     let published = test.kubectl(&["get", "podendpoints,pods,events", "-o", "json"])
-        + &test.system(&[
-            "logs",
+        + &test.system_logs(&[
             "-l",
             "app.kubernetes.io/name=static-egress",
             "--tail=-1",

@@ -55,7 +55,7 @@ fn pods_come_and_go_while_everything_is_killed_at_random() {
     settle("calm1");
     let (since, ours) =
         (format!("--since={}s", calm.elapsed().as_secs()), "--selector=app.kubernetes.io/component");
-    let logged = test.system(&["logs", ours, &since, "--all-containers", "--prefix", "--tail=20"]);
+    let logged = test.system_logs(&[ours, &since, "--all-containers", "--prefix", "--tail=20"]);
     let after = eventually(|| {
         let after = footprints(&test);
         let grown = before.iter().find(|(process, (descriptors, memory))| {
