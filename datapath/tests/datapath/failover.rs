@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use egress_datapath::PrivateKey;
 use egress_datapath::gateway::{self, Intent};
@@ -52,9 +52,18 @@ fn with_pair(direct: bool, firewall: &'static str, test: impl AsyncFnOnce(&Pair)
         tokio::select! {
             () = test(&pair) => {}
             () = pair.fly(steering) => {}
+            () = narrate(pair.reports.clone()) => panic!("the prober has stopped"),
         }
         assert_eq!(rig.leaked_packets().await, 0);
     });
+}
+
+/// Shown if the test fails: it tells a node that never answered from one that kept falling silent.
+async fn narrate(mut reports: watch::Receiver<Reports>) {
+    let start = Instant::now();
+    while reports.changed().await.is_ok() {
+        println!("{:.2?} {:?}", start.elapsed(), *reports.borrow_and_update());
+    }
 }
 
 impl<'a> Pair<'a> {
