@@ -4,8 +4,8 @@
 //! socket, `create NAME` or `remove NAME`, makes or ends a device, and is answered by `ok` or a
 //! reason. Each device is then configured through the standard socket, like any other.
 
-mod buffered;
 mod client;
+mod configuration;
 mod log;
 mod tun;
 mod udp;
@@ -17,14 +17,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use gotatun::device::DeviceBuilder;
 use gotatun::device::uapi::UapiServer;
-use gotatun::device::{Device, DeviceBuilder};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use buffered::Buffered;
 pub(crate) use client::{alias, create, remove};
 pub use log::LogFilter;
 use tun::Tun;
@@ -70,10 +70,11 @@ pub struct Engine {
 }
 
 struct Running {
-    device: Device<(udp::Factory, Tun, Tun)>,
     tun: Tun,
     writing: JoinHandle<()>,
-    configuration: JoinHandle<()>,
+    serving: JoinHandle<()>,
+    /// Dropping it stops the device.
+    held: oneshot::Sender<()>,
 }
 
 impl Engine {
@@ -117,24 +118,23 @@ impl Engine {
         let builder = DeviceBuilder::new().with_udp(udp::Factory::default()).with_ip(tun.clone());
         let device = builder.with_uapi(server).build().await?;
         let listener = listen(&device_socket(name))?;
-        let configuration = tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                if let Ok(stream) = stream.into_std()
-                    && stream.set_nonblocking(false).is_ok()
-                {
-                    client.clone().wrap_read_write(Buffered::new(stream));
-                }
+        let (held, released) = oneshot::channel();
+        let serving = tokio::spawn(async move {
+            tokio::select! {
+                () = configuration::serve(listener, client, &device) => {}
+                _ = released => {}
             }
+            device.stop().await;
         });
         tracing::debug!(name, "created a device");
-        self.devices.insert(name.to_owned(), Running { device, tun, writing, configuration });
+        self.devices.insert(name.to_owned(), Running { tun, writing, serving, held });
         Ok(())
     }
 
     async fn remove(&mut self, name: &str) {
         if let Some(running) = self.devices.remove(name) {
-            running.configuration.abort();
-            running.device.stop().await;
+            drop(running.held);
+            let _ = running.serving.await;
             running.writing.abort();
             // Its name must be free when this returns.
             let _ = running.writing.await;

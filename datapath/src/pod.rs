@@ -19,6 +19,7 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
@@ -236,8 +237,12 @@ impl Sandbox {
     }
 
     async fn apply(&self, steps: Vec<Step>) -> anyhow::Result<usize> {
-        for step in &steps {
-            self.pod.apply(step, &self.host, &self.wireguard).await?;
+        let apply = |step| self.pod.apply(step, &self.host, &self.wireguard);
+        let (together, in_order) = plan::split_preparations(&steps);
+        // Each to its end, so that none outlasts the undoing of another's failure.
+        join_all(together.iter().map(apply)).await.into_iter().collect::<anyhow::Result<()>>()?;
+        for step in in_order {
+            apply(step).await?;
         }
         Ok(steps.len())
     }

@@ -57,6 +57,14 @@ pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> a
     Ok(steps)
 }
 
+/// The first steps of a plan that may be taken at once, and the rest. The table and a new link each
+/// wait tens of milliseconds for the kernel, and a link carries nothing until later steps.
+pub fn split_preparations(steps: &[Step]) -> (&[Step], &[Step]) {
+    let prepares =
+        |step: &&Step| matches!(step, Step::SetTable(_) | Step::SetSysctl(..) | Step::CreateTunnel(_));
+    steps.split_at(steps.iter().take_while(prepares).count())
+}
+
 fn open_lane(
     steering: &Steering,
     lane: Lane,

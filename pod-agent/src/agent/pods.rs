@@ -12,7 +12,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use egress_common::cache::Key;
 use egress_common::selection::Candidate;
 use egress_datapath::pod::{self, Steering};
-use egress_datapath::{Netns, WireGuard};
+use egress_datapath::{Memory, Netns, WireGuard};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::oneshot;
@@ -83,16 +83,17 @@ impl Pods {
         let permits = wish.permits().filter(|_| self.setup.sources.enforces_policy);
         let steering = Steering { permits, ..self.first_steering(sandbox, gateway).await? };
         let attachment = Attachment::new(sandbox, pod_uid, Some(gateway.clone()), steering);
-        if let Err(error) = self.attach(&attachment, gateway, deadline).await {
+        let memory = Memory::default();
+        if let Err(error) = self.attach(&attachment, gateway, &memory, deadline).await {
             if let Err(error) = self.undo(&attachment).await {
                 tracing::warn!(pod = %attachment.pod, "cannot undo a failed ADD: {error:#}");
                 // So that it is collected once its namespace has gone.
-                self.tend(attachment.sandbox_id);
+                self.tend(attachment.sandbox_id, memory);
             }
             return Err(error);
         }
         tracing::debug!(pod = %attachment.pod, %gateway, "steering");
-        self.tend(attachment.sandbox_id);
+        self.tend(attachment.sandbox_id, memory);
         Ok(Reply::Steered)
     }
 
@@ -142,7 +143,11 @@ impl Pods {
 
     /// Takes up the pods that an earlier agent steered.
     pub fn adopt(self: &Arc<Self>) -> anyhow::Result<()> {
-        self.setup.store.sandbox_ids()?.into_iter().for_each(|sandbox_id| self.tend(sandbox_id));
+        self.setup
+            .store
+            .sandbox_ids()?
+            .into_iter()
+            .for_each(|sandbox_id| self.tend(sandbox_id, Memory::default()));
         Ok(())
     }
 
@@ -185,13 +190,20 @@ impl Pods {
     }
 
     /// Saved first, so that a crash at any later point leaves something to clean up by.
-    async fn attach(&self, attachment: &Attachment, gateway: &Key, deadline: Instant) -> anyhow::Result<()> {
+    async fn attach(
+        &self,
+        attachment: &Attachment,
+        gateway: &Key,
+        memory: &Memory,
+        deadline: Instant,
+    ) -> anyhow::Result<()> {
         self.setup.store.save(attachment)?;
         let published = with_api_deadline(self.setup.endpoints.publish(attachment)).await;
         super::metrics::ENDPOINT_FAILURES.count_error(["create"], published)?;
         let network = self.open(attachment).await?;
         let network = network
-            .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?;
+            .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?
+            .remembering(memory);
         let (routing, mut steering) = (&self.setup.routing, attachment.steering.clone());
         let save = |steering: &Steering| self.setup.store.save_steering(attachment, steering);
         timeout_at(

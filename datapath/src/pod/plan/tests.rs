@@ -101,6 +101,24 @@ proptest! {
     }
 
     #[test]
+    fn a_link_that_is_made_beside_a_block_that_fails_changes_no_way(
+        old in prop::option::of(steering()),
+        new in steering(),
+        top: u8,
+    ) {
+        let (mut pod, destination) = (Observed::default(), Ipv4Addr::new(top, 1, 2, 3));
+        old.iter().for_each(|old| converge(old, &mut pod));
+        let (steps, before) = (plan(&new, &pod), pod.clone());
+        let (together, _) = split_preparations(&steps);
+        prop_assert!(old.is_some() || together.contains(&Step::CreateTunnel(new.wanted_lanes().keys().next().unwrap().tunnel(&tunnel()))));
+        for step in together.iter().filter(|step| !matches!(step, Step::SetTable(_))) {
+            model::apply(&mut pod, step);
+        }
+        prop_assert_eq!(exit(&pod, &new, destination), exit(&before, &new, destination));
+        prop_assert_eq!((pod.routes, pod.rules), (before.routes, before.rules));
+    }
+
+    #[test]
     fn routes_agree_with_the_lists(old in steering(), new in steering(), top: u8) {
         let mut pod = Observed::default();
         converge(&old, &mut pod);

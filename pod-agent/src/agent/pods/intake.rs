@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use egress_common::cache::{Cache, Key};
+use egress_datapath::Memory;
 use egress_datapath::pod::{self, Steering};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -112,7 +113,7 @@ impl Pods {
                 self.setup.routing.ranges_or_everything(gateway).map_err(|why| anyhow!(why))?;
         }
         self.setup.store.save(&attachment)?;
-        self.tend(attachment.sandbox_id);
+        self.tend(attachment.sandbox_id, Memory::default());
         Ok(())
     }
 

@@ -48,18 +48,11 @@ struct Tender {
 
 impl Pods {
     /// Until the pod is forgotten.
-    pub(super) fn tend(self: &Arc<Self>, sandbox_id: String) {
+    pub(super) fn tend(self: &Arc<Self>, sandbox_id: String, memory: Memory) {
         let (held, released) = oneshot::channel();
         self.tended().insert(sandbox_id.clone(), held);
         let (routing, wishes) = (self.setup.routing.clone(), self.setup.wishes.clone());
-        let tender = Tender {
-            pods: Arc::clone(self),
-            sandbox_id,
-            routing,
-            wishes,
-            memory: Memory::default(),
-            post: None,
-        };
+        let tender = Tender { pods: Arc::clone(self), sandbox_id, routing, wishes, memory, post: None };
         tokio::spawn(tender.keep_right(released));
     }
 }
