@@ -65,6 +65,7 @@ fn availability() -> Vec<Row> {
         failover("Failover, p95").at(95),
         median("Failover, p95, in time", "failover-direct", "ms").at(95).must(Under(1000.0)),
         median("Failover through the load balancer", "failover-balancer", "ms"),
+        median("Failover of a worker with 100 pods, p95", "failover-many", "ms").at(95).must(Under(1000.0)),
         worst("Failover of a worker with 100 pods, last pod", "failover-many", "ms"),
         median("Idle pod agent with 100 pods", "idle-with-probing", "% of a core")
             .beside("probing off", "idle-without-probing")

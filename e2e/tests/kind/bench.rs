@@ -17,9 +17,17 @@ const BALANCER_REST: Duration = Duration::from_secs(6);
 const DIRECT_REST: Duration = Duration::from_secs(2);
 const IDLE_SECONDS: u64 = 30;
 const EDITS: usize = 10;
+const FULL_FAILOVERS: usize = 4;
+/// Each pod makes a spare lane 3 s after it has moved.
+const SPARE_REST: Duration = Duration::from_secs(8);
 
 fn configure(test: &Test, path: &str, probing: bool) {
     test.set_values(&format!("tunnel.path={path},tunnel.probing={probing}"));
+}
+
+/// Returns the time just before it, in milliseconds.
+fn cut(node: &str) -> u64 {
+    on("egress-azure", &format!("date +%s%3N; fake-azure cut {node}")).trim().parse().unwrap()
 }
 
 /// Milliseconds from just before the cut of an idle pod's node until a new connection is made.
@@ -37,8 +45,7 @@ fn failover_times(test: &Test, name: &str, path: &str, probing: bool, trials: u6
     let trial = |_| {
         sleep(if path == "Direct" { DIRECT_REST } else { BALANCER_REST });
         let node = test.node_with(eventually(|| test.try_seen_from_namespace(&namespace)));
-        let cut: u64 =
-            on("egress-azure", &format!("date +%s%3N; fake-azure cut {node}")).trim().parse().unwrap();
+        let cut = cut(&node);
         let connected =
             try_on(test.worker(), &format!("ip netns exec {namespace} timeout 90 bash -c '{client}'"));
         lab(&["node", "restore", &node]);
@@ -63,21 +70,33 @@ fn failover() {
     configure(&test, "Direct", true);
 }
 
-/// Milliseconds from just before `act` until the kernel has reported so many route changes in the worker's
-/// pods. Asking the outside host from each pod would take the CPU that is being measured.
+/// Milliseconds from the time that `act` returns until each of so many route changes in the worker's pods.
+/// Asking the outside host from each pod would take the CPU that is being measured.
 /// `ip` cannot name the links of another namespace, so a pattern must not either.
-fn time_to_routes(test: &Test, pattern: &str, count: usize, act: impl FnOnce()) -> u64 {
+fn times_to_routes(test: &Test, pattern: &str, count: usize, act: impl FnOnce() -> u64) -> Vec<u64> {
     let watch = format!(
         "exec 3< <(exec stdbuf -oL ip -4 monitor route all-nsid); monitor=$!; sleep 0.3; touch /tmp/watching
-        timeout 60 grep -Ecm{count} '{pattern}' <&3; date +%s%3N; kill $monitor"
+        timeout 60 grep --line-buffered -Em{count} '{pattern}' <&3 |
+            while read -r _; do echo $((${{EPOCHREALTIME/./}} / 1000)); done; kill $monitor"
     );
     std::thread::scope(|scope| {
         let watcher = scope.spawn(|| on(test.worker(), &watch));
         eventually(|| try_on(test.worker(), "rm /tmp/watching"));
+        let start = act();
+        let times = watcher.join().unwrap();
+        assert_eq!(times.lines().count(), count);
+        times.lines().map(|time| time.parse::<u64>().unwrap() - start).collect()
+    })
+}
+
+/// From just before `act` until the last of them.
+fn time_to_routes(test: &Test, pattern: &str, count: usize, act: impl FnOnce()) -> u64 {
+    let timed = || {
         let start = std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64;
         act();
-        watcher.join().unwrap().lines().last().unwrap().parse::<u64>().unwrap() - start
-    })
+        start
+    };
+    times_to_routes(test, pattern, count, timed).pop().unwrap()
 }
 
 fn edit_times(test: &Test) {
@@ -111,6 +130,25 @@ fn annotation_times(test: &Test) {
     }
 }
 
+/// Each gateway node in turn, with the pods that have come back to it.
+fn full_failover_times(test: &Test) {
+    for node in test.names("gatewayNodes").into_iter().cycle().take(FULL_FAILOVERS) {
+        let pods_on_it = || {
+            let endpoints = test.get("podendpoints");
+            items(&endpoints["items"]).iter().filter(|pod| pod["status"]["gatewayNode"] == node).count()
+        };
+        let count = eventually(|| {
+            let before = pods_on_it();
+            sleep(SPARE_REST);
+            let is_spread = (1..100).contains(&before) && pods_on_it() == before;
+            is_spread.then_some(before).ok_or(format!("{node} has {before} pods"))
+        });
+        let times = times_to_routes(test, "]default .* table 8739", count, || cut(node));
+        lab(&["node", "restore", node]);
+        times.into_iter().for_each(|time| sample("failover-many", time as f64));
+    }
+}
+
 #[test]
 #[ignore = "make bench"]
 fn a_worker_with_100_pods() {
@@ -132,14 +170,7 @@ fn a_worker_with_100_pods() {
     edit_times(&test);
     annotation_times(&test);
 
-    let (node, endpoints) = (test.names("gatewayNodes")[0], test.get("podendpoints"));
-    let on_it = items(&endpoints["items"])
-        .iter()
-        .filter(|endpoint| endpoint["status"]["gatewayNode"] == node)
-        .count();
-    let moved = time_to_routes(&test, "]default .* table 8739", on_it, || drop(lab(&["node", "cut", node])));
-    lab(&["node", "restore", node]);
-    sample("failover-many", moved as f64);
+    full_failover_times(&test);
 
     configure(&test, "Direct", false);
     sample("idle-without-probing", percent());

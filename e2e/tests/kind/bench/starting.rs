@@ -9,12 +9,12 @@ use crate::nodes::*;
 const PLUGIN_CALLS: usize = 100;
 
 /// One at a time, plain and gateway pods in turn. The clock starts when the API server has taken the pod.
-/// All nodes share `/proc/uptime`.
 #[test]
 #[ignore = "make bench"]
 fn from_creation_to_the_first_connection() {
     let test = Test::start("starting");
     test.apply(&[test.gateway("gw", json!({}))]);
+    let worker = test.worker();
     let sides = [
         ("gateway", Some("gw"), test.partner, test.prefix("gw")),
         ("plain", None, test.other_host, test.shared_address.into()),
@@ -22,30 +22,28 @@ fn from_creation_to_the_first_connection() {
     for number in 0..setting("STARTS", 100) {
         for (side, gateway, host, way) in sides {
             let name = format!("{side}{number}");
-            let first_act = format!(
-                "echo $(curl -sSm10 -w ' %{{time_connect}}' {host}) $(cat /proc/uptime) >/out/{name}"
-            );
+            let first_act = format!("echo $(curl -sSm10 -w ' %{{time_connect}}' {host}) >/out/{name}");
             let mut pod = test.pod_running(&name, gateway, &first_act);
             pod["spec"]["volumes"] =
                 json!([{"name": "out", "hostPath": {"path": "/run/bench", "type": "DirectoryOrCreate"}}]);
             pod["spec"]["containers"][0]["volumeMounts"] = json!([{"name": "out", "mountPath": "/out"}]);
             // Reading the pipe takes no CPU from the pod, as polling would.
-            on(test.worker(), &format!("mkdir -p /run/bench; mkfifo /run/bench/{name}"));
+            on(worker, &format!("mkdir -p /run/bench; mkfifo /run/bench/{name}"));
             let (created, report) = std::thread::scope(|scope| {
-                let report = scope.spawn(|| on(test.worker(), &format!("timeout 60 cat /run/bench/{name}")));
+                let read = format!("echo $(timeout 60 cat /run/bench/{name}) $EPOCHREALTIME");
+                let report = scope.spawn(move || on(worker, &read));
                 test.try_kubectl(&["create", "-f", "-"], &pod.to_string()).unwrap();
-                (std::fs::read_to_string("/proc/uptime").unwrap(), report.join().unwrap())
+                (std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64(), report.join().unwrap())
             });
-            let words = Vec::from_iter(report.split(' ').chain(created.split(' ')));
+            let words = Vec::from_iter(report.split_whitespace());
             assert!(way.contains(&words[0].parse::<std::net::Ipv4Addr>().expect(&report)));
-            let [connecting, connected, created] =
-                [1, 2, 4].map(|index| words[index].parse::<f64>().unwrap());
+            let [connecting, connected] = [1, 2].map(|index| words[index].parse::<f64>().unwrap());
             sample(&format!("start-{side}"), (connected - created) * 1e3);
             sample(&format!("first-connection-{side}"), connecting * 1e3);
             test.kubectl(&["delete", "pod", &name]);
         }
     }
-    on(test.worker(), "rm -r /run/bench");
+    on(worker, "rm -r /run/bench");
 }
 
 /// The lab's CNI is `ptp` with `host-local`. Each call is timed from outside, its process included.
