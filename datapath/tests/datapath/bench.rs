@@ -12,7 +12,7 @@ use egress_datapath::{Backend, Netns, PrivateKey};
 
 use crate::rig::*;
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 45;
 
 fn sample(name: &str, value: f64) {
     println!("sample {}-{name} {value}", backend());

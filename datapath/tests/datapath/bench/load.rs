@@ -9,7 +9,7 @@ use egress_datapath::Netns;
 use crate::rig::OUTSIDE;
 
 const SINK_PORT: u16 = 9;
-const TURN: Duration = Duration::from_millis(1500);
+const TURN: Duration = Duration::from_secs(1);
 const ROUND_TRIPS: usize = 300;
 const CLIENTS: usize = 4;
 const BUFFER_BYTES: usize = 128 << 10;
