@@ -110,7 +110,9 @@ proptest! {
         old.iter().for_each(|old| converge(old, &mut pod));
         let (steps, before) = (plan(&new, &pod), pod.clone());
         let (together, _) = split_preparations(&steps);
-        prop_assert!(old.is_some() || together.contains(&Step::CreateTunnel(new.wanted_lanes().keys().next().unwrap().tunnel(&tunnel()))));
+        if let (None, Some(first)) = (&old, new.wanted_lanes().keys().next()) {
+            prop_assert!(together.contains(&Step::CreateTunnel(first.tunnel(&tunnel()))));
+        }
         for step in together.iter().filter(|step| !matches!(step, Step::SetTable(_))) {
             model::apply(&mut pod, step);
         }
