@@ -140,15 +140,15 @@ tier_bench() {
   "$CARGO_TARGET_DIR/debug/bench-report" "${whole[@]}" docs <"$CACHE/bench.log"
 }
 
-# The log of each process that runs tiers beside this one.
+# The log of each process that runs beside this one.
 declare -A background=()
 
-# start_beside NICENESS TIER...
+# start_beside COMMAND...
 start_beside() {
   local log
   log=$(mktemp)
   set -m
-  nice -n "$1" "$ROOT/scripts/test.sh" "${@:2}" </dev/null &>"$log" &
+  "$@" </dev/null &>"$log" &
   background[$!]=$log
   set +m
 }
@@ -176,17 +176,20 @@ clean_up() {
 
 trap clean_up EXIT
 scripts/install-tools.sh
+# It mostly waits for the disk, while the build has the CPU.
+[[ $* != *kind ]] || start_beside e2e/lab download
 cargo build --locked --workspace --all-targets
+await_background
 tiers=("$@")
 # These two need only a CPU, and get what the others leave while they wait.
 if [[ $* == "lint unit "* ]]; then
-  start_beside 19 lint unit
+  start_beside nice -n 19 scripts/test.sh lint unit
   tiers=("${@:3}")
 fi
 for tier in "${tiers[@]}"; do
   say "== $tier"
   # A lab takes as long to start, and leaves a core idle.
-  if [[ $tier == controller && $* == *"controller kind" ]]; then start_beside 0 controller; else "tier_$tier"; fi
+  if [[ $tier == controller && $* == *"controller kind" ]]; then start_beside scripts/test.sh controller; else "tier_$tier"; fi
 done
 await_background
 say "passed: $*"

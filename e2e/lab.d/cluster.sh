@@ -3,6 +3,8 @@
 
 STOCK_NODE_IMAGE=${LAB_NODE_IMAGE:-kindest/node:v$KUBERNETES_VERSION}
 
+has_cgroup_v2() { [[ -e /sys/fs/cgroup/cgroup.controllers ]]; }
+
 # The user's Docker where it has BuildKit and can get kind's stock image, else our own.
 choose_engine() {
   local engine=${LAB_ENGINE:-own}
@@ -14,7 +16,7 @@ choose_engine() {
   fi
   case $engine in
     own)
-      [[ ! -e /sys/fs/cgroup/cgroup.controllers ]] ||
+      ! has_cgroup_v2 ||
         die "this machine has cgroup v2, so the lab needs a running Docker with buildx that can pull $STOCK_NODE_IMAGE"
       ;;
     host)

@@ -51,10 +51,14 @@ pack_test_image() {
   pack_image "$STATE/root" "$1" "$TEST_IMAGE" "$IDLE"
 }
 
+node_base() {
+  debian_root trixie containerd,runc,containernetworking-plugins,iptables,nftables,iproute2,procps,mount,tini,wireguard-tools
+}
+
 # Prints the path of a kind node's root file system, with the control plane's images inside.
 node_root() {
   local base tar work=$STATE/node-root program
-  base=$(debian_root trixie containerd,runc,containernetworking-plugins,iptables,nftables,iproute2,procps,mount,tini,wireguard-tools) || return
+  base=$(node_base) || return
   tar=$CACHE/node-$(cat "$LAB_SOURCE"/{images.sh,node/*} <(echo "$base $TOOLS") | sha256sum | cut -c1-12).tar
   if [[ ! -e $tar ]]; then
     say "assembling the node image"
@@ -85,9 +89,13 @@ node_root() {
 
 # Stands in for the Dockerfiles' Debian. It is this machine's release, whose C library the binaries
 # were linked against. iproute2 is for the Azure fake.
+runtime_base() {
+  debian_root "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" ca-certificates,iproute2,iptables,nftables
+}
+
 import_runtime_image() {
   local tar
-  tar=$(debian_root "$(sed -n 's/^VERSION_CODENAME=//p' /etc/os-release)" ca-certificates,iproute2,iptables,nftables)
+  tar=$(runtime_base)
   import_image "$RUNTIME_IMAGE" <"$tar"
 }
 
