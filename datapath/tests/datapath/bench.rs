@@ -6,6 +6,7 @@ mod load;
 use std::io::{Read, Write};
 use std::net::Ipv4Addr;
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use egress_datapath::gateway::Tunnel;
 use egress_datapath::{Backend, Netns, PrivateKey};
@@ -13,6 +14,7 @@ use egress_datapath::{Backend, Netns, PrivateKey};
 use crate::rig::*;
 
 const ROUNDS: usize = 45;
+const DEADLINE: Duration = Duration::from_secs(20 * ROUNDS as u64);
 
 fn sample(name: &str, value: f64) {
     println!("sample {}-{name} {value}", backend());
@@ -104,7 +106,7 @@ async fn start_measuring(rig: &Rig) -> Pod {
 #[test]
 #[ignore = "make bench"]
 fn one_stream() {
-    run(async |rig| {
+    run_within(DEADLINE, async |rig| {
         let mut sides = vec![
             ("gateway", start_measuring(rig).await.netns),
             ("bare", bare_tunnel(rig, Maker::OurBackend, 1).await),
@@ -127,7 +129,7 @@ fn one_stream() {
 #[test]
 #[ignore = "make bench"]
 fn new_connections() {
-    run(async |rig| {
+    run_within(DEADLINE, async |rig| {
         let pod = start_measuring(rig).await;
         let first = rig.intent.borrow().tunnels[&PORT_A].clone();
         let another = |number: u8| Tunnel {

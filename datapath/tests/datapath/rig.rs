@@ -51,15 +51,18 @@ fn runtime() -> tokio::runtime::Runtime {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
 }
 
-/// On a thread with its own network and its own `/run`, which all that it starts inherits.
 pub fn run(test: impl AsyncFnOnce(&Rig) + Send + 'static) {
-    let isolated = std::thread::spawn(|| {
+    run_within(TEST_DEADLINE, test);
+}
+
+/// On a thread with its own network and its own `/run`, which all that it starts inherits.
+pub fn run_within(deadline: Duration, test: impl AsyncFnOnce(&Rig) + Send + 'static) {
+    let isolated = std::thread::spawn(move || {
         unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).expect("these tests need root");
         let none = None::<&str>;
         mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none).unwrap();
         mount(Some("tmpfs"), "/run", Some("tmpfs"), MsFlags::empty(), none).unwrap();
-        runtime()
-            .block_on(async { tokio::time::timeout(TEST_DEADLINE, test(&Rig::new().await)).await.unwrap() });
+        runtime().block_on(async { tokio::time::timeout(deadline, test(&Rig::new().await)).await.unwrap() });
     });
     isolated.join().unwrap();
 }
