@@ -45,18 +45,21 @@ tier_unit() {
 has_wireguard() { unshare --net ip link add probe type wireguard 2>/dev/null; }
 
 tier_datapath() {
-  local binary
+  local binary alone=(--ignored starved_cpu)
   binary=$(test_binary datapath)
   say "data path, on the userspace engine"
   WIREGUARD_BACKEND=userspace "$binary" --test-threads=6
+  WIREGUARD_BACKEND=userspace "$binary" "${alone[@]}"
   export WIREGUARD_BACKEND=kernel
   if has_wireguard; then
     say "data path, on this kernel's WireGuard"
     "$binary"
+    "$binary" "${alone[@]}"
   else
     say "data path, on Debian's kernel under QEMU, because this one has no WireGuard"
     # The number of ranges has nothing to do with the back end, and is slow to emulate.
     VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 VM_TIMEOUT=900 scripts/in-vm.sh "$binary" --test-threads=4 --skip capacity::
+    VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 scripts/in-vm.sh "$binary" "${alone[@]}"
   fi
 }
 

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::ErrorKind;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use egress_datapath::PrivateKey;
@@ -11,7 +11,7 @@ use egress_datapath::pod::{self, Duty, Lane, Node, Pilot, Steering, Ways};
 use egress_datapath::probe::{self, Health, Reports, Target, Targets};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use crate::rig::*;
 
@@ -22,6 +22,8 @@ const LINKS: [&str; 2] = ["to-gateway", "to-second"];
 /// node listens on another port, and its firewall translates.
 const SECOND_PORT: u16 = 6002;
 const BLIP: Duration = Duration::from_secs(3);
+/// Of 5%, because it applies on the way in and on the way out.
+const LOSS: &str = "meta l4proto udp numgen inc mod 40 == 0 drop";
 
 /// The pod is in the first node's zone.
 struct Pair<'a> {
@@ -34,6 +36,8 @@ struct Pair<'a> {
     failovers: RefCell<u64>,
     targets: watch::Sender<Targets>,
     reports: watch::Receiver<Reports>,
+    restart: Notify,
+    starts: RefCell<u32>,
 }
 
 fn at(address: Ipv4Addr) -> SocketAddrV4 {
@@ -48,10 +52,10 @@ fn with_pair(direct: bool, firewall: &'static str, test: impl AsyncFnOnce(&Pair)
         pair.converge().await;
         let mut steering = pair.pod.steering.clone();
         pod::board(&pair.pod.sandbox, &mut steering, || Some(pair.ways()), &|_| Ok(())).await.unwrap();
-        pair.steering.replace(steering.clone());
+        pair.steering.replace(steering);
         tokio::select! {
             () = test(&pair) => {}
-            () = pair.fly(steering) => {}
+            () = pair.keep_flying() => {}
             () = narrate(pair.reports.clone()) => panic!("the prober has stopped"),
         }
         assert_eq!(rig.leaked_packets().await, 0);
@@ -88,7 +92,8 @@ impl<'a> Pair<'a> {
         let (targets, aimed) = watch::channel(Targets::new());
         let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
         let (duties, steering) = (RefCell::new([Duty::Serving; 2]), RefCell::new(pod.steering.clone()));
-        Self { rig, second, pod, direct, duties, steering, failovers: RefCell::new(0), targets, reports }
+        let (failovers, restart, starts) = (RefCell::new(0), Notify::new(), RefCell::new(0));
+        Self { rig, second, pod, direct, duties, steering, failovers, targets, reports, restart, starts }
     }
 
     async fn converge(&self) {
@@ -119,10 +124,20 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// As the pod agent does.
+    /// Each pilot starts with only what the last one stored.
+    async fn keep_flying(&self) {
+        loop {
+            let stored = self.steering.borrow().clone();
+            self.fly(stored).await;
+        }
+    }
+
+    /// As the pod agent does, until it is restarted.
     async fn fly(&self, mut steering: Steering) {
         let mut pilot = Pilot::new(&self.pod.sandbox, &steering, true).await.unwrap();
         pilot.steer(&self.pod.sandbox, &mut steering, &self.ways(), &|_| Ok(())).await.unwrap();
+        self.steering.replace(steering.clone());
+        *self.starts.borrow_mut() += 1;
         loop {
             let ways = self.ways();
             if pilot.has_work(&steering, &ways) || steering.gateway.unwrap().public_key != ways.public_key {
@@ -130,7 +145,9 @@ impl<'a> Pair<'a> {
                 self.steering.replace(steering.clone());
                 *self.failovers.borrow_mut() += pilot.take_failovers();
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            if tokio::time::timeout(Duration::from_millis(100), self.restart.notified()).await.is_ok() {
+                return;
+            }
         }
     }
 
@@ -213,7 +230,7 @@ fn no_blip_loss_lost_tunnel_or_new_key_breaks_a_connection() {
     with_pair(true, "", async |pair| {
         let mut stream = pair.stream_by(0).await;
         pair.await_health(0, Health::answers).await;
-        pair.block("meta l4proto udp numgen inc mod 40 == 0 drop").await;
+        pair.block(LOSS).await;
         echo(&mut stream, 1 << 18).await;
 
         pair.cut(&[0]).await;
@@ -233,6 +250,61 @@ fn no_blip_loss_lost_tunnel_or_new_key_breaks_a_connection() {
         pair.rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().key = PrivateKey::generate();
         pair.converge().await;
         echo(&mut stream, 1 << 16).await;
+    });
+}
+
+#[test]
+#[ignore = "would starve the other tests, so make test runs it alone"]
+fn loss_and_a_starved_cpu_break_no_connection_and_move_no_pod_to_and_fro() {
+    with_pair(true, "", async |pair| {
+        let mut stream = pair.stream_by(0).await;
+        pair.await_health(0, Health::answers).await;
+        pair.await_health(1, Health::answers).await;
+        let mut carry_on_until = async |end: Instant| {
+            while Instant::now() < end {
+                echo(&mut stream, 1 << 12).await;
+                assert!(SECONDARIES.map(IpAddr::from).contains(&pair.pod.seen_from(OUTSIDE).await.unwrap()));
+            }
+        };
+        // A false verdict can be over before the pilot looks.
+        let returns = || PRIMARIES.map(|node| pair.reports.borrow()[&at(node)].returns);
+        let before = returns();
+        pair.block(LOSS).await;
+        carry_on_until(Instant::now() + 3 * BLIP).await;
+        assert_eq!((*pair.failovers.borrow(), returns()), (0, before));
+
+        pair.block("").await;
+        let end = Instant::now() + 2 * BLIP;
+        for _ in 0..8 * std::thread::available_parallelism().unwrap().get() {
+            std::thread::spawn(move || while Instant::now() < end {});
+        }
+        carry_on_until(end).await;
+        echo(&mut stream, 1 << 16).await;
+        assert!(*pair.failovers.borrow() <= 1);
+    });
+}
+
+/// The pod is not on the node that a fresh choice would give it.
+#[test]
+fn a_restarted_pilot_and_prober_break_no_connection_and_move_no_pod() {
+    with_pair(true, "", async |pair| {
+        let mut old = pair.stream_by(0).await;
+        pair.duties.borrow_mut()[0] = Duty::Draining;
+        let mut new = pair.stream_by(1).await;
+        let place = || (pair.steering.borrow().lane, pair.steering.borrow().gateway);
+        let before = place();
+
+        pair.targets.send_replace(Targets::new());
+        eventually("the prober has forgotten", async || pair.reports.borrow().is_empty()).await;
+        pair.duties.borrow_mut()[0] = Duty::Serving;
+        pair.restart.notify_one();
+        eventually("another pilot has steered", async || *pair.starts.borrow() == 2).await;
+        assert_eq!(place(), before);
+
+        pair.converge().await;
+        pair.await_health(1, Health::answers).await;
+        echo(&mut old, 1 << 16).await;
+        echo(&mut new, 1 << 16).await;
     });
 }
 
