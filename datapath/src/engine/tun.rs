@@ -13,7 +13,7 @@ use gotatun::tun::{IpRecv, IpSend, MtuWatcher};
 use nix::errno::Errno;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
-use tun_rs::{AsyncDevice, DeviceBuilder, ExpandBuffer, GROTable, IDEAL_BATCH_SIZE, VIRTIO_NET_HDR_LEN};
+use tun_rs::{AsyncDevice, DeviceBuilder, ExpandBuffer, GROTable, VIRTIO_NET_HDR_LEN};
 
 /// Only bounds padding. The link's real MTU is the agent's to set.
 const LARGEST_MTU: u16 = 1420;
@@ -21,6 +21,8 @@ const LARGEST_PACKET: usize = u16::MAX as usize;
 const LARGEST_SEGMENT: usize = 2048;
 /// A packet with more is lost, and TCP answers that with smaller ones.
 const MOST_SEGMENTS: usize = 256;
+/// The first waits for the last, so this bounds its delay to a few milliseconds of decryption.
+const LARGEST_BATCH: usize = 512;
 
 thread_local! {
     // Together they take 2 MiB, and a worker has hundreds of links.
@@ -40,7 +42,7 @@ impl Tun {
     pub fn create(name: &str) -> anyhow::Result<(Self, JoinHandle<()>)> {
         let built = DeviceBuilder::new().name(name).offload(true).inherit_enable_state().build_async();
         let link = Arc::new(built.with_context(|| format!("cannot create the TUN link {name}"))?);
-        let (writer, packets) = mpsc::channel(IDEAL_BATCH_SIZE);
+        let (writer, packets) = mpsc::channel(LARGEST_BATCH);
         let writing = tokio::spawn(write_merged(Arc::clone(&link), packets));
         Ok((Self { link, writer }, writing))
     }
@@ -64,9 +66,8 @@ impl Tun {
 
 /// gotatun sends one packet at a time, so only a queue shows which ones are ready together.
 async fn write_merged(link: Arc<AsyncDevice>, mut packets: mpsc::Receiver<Packet<Ip>>) {
-    let mut batch = Vec::new();
-    while packets.recv_many(&mut batch, IDEAL_BATCH_SIZE).await > 0 {
-        let mut frames = Vec::from_iter(batch.drain(..).map(Frame::new));
+    while let Some(batch) = next_batch(&mut packets).await {
+        let mut frames = Vec::from_iter(batch.into_iter().map(Frame::new));
         let written = match &frames[..] {
             [only] => link.send(&only.0).await,
             // Writing to a TUN link never has to wait.
@@ -79,6 +80,22 @@ async fn write_merged(link: Arc<AsyncDevice>, mut packets: mpsc::Receiver<Packet
             tracing::debug!(%error, "cannot deliver");
         }
     }
+}
+
+/// Tokio pauses gotatun every few dozen packets, so a burst is only whole once gotatun has had
+/// another turn and added nothing. It waits for no timer, and not at all with a lone packet.
+async fn next_batch<T>(packets: &mut mpsc::Receiver<T>) -> Option<Vec<T>> {
+    let mut batch = Vec::new();
+    let mut added = packets.recv_many(&mut batch, LARGEST_BATCH).await;
+    while added > 1 && batch.len() < LARGEST_BATCH {
+        // Twice, because tasks that paused together go on in any order.
+        tokio::task::yield_now().await;
+        tokio::task::yield_now().await;
+        let before = batch.len();
+        batch.extend(std::iter::from_fn(|| packets.try_recv().ok()).take(LARGEST_BATCH - before));
+        added = batch.len() - before;
+    }
+    (!batch.is_empty()).then_some(batch)
 }
 
 /// A packet behind room for the kernel's header. It grows only if others are merged into it.
@@ -164,6 +181,26 @@ mod tests {
                 [&[0; VIRTIO_NET_HDR_LEN], &packet[..length.into()]].concat()
             },
         )
+    }
+
+    #[tokio::test]
+    async fn a_burst_is_cut_by_the_limit_and_not_by_its_senders_pauses() {
+        let (sender, mut receiver) = mpsc::channel(LARGEST_BATCH);
+        let batches = tokio::spawn(async move {
+            let mut batches = Vec::new();
+            while let Some(batch) = next_batch(&mut receiver).await {
+                batches.push(batch);
+            }
+            batches
+        });
+        tokio::spawn(async move {
+            for number in 0..LARGEST_BATCH + 200 {
+                sender.send(number).await.unwrap();
+            }
+        });
+        let batches = batches.await.unwrap();
+        assert_eq!(Vec::from_iter(batches.iter().map(Vec::len)), [LARGEST_BATCH, 200]);
+        assert!(batches.concat().is_sorted());
     }
 
     proptest! {
