@@ -112,10 +112,17 @@ pub fn inner(
             policy: "drop",
             rules: vec![
                 vec![has_flag(field("tcp", "flags"), "syn"), assign(segment_size, json!({"rt": {"key": "mtu"}}))],
+                vec![
+                    from_pod(),
+                    outbound(),
+                    is_not(field("ip", "saddr"), prefix(probe::RANGE)),
+                    is_not(field("ip", "daddr"), "@forbidden"),
+                    then("accept"),
+                ],
                 // From a host that has lost our table. It would fail connections that a repair will save.
                 vec![
-                    is(meta("iifname"), INNER_VETH),
                     is(field("icmp", "type"), "time-exceeded"),
+                    is(meta("iifname"), INNER_VETH),
                     then("drop"),
                 ],
                 vec![
@@ -125,12 +132,6 @@ pub fn inner(
                     then("accept"),
                 ],
                 vec![from_prober(), then("drop")],
-                vec![
-                    from_pod(),
-                    outbound(),
-                    is_not(field("ip", "daddr"), "@forbidden"),
-                    then("accept"),
-                ],
                 vec![tally("iifname", Tally::Forbidden)],
                 counted_drop(FORBIDDEN),
             ],
@@ -179,7 +180,6 @@ pub fn inner(
 
 pub fn host(translations: &BTreeMap<u16, Ipv4Addr>, frontends: &BTreeSet<Ipv4Addr>) -> Table {
     let secondaries: BTreeSet<_> = translations.values().collect();
-    let from_gateway = || is(meta("iifname"), HOST_VETH);
 
     Table::default()
         .counter(UNTRANSLATED)
@@ -194,15 +194,12 @@ pub fn host(translations: &BTreeMap<u16, Ipv4Addr>, frontends: &BTreeSet<Ipv4Add
             priority: RAW,
             policy: "accept",
             rules: vec![
-                // What the namespace sends if it has lost its own table.
-                vec![
-                    from_gateway(),
-                    is_not(field("ip", "saddr"), "@secondaries"),
-                    count(UNTRANSLATED),
-                    then("drop"),
-                ],
-                vec![from_gateway(), then("notrack"), assign(field("ip", "ttl"), json!(TTL_ONWARD))],
                 vec![is(field("ip", "daddr"), "@secondaries"), then("notrack")],
+                // Most packets leave here: the tunnels' datagrams, one for each segment.
+                vec![is_not(meta("iifname"), HOST_VETH), then("accept")],
+                // What the namespace sends if it has lost its own table.
+                vec![is_not(field("ip", "saddr"), "@secondaries"), count(UNTRANSLATED), then("drop")],
+                vec![then("notrack"), assign(field("ip", "ttl"), json!(TTL_ONWARD))],
             ],
         })
         .chain(Chain {
@@ -211,7 +208,7 @@ pub fn host(translations: &BTreeMap<u16, Ipv4Addr>, frontends: &BTreeSet<Ipv4Add
             hook: "input",
             priority: FILTER,
             policy: "accept",
-            rules: vec![vec![from_gateway(), then("counter"), then("drop")]],
+            rules: vec![vec![is(meta("iifname"), HOST_VETH), then("counter"), then("drop")]],
         })
         // A pod behind the load balancer that heard from the node's own address would stick to it.
         .chain(Chain {

@@ -19,7 +19,9 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
     let has_lane = |bits: u32| is(json!({"&": [ct("mark"), MARK_MASK]}), bits);
     let outbound = || is(ct("direction"), "original");
     let pin = |lane: Lane| vec![is(meta("iifname"), lane.link()), with_mark(ct("mark"), lane.mark())];
-    let follow = |lane: Lane| vec![has_lane(lane.mark()), outbound(), with_mark(meta("mark"), lane.mark())];
+    let follow = |lane: Lane| {
+        vec![has_lane(lane.mark()), outbound(), with_mark(meta("mark"), lane.mark()), then("accept")]
+    };
     let inner_links =
         || json!({"set": Vec::from_iter(Lane::ALL.map(Lane::link).into_iter().chain(["lo".to_owned()]))});
     let tcp_reset = || json!({"reject": {"type": "tcp reset"}});
@@ -50,7 +52,7 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
         has_flag(ct("state"), ["new", "established"]),
         with_mark(ct("mark"), DIRECT_MARK),
     ];
-    let reply_directly = vec![is_direct(), with_mark(meta("mark"), DIRECT_MARK)];
+    let reply_directly = vec![is_direct(), with_mark(meta("mark"), DIRECT_MARK), then("accept")];
     let reset_abandoned = vec![has_lane(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()];
     // Kernel WireGuard fails a new connection outright while a lane has no peer, as for a moment in each
     // new handshake. Without its answer the SYN is sent again.
