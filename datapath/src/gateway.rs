@@ -1,6 +1,7 @@
 //! A gateway node: one namespace that holds every gateway's WireGuard link and does the SNAT,
 //! joined to the host by a veth pair. The layout and its names are kube-egress-gateway's.
 
+mod order;
 mod plan;
 mod rules;
 mod upstream;
@@ -190,6 +191,9 @@ impl Node {
         }
         if let Some(port) = intent.tunnels.keys().find(|port| !outcome.failed.contains_key(port)) {
             outcome.backend = Some(inner.backend(&link_name(*port)).await?);
+        }
+        if outcome.backend == Some(Backend::Kernel) && !steps.is_empty() {
+            order::keep(&self.host).await;
         }
         Ok(outcome)
     }

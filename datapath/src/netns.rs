@@ -78,6 +78,21 @@ impl Netns {
         .await
     }
 
+    /// As [`Self::run`], with `/sys` showing this namespace's links. No other thread sees that mount.
+    pub(crate) async fn run_with_sysfs<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let remount = || {
+            let none = None::<&str>;
+            unshare(CloneFlags::CLONE_NEWNS)?;
+            mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
+            umount2("/sys", MntFlags::MNT_DETACH)?;
+            mount(Some("sysfs"), "/sys", Some("sysfs"), MsFlags::empty(), none)
+        };
+        self.run(move || remount().context("cannot mount sysfs").and_then(|()| work())).await
+    }
+
     pub(crate) fn descriptor(&self) -> RawFd {
         self.0.as_raw_fd()
     }

@@ -5,11 +5,35 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::time::Duration;
 
+use egress_datapath::Backend;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::rig::*;
 
 const TEN_MEGABYTES: usize = 10_000_000;
+
+#[test]
+fn the_kernel_back_end_gives_each_flow_one_cpu_on_the_veth_unless_an_operator_has_chosen() {
+    const CPUS: &str = "/sys/class/net/host-gateway/queues/rx-0/rps_cpus";
+    run(async |rig| {
+        let on_node = async |script: String| {
+            sh(&rig.network, &format!("ip netns exec gateway sh -ec '{script}'")).await
+        };
+        let mask =
+            async || on_node(format!("cat {CPUS}")).await.trim().trim_start_matches(['0', ',']).to_owned();
+        let mounts = || std::fs::read_to_string("/proc/thread-self/mountinfo").unwrap();
+        let sysfs =
+            || Vec::from_iter(mounts().lines().filter(|line| line.contains(" /sys")).map(str::to_owned));
+        let before = sysfs();
+        rig.converge_gateway().await;
+        assert_eq!(mask().await.is_empty(), backend() == Backend::Userspace);
+        assert_eq!(sysfs(), before);
+
+        on_node(format!("echo 1 >{CPUS}")).await;
+        rig.steered_pod(PORT_A).await;
+        assert_eq!(mask().await, "1");
+    });
+}
 
 /// P10
 #[test]
