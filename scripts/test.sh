@@ -118,7 +118,7 @@ bench_datapath() {
   if has_wireguard; then
     "$binary" "${BENCHMARKS[@]}" bench::one_stream
   else
-    VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 scripts/in-vm.sh "$binary" "${BENCHMARKS[@]}" bench::one_stream |
+    VM_ENV=WIREGUARD_BACKEND VM_CPUS=2 VM_TIMEOUT=1000 scripts/in-vm.sh "$binary" "${BENCHMARKS[@]}" bench::one_stream |
       sed 's/sample /&emulated-/'
   fi
 }

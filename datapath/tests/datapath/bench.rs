@@ -14,6 +14,8 @@ use egress_datapath::{Backend, Netns, PrivateKey};
 use crate::rig::*;
 
 const ROUNDS: usize = 45;
+/// Under QEMU one turn differs from the next by a fifth, and the target allows a twentieth.
+const STREAM_ROUNDS: usize = 120;
 const DEADLINE: Duration = Duration::from_secs(20 * ROUNDS as u64);
 
 fn sample(name: &str, value: f64) {
@@ -114,7 +116,7 @@ fn one_stream() {
         if backend() == Backend::Userspace {
             sides.push(("go", bare_tunnel(rig, Maker::WireguardGo, 2).await));
         }
-        for _ in 0..ROUNDS {
+        for _ in 0..STREAM_ROUNDS {
             for (side, pod) in &sides {
                 let (gigabits_a_second, cpu_seconds_a_gigabyte) = pod.run(load::upload).await.unwrap();
                 sample(&format!("throughput-{side}"), gigabits_a_second);
