@@ -129,6 +129,8 @@ impl ExpandBuffer for Frame {
     }
 
     fn buf_extend_from_slice(&mut self, more: &[u8]) {
+        // At once, because each step of growth may copy all that is there.
+        self.0.reserve_exact(LARGEST_PACKET.saturating_sub(self.0.len()));
         self.0.extend_from_slice(more);
     }
 }
