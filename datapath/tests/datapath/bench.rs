@@ -108,7 +108,13 @@ async fn start_measuring(rig: &Rig) -> Pod {
 #[test]
 #[ignore = "make bench"]
 fn one_stream() {
-    run_within(DEADLINE, async |rig| {
+    // Two processes of one engine can differ by a few percent for as long as they live.
+    let setups = if backend() == Backend::Userspace { 10 } else { 1 };
+    (0..setups).for_each(|_| take_turns(STREAM_ROUNDS / setups));
+}
+
+fn take_turns(rounds: usize) {
+    run_within(DEADLINE, async move |rig| {
         let mut sides = vec![
             ("gateway", start_measuring(rig).await.netns),
             ("bare", bare_tunnel(rig, Maker::OurBackend, 1).await),
@@ -116,7 +122,7 @@ fn one_stream() {
         if backend() == Backend::Userspace {
             sides.push(("go", bare_tunnel(rig, Maker::WireguardGo, 2).await));
         }
-        for _ in 0..STREAM_ROUNDS {
+        for _ in 0..rounds {
             for (side, pod) in &sides {
                 let (gigabits_a_second, cpu_seconds_a_gigabyte) = pod.run(load::upload).await.unwrap();
                 sample(&format!("throughput-{side}"), gigabits_a_second);
