@@ -5,10 +5,10 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
-use egress_datapath::PrivateKey;
 use egress_datapath::gateway::{self, Intent};
 use egress_datapath::pod::{self, Duty, Lane, Node, Pilot, Steering, Ways};
 use egress_datapath::probe::{self, Health, Reports, Target, Targets};
+use egress_datapath::{Netns, PrivateKey};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
@@ -32,6 +32,8 @@ struct Pair<'a> {
     pod: Pod,
     direct: bool,
     duties: RefCell<[Duty; 2]>,
+    /// The worst that the pilot is told of a node.
+    worst_health: RefCell<Health>,
     steering: RefCell<Steering>,
     failovers: RefCell<u64>,
     targets: watch::Sender<Targets>,
@@ -93,7 +95,21 @@ impl<'a> Pair<'a> {
         let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
         let (duties, steering) = (RefCell::new([Duty::Serving; 2]), RefCell::new(pod.steering.clone()));
         let (failovers, restart, starts) = (RefCell::new(0), Notify::new(), RefCell::new(0));
-        Self { rig, second, pod, direct, duties, steering, failovers, targets, reports, restart, starts }
+        let worst_health = RefCell::new(Health::GivenUp);
+        Self {
+            rig,
+            second,
+            pod,
+            direct,
+            duties,
+            worst_health,
+            steering,
+            failovers,
+            targets,
+            reports,
+            restart,
+            starts,
+        }
     }
 
     async fn converge(&self) {
@@ -115,12 +131,16 @@ impl<'a> Pair<'a> {
             duty: self.duties.borrow()[index],
             nearby: index == 0,
         };
+        let mut reports = self.reports.borrow().clone();
+        for report in reports.values_mut() {
+            report.health = report.health.max(*self.worst_health.borrow());
+        }
         Ways {
             public_key: self.rig.gateway_at(PORT_A).public_key,
             balancer: at(FRONTEND),
             nodes: vec![node(0), node(1)],
             direct: self.direct,
-            reports: self.reports.borrow().clone(),
+            reports,
         }
     }
 
@@ -188,7 +208,24 @@ impl<'a> Pair<'a> {
     }
 
     async fn await_health(&self, node: usize, holds: fn(Health) -> bool) {
-        eventually("the probes agree", async || holds(self.ways().health(at(PRIMARIES[node])))).await;
+        let agree = async || holds(self.ways().health(at(PRIMARIES[node])));
+        if !comes_true(agree).await {
+            self.show_counters(node).await;
+            panic!("timed out waiting for the probes of node {node}");
+        }
+    }
+
+    /// They tell how far the probes and their answers got.
+    async fn show_counters(&self, node: usize) {
+        let gateway = [&self.rig.gateway, &self.second][node];
+        let inner = Netns::open(&gateway.namespace_path).unwrap().unwrap();
+        let path = [&self.rig.worker, &self.rig.network, &gateway.host, &inner];
+        for (name, netns) in ["worker", "network", "node", "gateway namespace"].into_iter().zip(path) {
+            println!(
+                "== {name}\n{}",
+                sh(netns, "cd /proc/self/net; cat dev arp udp snmp; nft list ruleset").await
+            );
+        }
     }
 }
 
@@ -240,6 +277,8 @@ fn no_blip_loss_lost_tunnel_or_new_key_breaks_a_connection() {
         };
         tokio::join!(blip, echo(&mut stream, 1 << 16));
 
+        // On a slow machine these repairs take so long that the node would rightly be given up.
+        pair.worst_health.replace(Health::Silent);
         let returns = pair.reports.borrow()[&at(PRIMARY)].returns;
         ip(&pair.rig.inner(), "link delete wg-6000").await;
         pair.await_health(0, Health::is_silent).await;

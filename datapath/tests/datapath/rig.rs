@@ -67,13 +67,17 @@ pub fn run_within(deadline: Duration, test: impl AsyncFnOnce(&Rig) + Send + 'sta
     isolated.join().unwrap();
 }
 
-pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+pub async fn eventually(what: &str, holds: impl AsyncFnMut() -> bool) {
+    assert!(comes_true(holds).await, "timed out waiting until {what}");
+}
+
+pub async fn comes_true(mut holds: impl AsyncFnMut() -> bool) -> bool {
     let poll = async {
         while !holds().await {
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };
-    tokio::time::timeout(PATIENCE, poll).await.unwrap_or_else(|_| panic!("timed out waiting until {what}"));
+    tokio::time::timeout(PATIENCE, poll).await.is_ok()
 }
 
 pub async fn wireguard(host: &Netns, name: &str) -> WireGuard {
