@@ -40,7 +40,8 @@ pub const LINK: &str = "wg0";
 const DIRECT_MARK: u32 = 0x0020_0000;
 
 /// A gateway learns a new pod's key within tens of milliseconds.
-const EARLY_RETRIES: [Duration; 2] = [Duration::from_millis(30), Duration::from_millis(70)];
+const EARLY_RETRIES: [Duration; 3] =
+    [Duration::from_millis(10), Duration::from_millis(20), Duration::from_millis(70)];
 
 /// Frees what a sandbox may hold outside its namespace, which need not exist any more: a link that
 /// a crash left before it was moved, and the userspace engine's device.

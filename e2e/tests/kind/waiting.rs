@@ -16,6 +16,37 @@ fn a_pod_waits_for_its_gateway_and_says_why() {
     assert!(["early", "together"].iter().all(|pod| prefix.contains(&test.first_seen_from(pod))));
 }
 
+/// The link is made at the same time, and its success must not hide the refusal.
+#[test]
+fn a_pod_whose_endpoint_is_refused_says_why_and_starts_once_it_is_not() {
+    const REFUSAL: &str = "no endpoints here";
+    let test = Test::start("refused");
+    let name = &test.namespace;
+    let object = |kind: &str, spec| json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec});
+    let rule = json!({"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["CREATE"], "resources": ["podendpoints"]});
+    let policy = json!({
+        "matchConstraints": {"resourceRules": [rule]},
+        "validations": [{"expression": format!("request.namespace != '{name}'"), "message": REFUSAL}],
+    });
+    let binding = json!({"policyName": name, "validationActions": ["Deny"]});
+    test.apply(&[
+        object("ValidatingAdmissionPolicy", policy),
+        object("ValidatingAdmissionPolicyBinding", binding),
+        test.gateway("gw", json!({})),
+    ]);
+    let endpoint = json!({"apiVersion": "egressgateway.kubernetes.azure.com/v1alpha1", "kind": "PodEndpoint", "metadata": {"name": "trial"}, "spec": {}});
+    eventually(|| {
+        let trial = test.try_kubectl(&["create", "--dry-run=server", "-f", "-"], &endpoint.to_string());
+        require(trial.as_ref().is_err_and(|error| error.contains(REFUSAL)), format!("{trial:?}"))
+    });
+    let prefix = test.prefix("gw");
+
+    test.apply(&[test.pod_running("pod", Some("gw"), &test.first_act())]);
+    test.await_event("pod", REFUSAL);
+    test.kubectl(&["delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", name]);
+    assert!(prefix.contains(&test.first_seen_from("pod")));
+}
+
 /// P12.
 #[test]
 fn a_pod_that_is_not_covered_is_told_why() {

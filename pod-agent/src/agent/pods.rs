@@ -198,12 +198,18 @@ impl Pods {
         deadline: Instant,
     ) -> anyhow::Result<()> {
         self.setup.store.save(attachment)?;
-        let published = with_api_deadline(self.setup.endpoints.publish(attachment)).await;
-        super::metrics::ENDPOINT_FAILURES.count_error(["create"], published)?;
         let network = self.open(attachment).await?;
         let network = network
             .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?
             .remembering(memory);
+        // The link is made while the API server works. It has no peer yet. Neither is cut short by
+        // the other's failure, so that nothing outlasts the undoing.
+        let (published, prepared) = tokio::join!(
+            with_api_deadline(self.setup.endpoints.publish(attachment)),
+            timeout_at(deadline, network.converge(&attachment.steering)),
+        );
+        super::metrics::ENDPOINT_FAILURES.count_error(["create"], published)?;
+        prepared.context("the pod's link was not made in time")??;
         let (routing, mut steering) = (&self.setup.routing, attachment.steering.clone());
         let save = |steering: &Steering| self.setup.store.save_steering(attachment, steering);
         timeout_at(
