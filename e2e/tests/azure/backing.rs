@@ -85,12 +85,11 @@ impl Transport for Backing {
             let before = body(&cloud);
             let response = cloud.handle(&request);
             if let Some(inspect) = inspect {
+                // A deletion counts however Azure answers, unless its own condition stopped it.
+                let was_stopped = cloud.log.last().is_some_and(|call| call.status == 412);
+                let deletes = request.method() == Method::DELETE && !was_stopped;
                 assert!(!self.inspecting.swap(true, Ordering::Relaxed));
-                inspect(
-                    path,
-                    &before,
-                    &if request.method() == Method::DELETE { Value::Null } else { body(&cloud) },
-                );
+                inspect(path, &before, &if deletes { Value::Null } else { body(&cloud) });
                 self.inspecting.store(false, Ordering::Relaxed);
             }
             response
