@@ -6,6 +6,7 @@ mod contract;
 mod cost;
 mod isolation;
 mod modes;
+mod ownership;
 mod pools;
 mod rig;
 mod scenarios;
