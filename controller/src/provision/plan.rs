@@ -15,6 +15,7 @@ use egress_common::names;
 use super::admission::Fate;
 use super::balancer::{self, PortScope, Share};
 use super::placement::Role;
+use super::pool::Carrier;
 use super::settings::after;
 use super::tenant::Tenant;
 use super::world::World;
@@ -133,17 +134,19 @@ impl Planner<'_> {
             || rules.any(|rule| balancer::rule_uses(rule, &self.world.backend_pool) && !is_leaving(rule))
     }
 
+    fn is_listed_as_backend(&self, carrier: &Carrier) -> bool {
+        let backend = json::named(self.balancer_children("backendAddressPools"), self.pool_id);
+        let listed =
+            backend.into_iter().flat_map(|found| items(&found["properties"]["backendIPConfigurations"]));
+        listed.filter_map(json::id_of).any(|id| id.is_within(&carrier.id))
+    }
+
     fn has_backend_members(&self) -> bool {
         let (pool, backend) = (&self.world.pool, &self.world.backend_pool);
-        // The load balancer's own list can lag, and what is left on it would be taken for a stranger's.
-        let listed = json::named(self.balancer_children("backendAddressPools"), self.pool_id);
-        let mut listed = listed
-            .into_iter()
-            .flat_map(|found| items(&found["properties"]["backendIPConfigurations"]))
-            .filter_map(json::id_of);
         pool.departing
             || !pool.unclear.is_empty()
-            || listed.any(|id| pool.carriers().any(|carrier| id.is_within(&carrier.id)))
+            // The load balancer's own list can lag, and what is left on it would be taken for a stranger's.
+ || pool.carriers().chain(&pool.other_nics).any(|carrier| self.is_listed_as_backend(carrier))
             || pool
                 .carriers()
                 .chain(&pool.other_nics)
@@ -176,8 +179,9 @@ impl Planner<'_> {
                 .filter(|tenant| matches!(tenant.fate, Fate::Serve | Fate::Keep))
                 .map(note)
                 .collect(),
+            // Its note goes with its rule, and is all that would lead back to what is still on a machine.
             unwanted_rules: tenants
-                .filter(|tenant| tenant.fate == Fate::Release)
+                .filter(|tenant| tenant.fate == Fate::Release && !self.is_on_machines(tenant))
                 .map(|tenant| tenant.rule().to_owned())
                 .collect(),
             known_ports: Arc::clone(&self.ports),

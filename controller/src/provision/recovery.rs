@@ -123,7 +123,11 @@ fn find_configured(
         let owner = keeper.map_or(noted.owner, |keeper| keeper.owner.clone());
         Some(Placement {
             serial: keeper.map_or(u32::from(noted.is_private), |keeper| keeper.serial),
-            addresses: keeper.map(|keeper| keeper.addresses.clone()).unwrap_or_default(),
+            addresses: match noted.is_private {
+                // At once, so that nobody is asked to release addresses that are not shown.
+                true => private_addresses(world, noted.ip_configuration),
+                false => keeper.map(|keeper| keeper.addresses.clone()).unwrap_or_default(),
+            },
             prefix: keeper
                 .and_then(|keeper| keeper.prefix.clone())
                 .or(prefix.clone().map(Prefix::of_the_user)),
@@ -131,6 +135,11 @@ fn find_configured(
             ..Placement::new(all.new_id(noted.ip_configuration), owner, role, settings.clock.now())
         })
     })
+}
+
+fn private_addresses(world: &World, ip_configuration: &str) -> String {
+    let held = world.pool.members.iter().filter_map(|member| member.actual(ip_configuration));
+    Vec::from_iter(held.filter_map(|found| found["privateIPAddress"].as_str())).join(",")
 }
 
 struct Noted<'a> {

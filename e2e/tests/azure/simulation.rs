@@ -1,8 +1,9 @@
 //! Random lives of the controller. `SEEDS=N` runs N of them, from 0 or from `FIRST_SEED`.
-//! `SEED=N` replays one.
+//! `SEED=N` replays one, and if it fails shows each write to Azure and to the records.
 
 mod invariants;
 mod outsiders;
+mod trace;
 mod users;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use invariants::Invariants;
 use rand::prelude::*;
 use serde_json::{Value, json};
 use tokio::time::sleep;
+use trace::Trace;
 
 use crate::api_server::GATEWAYS;
 use crate::ownership::{is_made_by_us, keeps_what_is_foreign, without_ours, without_state};
@@ -82,12 +84,14 @@ struct Simulation {
     /// The last spec of every gateway that there has been.
     manifests: BTreeMap<String, Value>,
     history: Vec<String>,
+    trace: Trace,
+    has_lost_records: bool,
 }
 
 impl Drop for Simulation {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            println!("{}", self.history.join("\n"));
+            println!("{}", self.trace.merged_with(&self.history, &self.rig.calls()).join("\n"));
         }
     }
 }
@@ -121,7 +125,10 @@ impl Simulation {
             keeps_what_is_foreign(id, before, after);
             on_azure.lock().unwrap().on_azure_write(cloud, id, before, after);
         }));
+        let trace = Trace::default();
+        let tracer = trace.clone();
         rig.api.lock().observer = Some(Box::new(move |plural, old, new| {
+            tracer.on_cluster_write(cloud.lock().log.len(), old, new);
             on_cluster.lock().unwrap().on_cluster_write(&cloud.lock(), plural, old, new);
         }));
         let mut pool = |name| {
@@ -143,8 +150,17 @@ impl Simulation {
             rig.own_prefix("Network", "own-full"),
         ];
         rig.fill(&own_prefixes[2], 4);
-        let mut simulation =
-            Self { random, rig, invariants, pools, own_prefixes, manifests: BTreeMap::new(), history };
+        let mut simulation = Self {
+            random,
+            rig,
+            invariants,
+            pools,
+            own_prefixes,
+            manifests: BTreeMap::new(),
+            history,
+            trace,
+            has_lost_records: false,
+        };
         simulation.note(format!(
             "{:?}",
             simulation.pools.iter().map(|pool| (pool.kind, pool.automatic_upgrades)).collect::<Vec<_>>()
@@ -208,6 +224,11 @@ impl Simulation {
         self.rig.set_routes(&[]);
         self.rig.withhold(&[]);
         *self.rig.backing.fuse.lock().unwrap() = None;
+        if self.has_lost_records
+            && self.rig.summaries().values().any(|summary| summary.state == State::Releasing)
+        {
+            self.use_every_pool();
+        }
         let is_settled = |name: &str, record: &Record| {
             let lasting = [
                 "NoMachines",
@@ -221,12 +242,17 @@ impl Simulation {
                 .verdicts
                 .get(&Stage::Accepted)
                 .is_some_and(|verdict| lasting.contains(&verdict.reason.as_str()));
+            let has = |reason: &str| record.verdicts.values().any(|verdict| verdict.reason == reason);
+            let lasts = |reason: &str| match reason {
+                // Only the records told an edit of the size from a size that merely differs.
+                "PrefixSizeIsFixed" => self.has_lost_records,
+                // The old source serves on until the new one has a machine.
+                "Draining" => has("NoMachines"),
+                _ => lasting.contains(&reason),
+            };
             let stages_hold = || {
                 record.verdicts.len() == Stage::ALL.len()
-                    && record
-                        .verdicts
-                        .values()
-                        .all(|verdict| verdict.holds || lasting.contains(&verdict.reason.as_str()))
+                    && record.verdicts.values().all(|verdict| verdict.holds || lasts(&verdict.reason))
             };
             self.rig.is_current(name, record) && (is_refused || stages_hold())
         };
@@ -296,13 +322,21 @@ impl Simulation {
         self.rig.ids(kind).iter().filter(|id| id.contains(&format!("aks-{}-", pool.name))).count()
     }
 
+    /// A pool is looked at only while it has a gateway, and lost records may have left things in it.
+    fn use_every_pool(&mut self) {
+        for pool in self.pools.clone() {
+            // Only its machines make such a pool exist.
+            if self.has_lost_records && pool.kind == PoolKind::Standalone && self.machines_in(&pool) == 0 {
+                self.add_vm(&pool, 0);
+            }
+            let spec = json!({"gatewayNodepoolName": pool.name, "provisionPublicIps": false});
+            self.apply(&format!("team.last-{}", pool.name), spec);
+        }
+    }
+
     async fn delete_everything(&mut self) {
         self.note("delete everything".to_owned());
-        // A pool is looked at only while it has a gateway, and lost records may have left things in it.
-        for pool in POOLS {
-            let spec = json!({"gatewayNodepoolName": pool, "provisionPublicIps": false});
-            self.apply(&format!("team.last-{pool}"), spec);
-        }
+        self.use_every_pool();
         self.calm_down().await;
         let names = Vec::from_iter(self.gateways().into_keys());
         names.iter().for_each(|name| self.rig.start_deleting(name));
@@ -338,7 +372,7 @@ impl Simulation {
             assert!(
                 !is_made_by_us(&id)
                     || (id == balancer().to_lowercase() && body.to_string().contains("foreign")),
-                "{id} is left"
+                "{id} is left: {body}"
             );
             assert!(without_ours(&body) == without_state(&body), "something of ours is left in {body}");
         }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Planner;
 use crate::azure::ResourceId;
-use crate::azure::json::{self, items};
+use crate::azure::json::{self, State, items};
 use crate::provision::admission::Fate;
 use crate::provision::placement::Role;
 use crate::provision::pool::{Member, Shape};
@@ -55,7 +55,9 @@ impl Planner<'_> {
             let capacity = (1usize << (32 - range.prefix_len())).saturating_sub(foreign.len());
             let is_addressed = |member: &Member| {
                 self.world.public_ip(member, name).is_some_and(|address| range.contains(&address))
-                    || self.public_ip(prefix, &member.carrier.id).is_some()
+                    || self.public_ip(prefix, &member.carrier.id).is_some_and(|found| {
+                        json::state(found) != State::Failed || found["properties"]["ipAddress"].is_string()
+                    })
             };
             members.sort_by_key(|member| {
                 (

@@ -55,7 +55,14 @@ impl Planner<'_> {
         if let Some(turn) = self.refusals.get(&carrier.id) {
             let waiting: Vec<_> =
                 allocations.iter().filter(|(tenant, _)| placements.contains(tenant.id())).collect();
-            (list, _) = self.edit(carrier, place, std::slice::from_ref(waiting.get(turn % waiting.len())?));
+            let chosen = waiting.get(turn % waiting.len())?.0.id();
+            // With automatic upgrades, the instances lose whatever the model is written without.
+            let is_at_stake = |tenant: &Tenant| {
+                carrier.shape == Shape::UniformModel && !tenant.placement.observed.profiles.is_empty()
+            };
+            let written =
+                waiting.into_iter().filter(|(tenant, _)| tenant.id() == chosen || is_at_stake(tenant));
+            (list, _) = self.edit(carrier, place, &Vec::from_iter(written.cloned()));
         }
         // Azure refuses a second ipConfiguration unless the first is marked.
         if list.len() > 1
@@ -84,7 +91,12 @@ impl Planner<'_> {
         let mut list = carrier.ip_configurations().to_vec();
         let mut placements = BTreeSet::new();
         if let Some(wanted) = self.membership(place) {
-            let lags = matches!(place, Place::Member(member) if carrier.state == State::Failed && member.is_in(&self.world.backend_pool) != wanted);
+            let is_in = match place {
+                Place::Member(member) => member.is_in(&self.world.backend_pool),
+                Place::Outside => self.is_listed_as_backend(carrier),
+                Place::Model => wanted,
+            };
+            let lags = carrier.state == State::Failed && is_in != wanted;
             if set_membership(&mut list, carrier, &self.world.backend_pool, wanted) || lags {
                 placements.extend(allocations.iter().map(|(tenant, _)| tenant.id().clone()));
             }

@@ -13,7 +13,8 @@ use crate::provision::pool::{self, Pool};
 use crate::provision::routes::Routing;
 
 impl World {
-    /// A prefix or load balancer in `expected` counts as absent only if a call for it alone says so.
+    /// A prefix or load balancer in `expected`, or one that a machine is in, counts as absent only if a call
+    /// for it alone says so.
     pub async fn read(
         arm: &Arm,
         reference: &PoolReference,
@@ -33,10 +34,12 @@ impl World {
         }
         let balancer = &arm.config.balancer;
         let joined = pool.carriers().flat_map(|carrier| carrier.backend_pools()).map(|id| id.root());
-        let balancers = joined.chain([balancer.clone()]).collect();
+        let joined = BTreeSet::from_iter(joined);
+        let balancers = joined.iter().chain([balancer]).cloned().collect();
+        let expected = expected | &joined;
         let subnets = pool.carriers().filter_map(|carrier| carrier.subnet()).collect();
         let (balancers, subnets) =
-            tokio::try_join!(read_balancers(arm, balancers, expected), get_each(arm, subnets))?;
+            tokio::try_join!(read_balancers(arm, balancers, &expected), get_each(arm, subnets))?;
         let route_tables = read_route_tables(arm, &subnets).await?;
         let backend_pool = balancer.child("backendAddressPools", &reference.id);
         let public_ips = by_id(public_ips);

@@ -30,8 +30,9 @@ pub struct Invariants {
     named: BTreeSet<String>,
     /// The prefix that each name last had with no `publicIpPrefixId`, and the size that it asked for.
     last_managed: BTreeMap<String, (String, Value)>,
-    /// The secondary addresses of each gateway's profiles.
-    serving: BTreeMap<String, BTreeSet<String>>,
+    /// The secondary addresses of each gateway's profiles, each with the id of the ipConfiguration that had
+    /// it then. Azure gives a freed address to the next that asks.
+    serving: BTreeMap<String, BTreeMap<String, String>>,
     /// When an outsider last changed a machine.
     pub disturbed: Option<Instant>,
 }
@@ -47,6 +48,12 @@ fn holder_of<'a>(cloud: &'a Cloud, address: &str) -> Option<(&'a str, &'a Value)
         let mut list = ip_configurations(&nic.applied).iter();
         Some((nic.id(), list.find(|entry| entry["properties"]["privateIPAddress"] == address)?))
     })
+}
+
+fn holders_id(cloud: &Cloud, address: &str) -> String {
+    holder_of(cloud, address)
+        .map(|(nic, entry)| format!("{nic}/{}", text(&entry["name"])))
+        .unwrap_or_default()
 }
 
 /// The instance or NIC that is written to change this NIC.
@@ -138,7 +145,13 @@ impl Invariants {
 
     fn on_profiles(&mut self, cloud: &Cloud, name: &str, old: &Value, new: &Value) {
         let (before, after) = (secondaries(old), secondaries(new));
-        self.serving.insert(name.to_owned(), after.clone());
+        let holders = self.serving.remove(name).unwrap_or_default();
+        let holder =
+            |address: &String| holders.get(address).cloned().unwrap_or_else(|| holders_id(cloud, address));
+        self.serving.insert(
+            name.to_owned(),
+            after.iter().map(|address| (address.clone(), holder(address))).collect(),
+        );
         // A gateway that goes on with its frontend and its rule goes on with its port.
         let (then, now) = (&old["tunnels"][0], &new["tunnels"][0]);
         if then["placement"] == now["placement"] && then["port"].is_number() && then["port"] != now["port"] {
@@ -161,7 +174,10 @@ impl Invariants {
             has_moved_on || (others > 0 && own.is_some_and(|own| !items(&own["drains"]).is_empty()))
         };
         for address in before.difference(&after).filter(|_| !is_excused) {
-            if is_healthy(cloud, address) && !is_handed_over(address) {
+            if is_healthy(cloud, address)
+                && holder(address) == holders_id(cloud, address)
+                && !is_handed_over(address)
+            {
                 let cause = if old["egressIpPrefix"] == new["egressIpPrefix"] {
                     "lost a profile"
                 } else {
@@ -179,7 +195,9 @@ impl Invariants {
                 self.on_prefix_deletion(id, text(&before["properties"]["ipPrefix"]))
             }
             Some(Kind::Balancer) => self.on_balancer(before, after),
-            Some(Kind::Instance | Kind::Nic) if !before.is_null() => self.on_machine(cloud, id, after),
+            Some(Kind::Instance | Kind::Nic) if !before.is_null() && before != after => {
+                self.on_machine(cloud, id, after)
+            }
             _ => {}
         }
     }
@@ -232,7 +250,9 @@ impl Invariants {
                 self.violations.push(format!("removed unasked: {address} of {name}"));
             }
             let mut users = self.serving.iter().filter(|(gateway, _)| self.gateways.contains_key(*gateway));
-            if let Some((gateway, _)) = users.find(|(_, addresses)| addresses.contains(address)) {
+            if let Some((gateway, _)) =
+                users.find(|(_, addresses)| addresses.get(address) == Some(&holders_id(cloud, address)))
+            {
                 self.violations.push(format!("cut a serving machine: {gateway}, at {address}"));
             }
         }

@@ -1,7 +1,7 @@
 //! What others do to Azure, and how Azure misbehaves.
 
 use egress_e2e::cloud::{Effect, Kind};
-use egress_e2e::seed;
+use egress_e2e::seed::{self, Pool};
 use http::Method;
 use rand::prelude::*;
 use serde_json::{Value, json};
@@ -40,17 +40,21 @@ impl Simulation {
             }
             _ => {
                 let index = self.random.random_range(0..5);
-                let added = self.rig.at_once(|cloud| {
-                    let nic = if cloud.store.get(&pool.nic_id(index)).is_none() {
-                        pool.create_nic(cloud, index)
-                    } else {
-                        Ok(())
-                    };
-                    nic.and_then(|()| pool.create_vm(cloud, index))
-                });
-                self.note(format!("add VM {index} to {}: {}", pool.name, added.is_ok()));
+                self.add_vm(&pool, index);
             }
         }
+    }
+
+    pub fn add_vm(&mut self, pool: &Pool, index: usize) {
+        let added = self.rig.at_once(|cloud| {
+            let nic = if cloud.store.get(&pool.nic_id(index)).is_none() {
+                pool.create_nic(cloud, index)
+            } else {
+                Ok(())
+            };
+            nic.and_then(|()| pool.create_vm(cloud, index))
+        });
+        self.note(format!("add VM {index} to {}: {}", pool.name, added.is_ok()));
     }
 
     pub fn write_as_an_outsider(&mut self) {

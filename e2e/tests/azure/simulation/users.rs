@@ -106,6 +106,7 @@ impl Simulation {
             how => {
                 self.note(format!("lose every object, with the controller: {}", how == 2));
                 self.rig.lose_objects();
+                self.has_lost_records = true;
                 if how == 2 {
                     self.rig.restart();
                 }
