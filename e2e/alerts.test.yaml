@@ -22,6 +22,22 @@ tests:
       - expr: sum without (alertstate) (ALERTS{alertname="StaticEgressGatewayDegraded",alertstate="firing"})
         eval_time: 16m
         exp_samples: [{labels: '{alertname="StaticEgressGatewayDegraded",gateway="a/stuck",severity="warning"}', value: 1}]
+  - name: pods that bypass their gateway or stay blocked, and not those that are starting
+    interval: 1m
+    input_series:
+      - {series: 'static_egress_pods_without_gateway{state="bypassing",node="leaky"}', values: 2x20}
+      - {series: 'static_egress_pods_without_gateway{state="bypassing",node="calm"}', values: 1 0x19}
+      - {series: 'static_egress_pods_without_gateway{state="blocked",node="stuck"}', values: 1x20}
+      - {series: 'static_egress_pods_without_gateway{state="blocked",node="calm"}', values: 3x4 0x15}
+    alert_rule_test:
+      - {alertname: StaticEgressPodsBypassGateway, eval_time: 0m}
+      - {alertname: StaticEgressPodsBlocked, eval_time: 14m}
+    promql_expr_test:
+      - expr: sum without (alertstate) (ALERTS{alertname=~"StaticEgressPods.*",alertstate="firing"})
+        eval_time: 16m
+        exp_samples:
+          - {labels: '{alertname="StaticEgressPodsBypassGateway",node="leaky",severity="critical"}', value: 1}
+          - {labels: '{alertname="StaticEgressPodsBlocked",node="stuck",severity="warning"}', value: 1}
   - name: source ports running low on one node
     interval: 1m
     input_series:

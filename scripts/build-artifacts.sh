@@ -6,10 +6,10 @@ image=$1 out=$2
 # Both images come from one build, so that the second reuses the first's.
 built=(--workspace --exclude egress-e2e --exclude kubectl-egress)
 case $image in
-  controller) packages=(-p egress-controller) binaries=(egress-controller) ;;
+  controller) packages=(-p egress-controller -p egress-admission) binaries=(egress-{controller,admission}) ;;
   agent)
     packages=(-p egress-gateway-agent -p egress-pod-agent -p egress-datapath)
-    binaries=(egress-{gateway-agent,gateway-probe,pod-agent,cni,uninstall,wireguard})
+    binaries=(egress-{gateway-agent,gateway-probe,pod-agent,cni,guard,uninstall,wireguard})
     ;;
   plugin) packages=(-p kubectl-egress) binaries=(kubectl-egress) built=(-p kubectl-egress) ;;
   *)

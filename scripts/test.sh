@@ -100,8 +100,6 @@ tier_kind() {
   run_tests kind --test-threads=4 "${sharing[@]}"
   # The pools tier has these, and the unit tier has them without traffic.
   run_tests kind --test-threads=1 "${sharing[@]/#/--skip=}" --skip=pools::{a_machine,a_running,scaling}
-  e2e/lab enable mutating-policies
-  in_lab installation::no_gateway_pod outages::with_the_pod_agent_down
 }
 
 tier_pools() {
@@ -146,7 +144,7 @@ tier_upgrade() {
 tier_soak() {
   export LAB_OPTIMISED=yes
   start_lab
-  run_tests kind --test-threads=1 --ignored --nocapture soak::
+  run_tests kind --test-threads=1 --ignored --nocapture soak:: outages::
 }
 
 BENCHMARKS=(--test-threads=1 --ignored --nocapture)

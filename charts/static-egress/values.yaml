@@ -64,19 +64,26 @@ drain:
 
 networkPolicy:
   # Applies pods' egress NetworkPolicy to their tunnelled traffic, which the cluster's own CNI cannot see.
-  # While it is off, a pod whose policy is bypassed gets a warning event.
-  enforce: false
+  # If false, a pod whose policy is bypassed gets a warning event.
+  enforce: true
 
 nodeRestriction:
   # Admission policies that let each agent write only what belongs to its own node. See docs/security.md.
   enabled: true
 
 schedulingGuard:
-  # Keeps a gateway's pods off nodes where the CNI plugin is not in place, by giving them a nodeSelector.
-  # That needs an API server with MutatingAdmissionPolicy.
+  # Gives each pod of a gateway an init container that waits for its tunnel. See docs/nodes.md.
   enabled: true
-  # What happens to such a pod that still lacks the nodeSelector: Warn or Deny.
-  unguardedPods: Warn
+  # What happens to such a pod that is created without one, as while the webhook is down: Deny or Warn.
+  unguardedPods: Deny
+  # The image of that container, with its tag, for tenants that may not use the pod agent's. It needs egress-guard.
+  image: ""
+  # How many copies of the webhook run. They take the controller's image, nodeSelector and tolerations.
+  replicas: 2
+  # The webhook's requests and limits.
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 512Mi}
 
 # See docs/metrics.md.
 monitoring:
@@ -159,7 +166,7 @@ gatewayDaemonManager:
     requests: {cpu: 5m, memory: 8Mi}
     limits: {memory: 64Mi}
 
-# The pod agent and its CNI plugin, on all other Linux nodes.
+# The pod agent and its CNI plugin, on all Linux nodes.
 gatewayCNIManager:
   # Whether the pod agent is installed.
   enabled: true
@@ -182,7 +189,7 @@ gatewayCNIManager:
   # Where nodes keep their CNI plugins.
   cniBinaryDirectory: /opt/cni/bin
   extraEnv: []
-  # The labels of the nodes where it runs. On a node without the agent, a pod's annotation has no effect.
+  # The labels of the nodes where it runs. On a node without the agent, a gateway's pod never starts.
   nodeSelector: {}
   # The taints that it tolerates, besides `cni-not-ready`. All of them if empty.
   tolerations:
@@ -191,7 +198,8 @@ gatewayCNIManager:
   resources:
     # Enough CPU to keep probing on a busy node.
     requests: {cpu: 50m, memory: 32Mi}
-    limits: {memory: 256Mi}
+    # The kernel charges it for every pod's routes and rules, which long lists make large.
+    limits: {memory: 1Gi}
 
 # WireGuard for nodes whose kernel lacks it. Nodes that have the module still use that.
 userspaceWireguard:

@@ -4,6 +4,7 @@ pub mod aks;
 mod network;
 mod nodes;
 pub mod platform;
+mod pods;
 
 use egress_common::review::{Finding, Outcome};
 use k8s_openapi::api::core::v1::Node;
@@ -41,7 +42,9 @@ pub async fn run(cluster: &Cluster) -> anyhow::Result<Report> {
         (network::POD_RANGES, network::pod_ranges(cluster, installation).await),
     ];
     let namespace = installation.map(|found| &found.namespace).or(cluster.install_namespace.as_ref());
-    results.extend(aks::all(cluster, &all_nodes, namespace.map_or(DEFAULT_NAMESPACE, String::as_str)).await);
+    let home = namespace.map_or(DEFAULT_NAMESPACE, String::as_str);
+    results.push((crate::members::PODS, pods::all(cluster, installation, home).await));
+    results.extend(aks::all(cluster, &all_nodes, home).await);
     let mut is_complete = results.iter().all(|(_, result)| result.is_ok());
     let mut checks: Vec<_> = results.into_iter().flat_map(or_unknown).collect();
     match controller::review(cluster, installation).await {

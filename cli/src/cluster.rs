@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 use egress_common::api::StaticGatewayConfiguration;
 use egress_common::cache::Key;
+pub use egress_common::listing::brief;
 use egress_common::names::GATEWAY_NODE_LABELS;
+use egress_common::quota::Quota;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::ListParams;
@@ -69,9 +71,17 @@ impl Cluster {
 
     pub async fn gateways(&self, namespace: Option<&str>, name: Option<&str>) -> anyhow::Result<Gateways> {
         let api: Api<DeserializeGuard<StaticGatewayConfiguration>> = self.within(namespace);
-        let found = list(api, ListParams::default()).await?.into_iter();
-        let found =
-            found.map(|gateway| (Key::of(gateway.meta()), gateway.0.map_err(|invalid| invalid.error)));
+        let (found, mut quota) = (list(api, ListParams::default()).await?.into_iter(), Quota::of_gateways());
+        let found = found.map(|gateway| {
+            let key = Key::of(gateway.meta());
+            (
+                key,
+                gateway
+                    .0
+                    .map_err(|invalid| invalid.error)
+                    .and_then(|gateway| quota.admit(&gateway).map(|()| gateway)),
+            )
+        });
         Ok(found.filter(|(key, _)| name.is_none_or(|name| key.name == name)).collect())
     }
 }
@@ -83,14 +93,6 @@ pub async fn list<K: Object>(api: Api<K>, which: ListParams) -> anyhow::Result<V
 
 pub async fn get<K: Object>(api: Api<K>, name: &str) -> anyhow::Result<Option<K>> {
     api.get_opt(name).await.map_err(brief).with_context(|| format!("cannot read the {} {name}", K::kind(&())))
-}
-
-/// The API server's own words, without the rest of its reply.
-pub fn brief(error: kube::Error) -> anyhow::Error {
-    match error {
-        kube::Error::Api(status) => anyhow!("{}", status.message.trim()),
-        other => other.into(),
-    }
 }
 
 pub fn is_ready(pod: &Pod) -> bool {

@@ -14,6 +14,7 @@ use crate::cluster::{self, Cluster, get, list};
 
 const COMPONENT_LABEL: &str = "app.kubernetes.io/component";
 pub const DEFAULT_NAMESPACE: &str = "static-egress-system";
+pub const ADMISSION: &str = "admission";
 pub const CONTROLLER: &str = "controller";
 pub const GATEWAY_AGENT: &str = "gateway-agent";
 pub const POD_AGENT: &str = "pod-agent";
@@ -67,14 +68,18 @@ impl Installation {
         self.pod_agent.as_ref().and_then(|spec| argument(spec, "--enforce-network-policy")) == Some("true")
     }
 
+    pub fn has_guard(&self) -> bool {
+        self.pod_agent.as_ref().and_then(|spec| argument(spec, "--scheduling-guard")) == Some("true")
+    }
+
     pub fn exceptions(&self) -> anyhow::Result<Vec<IpNet>> {
         let text = self.pod_agent.as_ref().and_then(|spec| argument(spec, "--exception-cidrs"));
         cidr::parse_list(text.unwrap_or_default().split(','))
             .context("cannot read the pod agent's exceptions")
     }
 
-    /// The ranges that pods reach directly. `None` until the controller has published them.
-    pub async fn cluster_ranges(&self, cluster: &Cluster) -> anyhow::Result<Option<Vec<IpNet>>> {
+    /// What pods reach directly. `None` until the controller has published it.
+    pub async fn cluster_ranges(&self, cluster: &Cluster) -> anyhow::Result<Option<cluster_ranges::Direct>> {
         let map = get::<ConfigMap>(cluster.within(Some(&self.namespace)), names::CLUSTER_CONFIG_MAP).await?;
         cluster_ranges::direct(&map.unwrap_or_default()).context("cannot read the cluster's ranges")
     }

@@ -6,6 +6,7 @@ use anyhow::ensure;
 use egress_common::api::{GatewayNode, PodEndpoint, StaticGatewayConfiguration};
 use egress_common::cache::Key;
 use egress_common::conditions::{DEGRADED, READY, Verdict};
+use egress_common::coverage::Gap;
 use egress_common::review::{Finding, Outcome};
 use egress_common::selection::parse_reference;
 use kube::ResourceExt;
@@ -13,8 +14,9 @@ use kube::api::ListParams;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::cluster::{Cluster, list};
-use crate::installation::{CONTROLLER, Installation, POD_AGENT};
+use crate::cluster::{Cluster, Gateways, list};
+use crate::installation::{CONTROLLER, DEFAULT_NAMESPACE, Installation, POD_AGENT};
+use crate::members::{self, Member};
 use crate::output::{self, Exit, Report, clean, paint, table};
 use crate::retained::{self, Records};
 use crate::{ips, remedies};
@@ -47,10 +49,31 @@ pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report
     let gateways = cluster.gateways(cluster.scope(), name).await?;
     ensure!(name.is_none() || !gateways.is_empty(), "no gateway found");
     let mut findings = Vec::new();
-    let agents = components(cluster, &mut findings).await.unwrap_or_else(|error| {
+    let found = components(cluster, &mut findings).await.unwrap_or_else(|error| {
         findings.push(Finding::unknown("installation", format!("This may be out of date: {error:#}")));
         None
     });
+    let (home, agents) = found.unzip();
+    let home = home.or(cluster.install_namespace.clone()).unwrap_or_else(|| DEFAULT_NAMESPACE.to_owned());
+    let members = members_in_scope(cluster, &home, &gateways, name).await.unwrap_or_else(|error| {
+        findings.push(Finding::unknown(
+            members::PODS,
+            format!("Pods may bypass their gateway unseen: {error:#}"),
+        ));
+        Vec::new()
+    });
+    findings.extend(members::bypassing(&members));
+    let waiting = members.iter().filter(|member| member.gap == Some(Gap::Blocked));
+    for (gateway, pods) in members::by_gateway(
+        waiting.filter(|member| !member.has_endpoint || !gateways.contains_key(&member.gateway)),
+    ) {
+        let message = format!(
+            "{} of its pods wait to start, or have their traffic dropped: {}.",
+            pods.len(),
+            output::some_of(pods)
+        );
+        findings.push(Finding::warning(members::PODS, Verdict::no("PodsBlocked", message)).about(gateway));
+    }
     // Pods of other namespaces may use a gateway too, but not everyone may look there.
     let endpoints = match list::<PodEndpoint>(cluster.all(), ListParams::default()).await {
         Err(_) => list(cluster.within(cluster.scope()), ListParams::default()).await.ok(),
@@ -67,6 +90,9 @@ pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report
             let message = format!("{} of {total} pods are not known to be connected.", total - connected);
             findings.push(Finding::warning("pods", Verdict::no("PodsNotConnected", message)).about(&key));
         }
+        let without_tunnel =
+            members.iter().filter(|member| member.gateway == key && !member.has_endpoint).count();
+        let pods = pods.map(|pods| Pods { total: pods.total + without_tunnel, ..pods });
         summaries.push(Summary {
             key,
             health,
@@ -86,16 +112,40 @@ pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report
     parts.extend((!findings.is_empty()).then(|| output::findings(&findings)));
     Ok(Report {
         text: parts.join("\n"),
-        json: json!({"gateways": summaries, "retained": retained.as_deref().map(retained::json), "findings": findings}),
+        json: json!({
+            "gateways": summaries, "podsWithoutGateway": Vec::from_iter(members.iter().filter_map(describe)),
+            "retained": retained.as_deref().map(retained::json), "findings": findings,
+        }),
         exit: if is_broken { Exit::Broken } else { Exit::Fine },
     })
 }
 
-/// Returns the nodes whose pod agent is ready.
+/// The pods in scope, and those elsewhere of the gateways in scope.
+async fn members_in_scope(
+    cluster: &Cluster,
+    home: &str,
+    gateways: &Gateways,
+    name: Option<&str>,
+) -> anyhow::Result<Vec<Member>> {
+    let is_shared = gateways.values().flatten().any(|gateway| gateway.spec.allowed_namespaces.is_some());
+    let mut members = members::find(cluster, home, cluster.scope().filter(|_| !is_shared)).await?;
+    let is_in_scope =
+        |member: &Member| name.is_none() && cluster.scope().is_none_or(|scope| scope == member.key.namespace);
+    members.retain(|member| is_in_scope(member) || gateways.contains_key(&member.gateway));
+    Ok(members)
+}
+
+fn describe(Member { key, node, gateway, gap, .. }: &Member) -> Option<serde_json::Value> {
+    Some(
+        json!({"namespace": key.namespace, "name": key.name, "node": node, "gateway": gateway.to_string(), "state": (*gap)?}),
+    )
+}
+
+/// Returns the chart's namespace, and the nodes whose pod agent is ready.
 async fn components(
     cluster: &Cluster,
     findings: &mut Vec<Finding>,
-) -> anyhow::Result<Option<BTreeSet<String>>> {
+) -> anyhow::Result<Option<(String, BTreeSet<String>)>> {
     let Some(installation) = Installation::find(cluster).await?.filter(|found| !found.is_dry_run()) else {
         let why = Verdict::no("NotInstalled", "static-egress is not installed, or only as a dry run.");
         findings.push(Finding::warning("installation", why));
@@ -105,7 +155,7 @@ async fn components(
         let why = Verdict::no("ControllerNotRunning", "No controller is ready, so this may be out of date.");
         findings.push(Finding::warning("installation", why));
     }
-    installation.ready_on(cluster, POD_AGENT).await.map(Some)
+    installation.ready_on(cluster, POD_AGENT).await.map(|nodes| Some((installation.namespace, nodes)))
 }
 
 fn judge(gateway: &Result<StaticGatewayConfiguration, String>) -> (Health, Option<Finding>) {

@@ -1,20 +1,27 @@
 //! A watched copy of Kubernetes objects, which one malformed object cannot stop.
 
+mod events;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Debug};
-use std::pin::pin;
+use std::time::Duration;
 
-use futures::StreamExt;
+use events::Events;
 use kube::core::{DeserializeGuard, ObjectMeta};
-use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::error::TryRecvError;
 use tokio::sync::{broadcast, watch};
+use tokio::time::{Instant, timeout_at};
+
+use crate::listing::SMALL_PAGE;
+use crate::quota::Quota;
 
 const JOURNAL_LENGTH: usize = 64;
+/// Objects that a quota refused are read again this long after room was made, so that deletions share a listing.
+const RELISTING_DELAY: Duration = Duration::from_secs(10);
 
 /// An object's namespace, empty if it has none, and name.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -46,14 +53,26 @@ impl fmt::Display for Key {
 #[derive(Debug, PartialEq)]
 pub struct Objects<T> {
     pub valid: BTreeMap<Key, T>,
-    /// Objects that exist but cannot be read, with the reason. They are unknown, not absent:
-    /// whatever was made for them must be left alone.
+    /// Objects that exist but cannot be read, or are past their namespace's quota, with the reason.
+    /// They are unknown, not absent: whatever was made for them must be left alone.
     pub malformed: BTreeMap<Key, String>,
 }
 
 impl<T> Default for Objects<T> {
     fn default() -> Self {
         Self { valid: BTreeMap::new(), malformed: BTreeMap::new() }
+    }
+}
+
+impl<T> Objects<T> {
+    /// The valid ones of a namespace.
+    pub fn within<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a Key, &'a T)> {
+        self.valid.range(Key::new(namespace, "")..).take_while(move |(key, _)| key.namespace == namespace)
+    }
+
+    /// One of a namespace's malformed objects.
+    pub fn first_malformed(&self, namespace: &str) -> Option<(&Key, &String)> {
+        self.malformed.range(Key::new(namespace, "")..).next().filter(|(key, _)| key.namespace == namespace)
     }
 }
 
@@ -124,10 +143,49 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
         Self::start_with_journal(api, config, project).await.0
     }
 
+    /// For a kind that tenants write.
+    pub async fn start_within<K>(
+        quota: Quota<K>,
+        api: Api<DeserializeGuard<K>>,
+        project: impl Fn(K) -> Option<T> + Send + 'static,
+    ) -> Self
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        let read = move |object, verdict: Result<(), String>| verdict.map(|()| project(object));
+        Self::start_judging(quota, api, read).await
+    }
+
+    /// The same, but `read` is also given the objects that are past the quota, with the reason. It must keep
+    /// little of those.
+    pub async fn start_judging<K>(
+        quota: Quota<K>,
+        api: Api<DeserializeGuard<K>>,
+        read: impl Fn(K, Result<(), String>) -> Result<Option<T>, String> + Send + 'static,
+    ) -> Self
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        Self::follow(Events::new(api, watcher::Config::default().page_size(SMALL_PAGE)), Some(quota), read)
+            .await
+            .0
+    }
+
     pub async fn start_with_journal<K>(
         api: Api<DeserializeGuard<K>>,
         config: watcher::Config,
         project: impl Fn(K) -> Option<T> + Send + 'static,
+    ) -> (Self, Journal)
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    {
+        Self::follow(Events::new(api, config), None, move |object, _| Ok(project(object))).await
+    }
+
+    async fn follow<K>(
+        events: Events<DeserializeGuard<K>>,
+        quota: Option<Quota<K>>,
+        project: impl Fn(K, Result<(), String>) -> Result<Option<T>, String> + Send + 'static,
     ) -> (Self, Journal)
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -137,7 +195,7 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
         let readers = sender.clone();
         tokio::spawn(async move {
             tokio::select! {
-                () = follow(api, config, project, sender, journal) => {}
+                () = follow(events, quota, project, sender, journal) => {}
                 () = readers.closed() => {}
             }
         });
@@ -164,21 +222,23 @@ async fn wait_for_change<T>(receiver: &mut watch::Receiver<T>) {
 }
 
 async fn follow<K, T: PartialEq>(
-    api: Api<DeserializeGuard<K>>,
-    config: watcher::Config,
-    project: impl Fn(K) -> Option<T>,
+    mut events: Events<DeserializeGuard<K>>,
+    mut quota: Option<Quota<K>>,
+    project: impl Fn(K, Result<(), String>) -> Result<Option<T>, String>,
     sender: watch::Sender<Objects<T>>,
     journal: broadcast::Sender<Option<Key>>,
 ) where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    let kind = K::kind(&());
-    let read = move |mut object: DeserializeGuard<K>| {
+    let read = move |mut object: DeserializeGuard<K>, quota: &mut Option<Quota<K>>| {
         let key = Key::of(object.meta());
         object.meta_mut().managed_fields = None;
-        let object = object.0.map(&project).map_err(|invalid| invalid.error);
+        let object = object.0.map_err(|invalid| invalid.error).and_then(|object| {
+            let verdict = quota.as_mut().map_or(Ok(()), |quota| quota.admit(&object));
+            project(object, verdict)
+        });
         if let Err(error) = &object {
-            tracing::warn!(kind = %K::kind(&()), %key, error, "ignoring a malformed object");
+            tracing::warn!(kind = %K::kind(&()), %key, error, "ignoring an object");
         }
         (key, object)
     };
@@ -189,17 +249,27 @@ async fn follow<K, T: PartialEq>(
         }
         changed
     };
-    let mut events = pin!(watcher::watcher(api, config).default_backoff());
     let mut listing = Objects::default();
-    let mut listed_before = false;
-    while let Some(event) = events.next().await {
+    let (mut listed_before, mut relist_at) = (false, None);
+    loop {
+        let event = match relist_at {
+            Some(time) => timeout_at(time, events.next()).await.ok(),
+            None => Some(events.next().await),
+        };
         match event {
-            Ok(Event::Init) => listing = Objects::default(),
-            Ok(Event::InitApply(object)) => {
-                let (key, object) = read(object);
+            None => {
+                relist_at = None;
+                events.list_again();
+            }
+            Some(Event::Init) => {
+                listing = Objects::default();
+                quota.iter_mut().for_each(Quota::clear);
+            }
+            Some(Event::InitApply(object)) => {
+                let (key, object) = read(object, &mut quota);
                 listing.insert(key, object);
             }
-            Ok(Event::InitDone) => {
+            Some(Event::InitDone) => {
                 sender.send_if_modified(|objects| {
                     let changed = !listed_before || *objects != listing;
                     *objects = std::mem::take(&mut listing);
@@ -207,17 +277,24 @@ async fn follow<K, T: PartialEq>(
                 });
                 listed_before = true;
             }
-            Ok(Event::Apply(object)) => {
-                let (key, object) = read(object);
+            Some(Event::Apply(object)) => {
+                let usage =
+                    |quota: &Option<Quota<K>>, key: &Key| quota.as_ref()?.usage_if_full(&key.namespace);
+                let before = usage(&quota, &Key::of(object.meta()));
+                let (key, object) = read(object, &mut quota);
+                if before.zip(usage(&quota, &key)).is_some_and(|(before, after)| after < before) {
+                    relist_at.get_or_insert(Instant::now() + RELISTING_DELAY);
+                }
                 sender.send_if_modified(|objects| noting(Some(key.clone()), objects.insert(key, object)));
             }
-            Ok(Event::Delete(object)) => {
+            Some(Event::Delete(object)) => {
                 let key = Key::of(object.meta());
+                quota.iter_mut().for_each(|quota| quota.release(&key));
+                if quota.as_ref().is_some_and(|quota| quota.usage_if_full(&key.namespace).is_some()) {
+                    relist_at.get_or_insert(Instant::now() + RELISTING_DELAY);
+                }
                 sender.send_if_modified(|objects| noting(Some(key.clone()), objects.remove(&key)));
             }
-            // Routine: the watcher lists again.
-            Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
-            Err(error) => tracing::warn!(%kind, %error, "watch failed; retrying"),
         }
     }
 }

@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+const LONGEST_QUOTE: usize = 100;
+
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0:?} is neither a CIDR nor an IP address")]
 pub struct InvalidCidr(String);
@@ -19,7 +21,7 @@ pub fn parse_list<S: AsRef<str>>(entries: impl IntoIterator<Item = S>) -> Result
 }
 
 fn parse(entry: &str) -> Result<IpNet, InvalidCidr> {
-    let invalid = || InvalidCidr(entry.to_owned());
+    let invalid = || InvalidCidr(entry[..entry.floor_char_boundary(LONGEST_QUOTE)].to_owned());
     // `IpNet`'s own parser accepts leading zeros, which other tools read as octal.
     let (address, length) = match entry.split_once('/') {
         Some((address, length)) => (address, Some(length)),

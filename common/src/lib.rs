@@ -3,18 +3,26 @@
 
 pub mod addresses;
 pub mod api;
+pub mod backoff;
 pub mod cache;
 pub mod cidr;
 pub mod cluster_ranges;
 pub mod conditions;
+pub mod coverage;
+pub mod listing;
 pub mod metrics;
 pub mod misspelling;
 pub mod names;
 pub mod node;
 pub mod policy;
 pub mod process;
+pub mod quota;
 pub mod review;
 pub mod routes;
+pub mod sealing;
 pub mod selection;
+pub mod selector_records;
+pub mod services;
 #[cfg(test)]
 mod testing;
+pub mod turns;

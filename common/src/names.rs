@@ -5,12 +5,18 @@ pub const GATEWAY_ANNOTATION: &str = "kubernetes.azure.com/static-gateway-config
 
 /// On a pod: a selector or a default chose it when it was created, so it must not start without the pod agent.
 pub const SELECTED_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/selected";
+/// The first init container of a gateway's pod, which ends once the pod's traffic goes as it should.
+pub const GUARD_CONTAINER: &str = "static-egress-guard";
 /// On the chart's pods, which no gateway may capture. It counts only in the chart's namespace.
 pub const OWN_POD_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/own-pod";
 
 /// A node with any one of these labels is a gateway node.
 pub const GATEWAY_NODE_LABELS: [(&str, &str); 2] =
     [("kubeegressgateway.azure.com/mode", "true"), ("kubernetes.azure.com/mode", "gateway")];
+
+/// On a gateway node whose name is not its machine's computer name, with the value `true`: it may have the
+/// machine's keys. No kubelet can set a label of this domain.
+pub const TRUSTED_NODE_LABEL: &str = "node-restriction.kubernetes.io/static-egress-gateway";
 
 /// In a key Secret: the gateway's WireGuard private key, as base64 text.
 pub const PRIVATE_KEY_ENTRY: &str = "PrivateKey";
@@ -34,6 +40,8 @@ pub const CLUSTER_CONFIG_MAP: &str = "static-egress-cluster";
 pub const CLUSTER_RANGES_ENTRY: &str = "ranges";
 /// In that ConfigMap: the API server's addresses, one on each line.
 pub const API_SERVER_ENTRY: &str = "apiServer";
+/// In that ConfigMap: Services' [external ports](crate::services::ExternalPort), one on each line.
+pub const SERVICES_ENTRY: &str = "services";
 
 /// The ConfigMap that says whether the CNI plugin is wanted.
 pub const PLUGIN_CONFIG_MAP: &str = "static-egress-plugin";

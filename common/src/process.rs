@@ -102,13 +102,18 @@ pub struct Health(Arc<AtomicBool>);
 
 impl Health {
     pub async fn serve(port: u16) -> anyhow::Result<Self> {
+        Self::serve_with(port, Router::new()).await
+    }
+
+    /// With more routes on the same port.
+    pub async fn serve_with(port: u16, more: Router) -> anyhow::Result<Self> {
         let health = Self::default();
         let ready = Arc::clone(&health.0);
         let readyz = async move || match ready.load(Ordering::Relaxed) {
             true => (StatusCode::OK, "ok"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "not ready"),
         };
-        let routes = Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readyz));
+        let routes = more.route("/healthz", get(async || "ok")).route("/readyz", get(readyz));
         // On a node, kube-egress-gateway's daemon holds the port until the takeover is complete.
         let address = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port);
         tokio::spawn(serve_when_free(address, routes, "no health checks until the port is free"));

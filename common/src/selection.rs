@@ -1,8 +1,11 @@
 //! Which gateway a pod uses, and whether that gateway lets it.
 
-use std::collections::BTreeMap;
+mod current;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+pub use current::{Current, read_records};
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::jiff::Timestamp;
@@ -12,8 +15,14 @@ use kube::core::{Selector, SelectorExt};
 use crate::api::StaticGatewayConfiguration;
 use crate::cache::Key;
 use crate::names::{GATEWAY_ANNOTATION, OWN_POD_ANNOTATION};
+use crate::selector_records::{Record, State};
 
 pub type Labels = BTreeMap<String, String>;
+
+/// A pod's labels are not kept if it has more.
+pub const MOST_LABELS: usize = 1024;
+/// One more than a name can have.
+const LONGEST_REFERENCE_PART: usize = 254;
 
 /// Whom a gateway is for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,6 +30,8 @@ pub struct Offer {
     created: Option<Timestamp>,
     pod_selector: Option<Selector>,
     allowed_namespaces: Option<Selector>,
+    /// Set if it comes from the record of a selector, which counts only once its gateway has gone.
+    record: Option<State>,
 }
 
 impl Offer {
@@ -30,11 +41,40 @@ impl Offer {
             created: gateway.creation_timestamp().map(|time| time.0),
             pod_selector: read(&gateway.spec.pod_selector),
             allowed_namespaces: read(&gateway.spec.allowed_namespaces),
+            record: None,
         }
+    }
+
+    /// `verdict` is that of its namespace's quota. The selector of a gateway that is past that is not kept, so it
+    /// takes every pod, ahead of the others.
+    pub fn within_quota(gateway: &StaticGatewayConfiguration, verdict: &Result<(), String>) -> Self {
+        match verdict {
+            Ok(()) => Self::of(gateway),
+            Err(_) => Self {
+                pod_selector: gateway.spec.pod_selector.as_ref().map(|_| Selector::default()),
+                ..Self::default()
+            },
+        }
+    }
+
+    pub(crate) fn of_record(record: &Record) -> Self {
+        let pod_selector = Selector::try_from(record.selector.clone()).ok();
+        Self { pod_selector, record: Some(record.state), ..Self::default() }
     }
 
     pub fn selects_pods(&self) -> bool {
         self.pod_selector.is_some()
+    }
+
+    /// The selector, if it is that of a deleted gateway whose addresses are retained.
+    pub fn holding(&self) -> Option<&Selector> {
+        self.pod_selector.as_ref().filter(|_| self.record == Some(State::Holding))
+    }
+
+    fn selects(&self, pod: &Candidate) -> bool {
+        let is_too_young =
+            matches!(self.record, Some(State::Ended(end)) if pod.created.is_none_or(|time| time > end));
+        !is_too_young && self.pod_selector.as_ref().is_some_and(|selector| pod.matches(selector))
     }
 
     /// Whether pods of `namespace` may use `gateway`, whose offer this is. A namespace that is not
@@ -75,7 +115,10 @@ pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Candidate {
     pub namespace: String,
-    pub labels: Labels,
+    /// `None` if it has too many. Then every selector matches it, and a policy allows it nothing.
+    pub labels: Option<Labels>,
+    /// `None` while it is being admitted.
+    pub created: Option<Timestamp>,
     pub named_gateway: Option<Key>,
     /// It is on its node's network, is one of ours, or is a static pod that names no gateway.
     pub is_exempt: bool,
@@ -89,7 +132,8 @@ impl Candidate {
         let is_static = pod.annotations().contains_key(MIRROR_ANNOTATION)
             && !pod.annotations().contains_key(GATEWAY_ANNOTATION);
         Self {
-            labels: pod.labels().clone(),
+            labels: (pod.labels().len() <= MOST_LABELS).then(|| pod.labels().clone()),
+            created: pod.creation_timestamp().map(|time| time.0),
             named_gateway: pod
                 .annotations()
                 .get(GATEWAY_ANNOTATION)
@@ -101,7 +145,16 @@ impl Candidate {
         }
     }
 
-    /// `offers` may hold the gateways of any namespace.
+    pub fn matches(&self, selector: &Selector) -> bool {
+        self.labels.as_ref().is_none_or(|labels| selector.matches(labels))
+    }
+
+    /// Whether no selector or default matters to it.
+    pub fn decides_alone(&self) -> bool {
+        self.named_gateway.is_some() || self.is_exempt
+    }
+
+    /// `offers` may hold the gateways, and the records of selectors, of any namespace.
     pub fn choose<'a>(
         &self,
         tenant: Option<&Tenant>,
@@ -110,14 +163,17 @@ impl Candidate {
         if self.is_exempt {
             return None;
         }
-        let selects = |(key, offer): &(&Key, &Offer)| {
-            key.namespace == self.namespace
-                && offer.pod_selector.as_ref().is_some_and(|selector| selector.matches(&self.labels))
-        };
-        let mut selecting: Vec<_> = offers.into_iter().filter(selects).collect();
+        let (live, recorded): (Vec<_>, Vec<_>) = (offers.into_iter())
+            .filter(|(key, _)| key.namespace == self.namespace)
+            .partition(|(_, offer)| offer.record.is_none());
+        let existing = BTreeSet::from_iter(live.iter().map(|(key, _)| *key));
+        let deleted =
+            recorded.into_iter().filter(|(key, offer)| !existing.contains(key) && offer.selects(self));
+        let mut selecting = Vec::from_iter(live.into_iter().filter(|(_, offer)| offer.selects(self)));
         selecting.sort_by_key(|(key, offer)| (offer.created, *key));
         let (gateway, source) = (self.named_gateway.as_ref().map(|key| (key, Source::Annotation)))
             .or(selecting.first().map(|(key, _)| (*key, Source::PodSelector)))
+            .or(deleted.map(|(key, _)| (key, Source::DeletedGateway)).min_by_key(|(key, _)| *key))
             .or(
                 tenant.and_then(|tenant| Some((tenant.default_gateway.as_ref()?, Source::NamespaceDefault)))
             )?;
@@ -140,6 +196,7 @@ pub struct Choice {
 pub enum Source {
     Annotation,
     PodSelector,
+    DeletedGateway,
     NamespaceDefault,
 }
 
@@ -148,16 +205,24 @@ impl fmt::Display for Source {
         f.write_str(match self {
             Self::Annotation => "the pod's annotation",
             Self::PodSelector => "the gateway's podSelector",
+            Self::DeletedGateway => "the podSelector that it had",
             Self::NamespaceDefault => "the namespace's annotation",
         })
     }
 }
 
+/// For the pods of a deleted gateway that had a `podSelector`.
+pub const HOW_TO_LET_GO: &str = "Apply the gateway again to resume. To let its pods leave by their node, apply it \
+    without its podSelector, or release its addresses with kubectl egress release and then recreate the pods";
+
 /// Reads `name` or `namespace/name`, as written in `namespace`. Anything else names a gateway that
 /// cannot exist, so that a slip drops traffic rather than sends it out by the node.
 pub fn parse_reference(namespace: &str, text: &str) -> Key {
     let (namespace, name) = text.split_once('/').unwrap_or((namespace, text));
-    Key::new(namespace.trim(), name.trim())
+    let [namespace, name] = [namespace, name]
+        .map(str::trim)
+        .map(|part| &part[..part.floor_char_boundary(LONGEST_REFERENCE_PART)]);
+    Key::new(namespace, name)
 }
 
 /// The shortest text that [`parse_reference`] reads back.

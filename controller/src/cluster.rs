@@ -9,11 +9,14 @@ mod identity;
 mod intent;
 mod keys;
 mod lease;
+mod node_keys;
 mod placements;
 mod preview;
 mod ranges;
 mod records;
+mod selectors;
 mod status;
+mod unserved_nodes;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -26,7 +29,9 @@ use egress_common::api::{
 };
 use egress_common::cache::{Cache, Key};
 use egress_common::node::{internal_addresses, primary_address};
-use egress_common::{addresses, cidr, names};
+use egress_common::quota::Quota;
+use egress_common::selector_records::{self, Record};
+use egress_common::{addresses, cidr, listing, names};
 use family::Family;
 pub use identity::identify;
 use ipnet::IpNet;
@@ -46,6 +51,7 @@ const EBPF_HOST_ROUTING_LABEL: &str = "kubernetes.azure.com/ebpf-host-routing";
 /// What an autoscaler puts on a node that it is about to drain, in place of a cordon.
 const REMOVAL_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
 const NODES_PER_PAGE: u32 = 200;
+const LONGEST_ANNOTATION: usize = 1024;
 const API_DEADLINE: Duration = Duration::from_secs(15);
 
 /// The watched objects. Each clone notices changes on its own.
@@ -56,6 +62,7 @@ pub struct Cluster {
     secret_namespace: String,
     settings: Settings,
     placements: Cache<placements::Stored>,
+    selectors: Cache<Record>,
     gateways: Cache<StaticGatewayConfiguration>,
     balancers: Cache<GatewayLBConfiguration>,
     machines: Cache<GatewayVMConfiguration>,
@@ -76,6 +83,8 @@ struct NodeFacts {
     ready: bool,
     cordoned: bool,
     ebpf_host_routing: bool,
+    /// An administrator vouches for its provider id.
+    is_trusted: bool,
     /// Its own addresses and its pods'.
     ranges: Vec<IpNet>,
     has_pod_cidr: bool,
@@ -86,13 +95,20 @@ impl Cluster {
     pub async fn watch(client: Client, namespace: &str, secret_namespace: &str, settings: Settings) -> Self {
         let all = Config::default;
         let gateway_agents = all().labels("app.kubernetes.io/component=gateway-agent");
-        let (placements, gateways, balancers, machines, keys, reports, nodes, agents) = tokio::join!(
+        let (placements, selectors, gateways, balancers, machines, keys, reports, nodes, agents) = tokio::join!(
             Cache::start(
                 Api::namespaced(client.clone(), namespace),
                 all().labels(addresses::LABEL),
                 placements::read
             ),
-            Cache::start(Api::all(client.clone()), all(), Some),
+            Cache::start(
+                Api::namespaced(client.clone(), namespace),
+                all().labels(selector_records::LABEL).page_size(listing::SMALL_PAGE),
+                |map| Record::read(&map)
+            ),
+            Cache::start_within(Quota::of_gateways(), Api::all(client.clone()), |gateway| Some(trim(
+                gateway
+            ))),
             Cache::start(Api::all(client.clone()), all(), Some),
             Cache::start(Api::all(client.clone()), all(), Some),
             Cache::start(Api::namespaced(client.clone(), secret_namespace), all(), keys::read),
@@ -110,6 +126,7 @@ impl Cluster {
             secret_namespace,
             settings,
             placements,
+            selectors,
             gateways,
             balancers,
             machines,
@@ -131,6 +148,7 @@ impl Cluster {
             biased;
             () = self.clone().publish_intent(intent) => {}
             () = self.clone().keep_gateways() => {}
+            () = self.clone().keep_selectors() => {}
             () = self.clone().keep_out_foreign_placements() => {}
             () = provision::run(arm, self.settings.clone(), intents, Arc::new(self.clone())) => {}
         }
@@ -166,6 +184,7 @@ impl Cluster {
             () = self.gateways.changed() => {}
             () = self.balancers.changed() => {}
             () = self.placements.changed() => {}
+            () = self.selectors.changed() => {}
             () = self.machines.changed() => {}
             () = self.keys.changed() => {}
             () = self.reports.changed() => {}
@@ -229,6 +248,7 @@ impl Cluster {
                 ready: facts.ready,
                 cordoned: facts.cordoned,
                 ebpf_host_routing: facts.ebpf_host_routing,
+                is_trusted: facts.is_trusted,
                 agent_running: agents.valid.values().any(|name| *name == node.name),
                 report: report.cloned().unwrap_or_default(),
             };
@@ -272,6 +292,20 @@ async fn with_deadline<T>(call: impl Future<Output = anyhow::Result<T>>) -> anyh
     tokio::time::timeout(API_DEADLINE, call).await.context("the API server does not answer")?
 }
 
+/// Without the metadata that a tenant can make huge, and that we neither read nor write.
+fn trim(mut gateway: StaticGatewayConfiguration) -> StaticGatewayConfiguration {
+    let ours = [names::ROTATE_KEY_ANNOTATION, names::INHERIT_ANNOTATION, names::HAND_BACK_ANNOTATION];
+    let ObjectMeta { annotations, labels, owner_references, .. } = &mut gateway.metadata;
+    (*labels, *owner_references) = (None, None);
+    for annotations in annotations.iter_mut() {
+        annotations.retain(|key, _| ours.contains(&key.as_str()));
+        annotations
+            .values_mut()
+            .for_each(|text| *text = text[..text.floor_char_boundary(LONGEST_ANNOTATION)].to_owned());
+    }
+    gateway
+}
+
 fn read_node(node: &Node) -> NodeFacts {
     let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.clone().unwrap_or_default());
     let labels = node.labels();
@@ -298,6 +332,7 @@ fn read_node(node: &Node) -> NodeFacts {
             .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
         cordoned,
         ebpf_host_routing: labels.get(EBPF_HOST_ROUTING_LABEL).is_some_and(|value| value == "true"),
+        is_trusted: labels.get(names::TRUSTED_NODE_LABEL).is_some_and(|value| value == "true"),
         ranges,
         has_pod_cidr,
         provider_id,

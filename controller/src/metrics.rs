@@ -1,6 +1,6 @@
 //! The controller's metrics. Those that begin with `controller_` are kube-egress-gateway's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use egress_common::addresses::Summary;
 use egress_common::api::StaticGatewayConfiguration;
 use egress_common::cache::{Key, Objects};
 use egress_common::conditions::{DEGRADED, READY, Verdict};
+use egress_common::coverage::Gap;
 use egress_common::metrics::{Counter, Exporter, Gauge, Histogram, Instrument};
 
 use crate::azure::{self, Kind, ResourceId};
@@ -34,6 +35,11 @@ static RETAINED_SINCE: Gauge<2> = Gauge::new(
     ["addresses", "gateway"],
     "When these addresses became retained, and the gateway that had them last. Each prefix costs money until it is released.",
 );
+static GAPS: Gauge<2> = Gauge::new(
+    "static_egress_pods_without_gateway",
+    ["state", "node"],
+    "The pod agent's metric of this name, for each node that has no ready one. It is counted every 15 s.",
+);
 static DRIFT_REPAIRS: Counter<1> = Counter::new(
     "static_egress_azure_drift_repairs_total",
     ["kind"],
@@ -58,6 +64,7 @@ pub static ALL: &[&dyn Instrument] = &[
     &GATEWAY_DEGRADED,
     &NODE_READY,
     &RETAINED_SINCE,
+    &GAPS,
     &azure::metrics::REQUESTS,
     &azure::metrics::REQUEST_TIME,
     &azure::metrics::THROTTLED,
@@ -111,6 +118,15 @@ pub(crate) fn show_retained(retained: Vec<(&str, &Summary)>) {
             [&summary.addresses.join(","), &summary.owner.to_string()],
             summary.since.as_duration().as_secs_f64().floor(),
         );
+    }
+}
+
+pub(crate) fn show_gaps(by_node: &BTreeMap<String, Vec<Gap>>) {
+    GAPS.clear();
+    for (node, gaps) in by_node {
+        for gap in Gap::ALL {
+            GAPS.set([gap.label(), node], gaps.iter().filter(|found| **found == gap).count() as f64);
+        }
     }
 }
 

@@ -82,6 +82,10 @@ impl Site {
         found.and_then(|(_, link)| link.backend).with_context(|| format!("no WireGuard link {link}"))
     }
 
+    pub async fn set_alias(&self, link: &str, alias: &str) -> anyhow::Result<()> {
+        self.netlink.set_alias(link, alias).await
+    }
+
     /// Looks the link up first, because wireguard-control would create a missing one in here.
     pub async fn control(&self, tunnel: &TunnelName) -> anyhow::Result<Control> {
         Control::new(&self.netns, tunnel, self.backend(&tunnel.link).await?)
@@ -161,8 +165,9 @@ impl Site {
                 self.netns.run(move || Ok(std::fs::write(sysctl.path(), value)?)).await
             }
             Step::SetTable(table) => {
-                let (table, memory) = (table.clone(), self.memory.clone());
-                self.netns.run(move || memory.apply(&table)).await
+                let (transaction, listing, memory) =
+                    (table.compile().await?, table.listing(), self.memory.clone());
+                self.netns.run(move || memory.apply(&transaction, listing)).await
             }
             Step::DeleteTable => self.netns.run(nft::delete).await,
             Step::Forget(addresses, spared) => {

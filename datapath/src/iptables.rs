@@ -1,11 +1,14 @@
-//! Removing kube-egress-gateway's iptables rules. Everything here blocks, and acts on the thread's namespace.
+//! Removing kube-egress-gateway's iptables rules.
 
-use std::io::{ErrorKind, Write};
-use std::process::{Command, Stdio};
+use std::io::ErrorKind;
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use crate::Netns;
+
+const DEADLINE: Duration = Duration::from_secs(30);
 
 /// Asking iptables-legacy would create the table, and tools that pick a mode would then see it.
+/// Blocks, and acts on the thread's namespace.
 pub fn has_legacy_table(table: &str) -> anyhow::Result<bool> {
     match std::fs::read_to_string("/proc/thread-self/net/ip_tables_names") {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
@@ -18,10 +21,17 @@ pub struct Removal(Vec<(&'static str, String)>);
 
 impl Removal {
     /// `is_doomed` is given each rule, without its `-A`, and each chain's name.
-    pub fn find(table: &str, is_doomed: fn(&str) -> bool) -> anyhow::Result<Self> {
+    pub async fn find(
+        netns: &Netns,
+        table: &'static str,
+        is_doomed: fn(&str) -> bool,
+    ) -> anyhow::Result<Self> {
         let mut scripts = Vec::new();
-        for mode in ["nft"].into_iter().chain(has_legacy_table(table)?.then_some("legacy")) {
-            let saved = run(&format!("iptables-{mode}-save"), &["-t", table], "")?;
+        let has_legacy = netns.run(move || has_legacy_table(table)).await?;
+        for mode in ["nft"].into_iter().chain(has_legacy.then_some("legacy")) {
+            let saved = netns
+                .execute(&format!("iptables-{mode}-save"), &["-t", table], String::new(), DEADLINE)
+                .await?;
             let commands = deletions(&saved, is_doomed);
             scripts.extend((!commands.is_empty()).then(|| (mode, format!("*{table}\n{commands}COMMIT\n"))));
         }
@@ -32,10 +42,13 @@ impl Removal {
         self.0.is_empty()
     }
 
-    pub fn apply(&self) -> anyhow::Result<()> {
-        self.0.iter().try_for_each(|(mode, script)| {
-            run(&format!("iptables-{mode}-restore"), &["--noflush", "--wait=10"], script).map(drop)
-        })
+    pub async fn apply(self, netns: &Netns) -> anyhow::Result<()> {
+        for (mode, script) in self.0 {
+            netns
+                .execute(&format!("iptables-{mode}-restore"), &["--noflush", "--wait=10"], script, DEADLINE)
+                .await?;
+        }
+        Ok(())
     }
 }
 
@@ -44,17 +57,6 @@ fn deletions(saved: &str, is_doomed: fn(&str) -> bool) -> String {
     let chains = saved.lines().filter_map(|line| line.strip_prefix(':')?.split(' ').next());
     let chains = chains.filter(|chain| is_doomed(chain)).map(|chain| format!("-X {chain}\n"));
     rules.map(|rule| format!("-D {rule}\n")).chain(chains).collect()
-}
-
-fn run(program: &str, arguments: &[&str], input: &str) -> anyhow::Result<String> {
-    let mut command = Command::new(program);
-    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().with_context(|| format!("cannot run {program}"))?;
-    // If it stops reading, its own complaint says more.
-    let _ = child.stdin.take().map(|mut pipe| pipe.write_all(input.as_bytes()));
-    let output = child.wait_with_output()?;
-    ensure!(output.status.success(), "{program} failed: {}", String::from_utf8_lossy(&output.stderr).trim());
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 #[cfg(test)]

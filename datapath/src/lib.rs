@@ -24,6 +24,7 @@ mod packets;
 pub mod pod;
 pub mod probe;
 mod reset;
+mod shared;
 mod state;
 mod wireguard;
 
@@ -31,4 +32,5 @@ pub use keys::{PrivateKey, PublicKey};
 pub use monitor::Monitor;
 pub use netns::Netns;
 pub use nft::Memory;
+pub use shared::{Ranges, Shared};
 pub use wireguard::{Backend, BackendChoice, WireGuard};

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use futures::TryStreamExt;
 use ipnet::{IpNet, Ipv4Net};
 use netlink_packet_route::AddressFamily;
@@ -24,6 +24,8 @@ use crate::state::{Address, Link, MAIN_TABLE, Observed, Route, Rule};
 use crate::{Backend, Netns};
 
 const ALIAS: &str = "static-egress";
+/// A pod with `NET_ADMIN` can add any number of them.
+const MOST_ROUTES: usize = 1 << 17;
 
 pub struct Netlink {
     handle: Handle,
@@ -68,7 +70,17 @@ impl Netlink {
         for (version, all_routes) in [ipv4].into_iter().chain(ipv6) {
             let mut routes = self.handle.route().get(all_routes).execute();
             while let Some(message) = routes.try_next().await.context("cannot list routes")? {
-                observed.routes.extend(read_route(&message, &names));
+                let Some(route) = read_route(&message, &names) else { continue };
+                match route.destination {
+                    IpNet::V6(range) if route.table == MAIN_TABLE => {
+                        observed
+                            .main_ipv6_routes
+                            .extend((!range.addr().is_unicast_link_local()).then_some(route));
+                    }
+                    _ => drop(observed.routes.insert(route)),
+                }
+                let count = observed.routes.len() + observed.main_ipv6_routes.len();
+                ensure!(count <= MOST_ROUTES, "there are more than {MOST_ROUTES} routes");
             }
             let mut rules = self.handle.rule().get(version).execute();
             while let Some(message) = rules.try_next().await.context("cannot list rules")? {
@@ -123,8 +135,12 @@ impl Netlink {
     }
 
     pub async fn claim(&self, name: &str) -> anyhow::Result<()> {
+        self.set_alias(name, ALIAS).await
+    }
+
+    pub async fn set_alias(&self, name: &str, alias: &str) -> anyhow::Result<()> {
         let link = LinkUnspec::new_with_index(self.index(name).await?);
-        let link = link.append_extra_attribute(LinkAttribute::IfAlias(ALIAS.to_owned()));
+        let link = link.append_extra_attribute(LinkAttribute::IfAlias(alias.to_owned()));
         Ok(self.handle.link().set(link.build()).execute().await?)
     }
 
@@ -280,7 +296,7 @@ fn read_route(message: &RouteMessage, links: &BTreeMap<u32, String>) -> Option<R
         _ => return None,
     };
     let destination = IpNet::new(destination, message.header.destination_prefix_length).ok()?;
-    (!(ipv6 && table == MAIN_TABLE)).then_some(Route { table, destination, link, via })
+    Some(Route { table, destination, link, via })
 }
 
 fn read_rule(message: &RuleMessage) -> Option<Rule> {

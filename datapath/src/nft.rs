@@ -2,22 +2,31 @@
 
 pub mod attribute;
 mod compiler;
+mod contents;
 mod listing;
 mod memory;
 pub mod wire;
+pub mod words;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
 
 use anyhow::Context;
+use nftables::schema::{self, NfCmd, NfListObject};
+use nftables::types::NfFamily;
 use nix::libc::{NFPROTO_INET, NFT_MSG_DELOBJ, NFT_MSG_DELTABLE, NFT_MSG_NEWTABLE};
 use rtnetlink::packet_core::NLM_F_CREATE;
 use serde_json::{Value, json};
 
 use attribute::object;
+pub use compiler::Transaction;
 pub use listing::{Count, Fingerprint, Listing, comment, counters};
 pub use memory::Memory;
 use wire::{Attributes, Message, Ruleset};
+use words::Family;
+
+use crate::{Ranges, Shared};
 
 const FAMILY: i32 = NFPROTO_INET;
 const FAMILY_NAME: &str = "inet";
@@ -40,9 +49,50 @@ impl std::fmt::Debug for Table {
 struct Set {
     /// `set` or `map`.
     kind: &'static str,
-    name: &'static str,
+    name: String,
     declaration: Value,
-    elements: Vec<Value>,
+    elements: Elements,
+}
+
+/// A set's elements. As JSON each takes a kilobyte, so they are written out only when they are needed.
+#[derive(Clone)]
+struct Elements {
+    count: usize,
+    digest: u64,
+    each: Arc<Each>,
+}
+
+type Each = dyn Fn(&mut dyn FnMut(Value)) + Send + Sync;
+
+impl PartialEq for Elements {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
+}
+
+impl Hash for Elements {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.digest.hash(state);
+    }
+}
+
+impl Elements {
+    fn new<T: Hash + Send + Sync + 'static>(
+        items: Shared<T>,
+        belongs: impl Fn(&T) -> bool + Send + Sync + 'static,
+        write: fn(&T) -> Value,
+    ) -> Self {
+        let mut hasher = DefaultHasher::new();
+        let count = items.iter().filter(|item| belongs(item)).inspect(|item| item.hash(&mut hasher)).count();
+        let each = move |take: &mut dyn FnMut(Value)| {
+            items.iter().filter(|item| belongs(item)).map(write).for_each(take)
+        };
+        Self { count, digest: hasher.finish(), each: Arc::new(each) }
+    }
+
+    fn few(elements: impl Iterator<Item = Value>) -> Self {
+        Self::new(elements.collect(), |_| true, Value::clone)
+    }
 }
 
 #[derive(Clone, PartialEq, Hash)]
@@ -67,35 +117,45 @@ impl Table {
         self
     }
 
-    pub fn set(self, name: &'static str, of: Value, elements: impl Iterator<Item = Value>) -> Self {
-        self.declare("set", name, json!({"type": of}), elements)
+    pub fn set(self, name: &str, of: Value, elements: impl Iterator<Item = Value>) -> Self {
+        self.declare("set", name, json!({"type": of}), Elements::few(elements))
     }
 
-    /// The ranges must not overlap.
-    pub fn ranges(self, name: &'static str, of: &str, ranges: impl Iterator<Item = ipnet::IpNet>) -> Self {
-        let elements = ranges.map(words::prefix);
-        self.declare("set", name, json!({"type": of, "flags": ["interval"]}), elements)
+    /// A set of those items that belong in it.
+    pub fn long_set<T: Hash + Send + Sync + 'static>(
+        self,
+        name: &str,
+        declaration: Value,
+        items: &Shared<T>,
+        belongs: impl Fn(&T) -> bool + Send + Sync + 'static,
+        write: fn(&T) -> Value,
+    ) -> Self {
+        self.declare("set", name, declaration, Elements::new(items.clone(), belongs, write))
+    }
+
+    /// A set of the ranges of one family.
+    pub fn ranges(self, name: &str, family: Family, ranges: &Ranges) -> Self {
+        self.long_set(
+            name,
+            json!({"type": format!("ipv{}_addr", family.number()), "flags": ["interval"]}),
+            ranges,
+            move |range| range.addr().is_ipv4() == (family == Family::V4),
+            |range| words::prefix(*range),
+        )
     }
 
     pub fn map(
         self,
-        name: &'static str,
+        name: &str,
         (from, to): (&str, &str),
         entries: impl Iterator<Item = (String, String)>,
     ) -> Self {
-        let elements = entries.map(|entry| json!(entry));
+        let elements = Elements::few(entries.map(|entry| json!(entry)));
         self.declare("map", name, json!({"type": from, "map": to}), elements)
     }
 
-    fn declare(
-        mut self,
-        kind: &'static str,
-        name: &'static str,
-        declaration: Value,
-        elements: impl Iterator<Item = Value>,
-    ) -> Self {
-        let elements = elements.collect();
-        self.sets.push(Set { kind, name, declaration, elements });
+    fn declare(mut self, kind: &'static str, name: &str, declaration: Value, elements: Elements) -> Self {
+        self.sets.push(Set { kind, name: name.to_owned(), declaration, elements });
         self
     }
 
@@ -114,7 +174,7 @@ impl Table {
         let rules = self.chains.iter().map(|chain| chain.rules.len()).sum();
         Fingerprint {
             rules: BTreeMap::from([(self.digest(), rules)]),
-            elements: self.sets.iter().map(|set| set.elements.len()).sum(),
+            elements: self.sets.iter().map(|set| set.elements.count).sum(),
         }
     }
 
@@ -123,45 +183,56 @@ impl Table {
         let mut listing = Listing { fingerprint: self.fingerprint(), ..Listing::default() };
         for Set { name, declaration, elements, .. } in &self.sets {
             if *declaration == json!({"type": "ifname", "map": "ipv4_addr"}) {
-                let read =
-                    |entry: &Value| Some((entry[0].as_str()?.to_owned(), entry[1].as_str()?.to_owned()));
-                listing.mappings.extend(elements.iter().filter_map(read));
+                (elements.each)(&mut |entry| {
+                    let link_and_address = entry[0].as_str().zip(entry[1].as_str());
+                    listing
+                        .mappings
+                        .extend(link_and_address.map(|(link, address)| (link.into(), address.into())));
+                });
             } else if *declaration == json!({"type": "ipv4_addr"}) {
-                let members = elements.iter().filter_map(|member| member.as_str()?.parse().ok());
-                listing.addresses.insert((*name).to_owned(), members.collect());
+                let members = listing.addresses.entry(name.clone()).or_default();
+                (elements.each)(&mut |member| {
+                    members.extend(serde_json::from_value::<std::net::Ipv4Addr>(member))
+                });
             }
         }
         listing
     }
 
-    fn apply(&self) -> anyhow::Result<()> {
-        commit(&compiler::compile(self.script())?)
+    pub async fn compile(&self) -> anyhow::Result<Transaction> {
+        compiler::compile(self).await
+    }
+
+    /// Whether [`Self::compile`] would return at once.
+    pub fn is_compiled(&self) -> bool {
+        compiler::has(self)
     }
 
     /// In nft's JSON, for a namespace that has no table yet.
     fn script(&self) -> String {
-        let digest = self.digest();
-        let mut commands = vec![json!({"add": {"table": {"family": FAMILY_NAME, "name": NAME}}})];
+        let table = schema::Table { family: NfFamily::INet, name: NAME.into(), handle: None };
+        let mut commands = vec![json!(NfCmd::Add(NfListObject::Table(table))).to_string()];
+        let add = |kind: &str, object: Value| json!({"add": {kind: object}}).to_string();
         for name in &self.counters {
-            commands.push(json!({"add": {"counter": member([&json!({"name": name})])}}));
+            commands.push(add("counter", member([&json!({"name": name})])));
         }
         for set in &self.sets {
             let name = json!({"name": set.name});
-            commands.push(json!({"add": {set.kind: member([&name, &set.declaration])}}));
-            if !set.elements.is_empty() {
-                let elements = json!({"elem": set.elements});
-                commands.push(json!({"add": {"element": member([&name, &elements])}}));
+            commands.push(add(set.kind, member([&name, &set.declaration])));
+            let mut elements = Vec::new();
+            (set.elements.each)(&mut |element| elements.push(element.to_string()));
+            if !elements.is_empty() {
+                let command = add("element", member([&name, &json!({"elem": []})]));
+                commands.push(command.replacen("[]", &format!("[{}]", elements.join(",")), 1));
             }
         }
         for Chain { name, kind, hook, priority, policy, rules } in &self.chains {
             let chain = json!({"name": name, "type": kind, "hook": hook, "prio": priority, "policy": policy});
-            commands.push(json!({"add": {"chain": member([&chain])}}));
-            for statements in rules {
-                let rule = json!({"chain": name, "expr": statements, "comment": digest});
-                commands.push(json!({"add": {"rule": member([&rule])}}));
-            }
+            commands.push(add("chain", member([&chain])));
+            let rule = |statements| add("rule", member([&json!({"chain": name, "expr": statements})]));
+            commands.extend(rules.iter().map(rule));
         }
-        json!({"nftables": commands}).to_string()
+        format!(r#"{{"nftables": [{}]}}"#, commands.join(","))
     }
 }
 
@@ -182,7 +253,7 @@ pub fn delete_counters(names: &[String]) -> anyhow::Result<()> {
     commit(&Vec::from_iter(names.iter().map(delete)))
 }
 
-fn commit(changes: &[Message]) -> anyhow::Result<()> {
+fn commit<'a>(changes: impl IntoIterator<Item = &'a Message>) -> anyhow::Result<()> {
     Ruleset::open()?.commit(changes).context("the kernel refused the nftables transaction")
 }
 
@@ -195,64 +266,4 @@ fn member<const N: usize>(parts: [&Value; N]) -> Value {
     let place = json!({"family": FAMILY_NAME, "table": NAME});
     let fields = [&place].into_iter().chain(parts).filter_map(Value::as_object).flatten();
     fields.map(|(key, value)| (key.clone(), value.clone())).collect()
-}
-
-/// The words that rules are written in.
-pub mod words {
-    use serde::Serialize;
-    use serde_json::{Value, json};
-
-    pub const RAW: i32 = -300;
-    pub const MANGLE: i32 = -150;
-    pub const FILTER: i32 = 0;
-    pub const SOURCE_NAT: i32 = 100;
-    /// Sees packets as they will leave.
-    pub const AFTER_NAT: i32 = 200;
-
-    pub fn meta(key: &str) -> Value {
-        json!({"meta": {"key": key}})
-    }
-
-    pub fn ct(key: &str) -> Value {
-        json!({"ct": {"key": key}})
-    }
-
-    pub fn field(protocol: &str, field: &str) -> Value {
-        json!({"payload": {"protocol": protocol, "field": field}})
-    }
-
-    pub fn prefix(range: impl Into<ipnet::IpNet>) -> Value {
-        let range = range.into();
-        json!({"prefix": {"addr": range.network(), "len": range.prefix_len()}})
-    }
-
-    pub fn is(left: Value, right: impl Serialize) -> Value {
-        json!({"match": {"op": "==", "left": left, "right": right}})
-    }
-
-    pub fn is_not(left: Value, right: impl Serialize) -> Value {
-        json!({"match": {"op": "!=", "left": left, "right": right}})
-    }
-
-    pub fn has_flag(left: Value, flags: impl Serialize) -> Value {
-        json!({"match": {"op": "in", "left": left, "right": flags}})
-    }
-
-    pub fn assign(key: Value, value: Value) -> Value {
-        json!({"mangle": {"key": key, "value": value}})
-    }
-
-    pub fn count(counter: &str) -> Value {
-        json!({"counter": counter})
-    }
-
-    /// One lookup, however many counters there are. A key that has none ends the rule.
-    pub fn count_by(key: Value, counters: impl Iterator<Item = (String, String)>) -> Value {
-        json!({"counter": {"map": {"key": key, "data": {"set": Vec::from_iter(counters)}}}})
-    }
-
-    /// A statement with no arguments, such as `accept`, `drop`, `counter` or `notrack`.
-    pub fn then(statement: &str) -> Value {
-        json!({statement: null})
-    }
 }

@@ -8,8 +8,11 @@ mod choice;
 mod counters;
 mod lane;
 mod locate;
+mod own_networks;
 mod pilot;
 mod plan;
+mod policy;
+mod recovery;
 mod rules;
 mod sockets;
 mod stalls;
@@ -21,22 +24,28 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::time::Duration;
 
+use anyhow::Context;
 use futures::future::join_all;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use crate::apply::{Site, with_retries};
 use crate::netlink::Netlink;
+use crate::nft::Listing;
 use crate::state::{Observed, Step, TunnelName};
 use crate::{Backend, Memory, Netns, WireGuard, conntrack, hash};
 pub use choice::{Duty, Node, Ways};
 use counters::Counters;
 pub use lane::Lane;
 pub use pilot::{Pilot, Save, board};
-pub use steering::{Gateway, OtherLane, Permit, Steering};
+pub use policy::{Permit, Ports, denied_packets};
+pub use steering::{Gateway, OtherLane, ServicePort, Steering};
 
 /// The first lane's name inside the pod.
 pub const LINK: &str = "wg0";
+
+/// The alias of a pod's loopback link once its containers may start. They can read it with no privilege.
+pub const MAY_START: &str = "static-egress-ready";
 
 /// Set on connections that have had a packet come in by the pod's own network, and so stay there.
 /// A single bit, because service meshes use the low ones.
@@ -98,13 +107,16 @@ impl Sandbox {
     }
 
     /// Keeps the connections of a running pod on its own network, whatever is tunnelled later.
-    /// Does nothing, and returns `false`, if the pod has a tunnel: any of them may be the tunnel's.
+    /// Does nothing, and returns `false`, if the pod has a tunnel or a block: any of them may be the tunnel's.
     pub async fn keep_open_connections(&self) -> anyhow::Result<bool> {
-        if self.pod.observe().await?.links.values().any(|link| link.ours) {
+        let observed = self.pod.observe().await?;
+        if observed.links.values().any(|link| link.ours)
+            || observed.table.as_ref().is_some_and(Listing::has_elements)
+        {
             return Ok(false);
         }
         // First, so that the table marks those that are opened meanwhile.
-        self.apply(vec![Step::SetTable(rules::table(&[], &[], None))]).await?;
+        self.apply(vec![Step::SetTable(rules::table(&Default::default()))]).await?;
         self.pod.netns.run(|| sockets::mark_all(|_, _| DIRECT_MARK)).await.map(|()| true)
     }
 
@@ -127,15 +139,35 @@ impl Sandbox {
     pub async fn converge(&self, steering: &Steering) -> anyhow::Result<usize> {
         // Each starts several threads, and a failover brings all of a node's pods here at once.
         static TURNS: Semaphore = Semaphore::const_new(8);
-        let _turn = TURNS.acquire().await?;
-        with_retries(|| async {
-            self.apply(plan::steer(steering, &self.tunnel, &self.observe().await?)?).await
-        })
-        .await
+        let turn = TURNS.acquire().await?;
+        let steps = self.plan(steering).await?;
+        let _turn = match steps.first() {
+            // A run of nft that is slow, or hangs, must not hold up the pods that need none.
+            Some(Step::SetTable(table)) if !table.is_compiled() => {
+                let table = table.clone();
+                drop((turn, steps));
+                table.compile().await.context("cannot write the nftables table")?;
+                TURNS.acquire().await?
+            }
+            _ => match self.apply(steps).await {
+                Ok(count) => return Ok(count),
+                Err(_) => turn,
+            },
+        };
+        with_retries(|| async { self.apply(self.plan(steering).await?).await }).await
     }
 
     pub async fn is_converged(&self, steering: &Steering) -> anyhow::Result<bool> {
-        Ok(plan::steer(steering, &self.tunnel, &self.observe().await?)?.is_empty())
+        Ok(self.plan(steering).await?.is_empty())
+    }
+
+    async fn plan(&self, steering: &Steering) -> anyhow::Result<Vec<Step>> {
+        with_retries(|| async { plan::steer(steering, &self.tunnel, &self.observe().await?) }).await
+    }
+
+    /// Tells the pod's guard that its traffic now goes as it should.
+    pub async fn let_start(&self) -> anyhow::Result<()> {
+        self.pod.set_alias("lo", MAY_START).await.context("cannot let the pod start")
     }
 
     /// Returns the pod to its own network.

@@ -11,12 +11,15 @@ use crate::{Backend, PrivateKey, PublicKey};
 
 pub const MAIN_TABLE: u32 = 254;
 
-/// Of IPv6 it has only rules, and the routes of tables that were added: tunnels carry none.
+/// Of IPv6 it has only rules and routes: tunnels carry none.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Observed {
     pub links: BTreeMap<String, Link>,
     pub addresses: BTreeSet<Address>,
+    /// All but `main_ipv6_routes`.
     pub routes: BTreeSet<Route>,
+    /// Those of the main table that reach beyond a link. We change none of them.
+    pub main_ipv6_routes: BTreeSet<Route>,
     pub rules: BTreeSet<Rule>,
     /// It has an IPv6 address that reaches beyond its link, and a new link would take IPv6 routes.
     pub has_ipv6: bool,

@@ -54,6 +54,10 @@ pack_image() {
 pack_test_image() {
   busybox_root "$STATE/root"
   copy_program "$STATE/root" /usr/bin/curl
+  # Each request names its pod, so that the outside hosts can tell whose gateway it came by.
+  mv "$STATE/root/usr/local/bin/curl" "$STATE/root/usr/local/bin/plain-curl"
+  # shellcheck disable=SC2016
+  printf '%s\n' '#!/bin/sh' 'exec plain-curl --header "pod: $POD" "$@"' | install /dev/stdin "$STATE/root/usr/local/bin/curl"
   # Or AKS's proxy variables would keep it from the hosts that tests ask.
   echo 'noproxy = "*"' >"$STATE/root/.curlrc"
   pack_image "$STATE/root" "$1" "$TEST_IMAGE" "$IDLE"
@@ -118,6 +122,8 @@ build_from_binaries() {
   mkdir -p "$artifacts/usr/local/bin"
   copy_host_libraries "$artifacts"
   for binary; do
+    # An earlier release has fewer programs.
+    [[ -e $BINARIES/$binary ]] || continue
     install -s "$BINARIES/$binary" "$artifacts/usr/local/bin/"
     patchelf --set-interpreter "$HOST_LIBRARIES/ld-linux-x86-64.so.2" --force-rpath --set-rpath "$HOST_LIBRARIES" \
       "$artifacts/usr/local/bin/$binary"
@@ -131,7 +137,7 @@ build_from_binaries() {
 # build_product_images SOURCE-FOLDER BINARIES-FOLDER TAG
 build_product_images() {
   local BINARIES=$2
-  build_from_binaries "$1/Dockerfile.controller" "$REGISTRY/static-egress-controller:$3" egress-controller
+  build_from_binaries "$1/Dockerfile.controller" "$REGISTRY/static-egress-controller:$3" egress-{controller,admission}
   build_from_binaries "$1/Dockerfile.agent" "$REGISTRY/static-egress-agent:$3" \
-    egress-{gateway-agent,gateway-probe,pod-agent,cni,uninstall,wireguard}
+    egress-{gateway-agent,gateway-probe,pod-agent,cni,guard,uninstall,wireguard}
 }

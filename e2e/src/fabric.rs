@@ -10,11 +10,11 @@ mod topology;
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::process::Stdio;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-pub use outside::{ECHO_HOSTS, ECHO_NAMES, FIREWALL, PRIVATE_ECHO_HOST};
+pub use outside::{ECHO_HOSTS, ECHO_NAMES, FIREWALL, PRIVATE_ECHO_HOST, Visit};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::io::AsyncWriteExt;
@@ -43,6 +43,7 @@ pub struct Fabric {
     machines: Vec<Machine>,
     network: Network,
     state: Mutex<State>,
+    visits: outside::Visits,
 }
 
 #[derive(Default)]
@@ -81,8 +82,9 @@ impl Fabric {
         }
         run("ip", &["-batch", "-"], &commands).await?;
         run("nft", &["-f", "-"], ruleset::SKELETON).await?;
-        outside::serve(address).await?;
-        let fabric = Arc::new(Self { cloud, address, machines, network, state: Mutex::default() });
+        let visits = outside::Visits::default();
+        outside::serve(address, cloud.clone(), visits.clone()).await?;
+        let fabric = Arc::new(Self { cloud, address, machines, network, state: Mutex::default(), visits });
         fabric.program().await?;
         Ok(fabric)
     }
@@ -114,6 +116,10 @@ impl Fabric {
             state.programmed = rules;
         }
         Ok(())
+    }
+
+    pub fn visits(&self) -> Vec<Visit> {
+        self.visits.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
     }
 
     pub async fn sources(&self) -> anyhow::Result<Vec<Source>> {

@@ -6,14 +6,17 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use egress_common::addresses::{self, Summary};
 use egress_common::api::{DRAINED, GatewayVMConfiguration, StaticGatewayConfiguration, VmProfile};
 use egress_common::cache::{Cache, Key, Objects};
+use egress_common::cluster_ranges;
+use egress_common::quota::Quota;
 use egress_common::selection::{Offer, Tenant};
-use egress_common::{cluster_ranges, names};
 use egress_datapath::gateway::{Intent, Tunnel};
 use egress_datapath::{PrivateKey, PublicKey};
 use ipnet::IpNet;
-use k8s_openapi::api::core::v1::{Node, Secret};
+use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
+
+use crate::keys::Keys;
 
 /// This node's share of the gateways.
 #[derive(Debug, Default)]
@@ -24,6 +27,8 @@ pub struct Assignment {
     pub gateways: BTreeMap<Key, BTreeMap<u16, String>>,
     /// Gateways whose objects cannot be read, with the reason. Their tunnels are left alone.
     pub unknown: BTreeMap<Key, String>,
+    /// Those of them that only wait for their key, which is no failure of the node.
+    pub keyless: BTreeSet<Key>,
     /// Gateways that cannot be served, with the reason.
     pub refused: BTreeMap<Key, String>,
     pub drains: Drains,
@@ -84,12 +89,13 @@ pub struct Inputs {
     /// This node's address in each of the controller's records, retained ones too.
     reserved: Cache<Ipv4Addr>,
     tenants: Cache<Tenant>,
-    keys: Cache<PrivateKey>,
+    keys: Cache<Keys>,
+    /// As they were when they were last known. Anyone may delete the GatewayStatus that has them.
+    last_keys: Keys,
     cluster: Cache<Vec<IpNet>>,
     /// The cluster's own ranges when they were last known.
     cluster_ranges: Option<Vec<IpNet>>,
     exceptions: Vec<IpNet>,
-    secret_namespace: String,
 }
 
 impl Inputs {
@@ -98,12 +104,11 @@ impl Inputs {
         client: &Client,
         node: &Node,
         namespace: &str,
-        secret_namespace: &str,
+        keys: Cache<Keys>,
         exceptions: Vec<IpNet>,
     ) -> Self {
         let [node, same_node, holder] = [(); 3].map(|()| node.clone());
-        let key_secrets = Config::default().labels(names::OWNER_NAMESPACE_LABEL);
-        let (reserved, gateways, addresses, tenants, keys, cluster) = tokio::join!(
+        let (reserved, gateways, addresses, tenants, cluster) = tokio::join!(
             Cache::start(
                 Api::namespaced(client.clone(), namespace),
                 Config::default().labels(addresses::LABEL),
@@ -111,14 +116,13 @@ impl Inputs {
                     own_profile(&Summary::of(&record)?.holders, &holder).map(|(_, secondary)| secondary)
                 }
             ),
-            Cache::start(Api::all(client.clone()), Config::default(), move |gateway| read_gateway(
+            Cache::start_within(Quota::of_gateways(), Api::all(client.clone()), move |gateway| read_gateway(
                 gateway, &same_node
             )),
             Cache::start(Api::all(client.clone()), Config::default(), move |vms| read_addresses(vms, &node)),
             Cache::start(Api::all(client.clone()), Config::default(), |namespace| Some(Tenant::of(
                 &namespace
             ))),
-            Cache::start(Api::namespaced(client.clone(), secret_namespace), key_secrets, read_key),
             cluster_ranges::watch(client, namespace),
         );
         Self {
@@ -130,7 +134,7 @@ impl Inputs {
             cluster,
             cluster_ranges: None,
             exceptions,
-            secret_namespace: secret_namespace.to_owned(),
+            last_keys: Keys::new(),
         }
     }
 
@@ -150,9 +154,10 @@ impl Inputs {
         if let Some(ranges) = self.cluster.read().valid.values().next() {
             self.cluster_ranges = Some(ranges.clone());
         }
-        let keys = self.keys.read();
-        let key_of =
-            |uid: &str| keys.valid.get(&Key::new(&self.secret_namespace, &names::key_secret(uid))).cloned();
+        if let Some(keys) = self.keys.read().valid.values().next() {
+            self.last_keys = keys.clone();
+        }
+        let key_of = |uid: &str| self.last_keys.get(uid).cloned();
         let gateways = self.gateways.read();
         let mut assignment = assign(&gateways, &self.addresses.read(), key_of, is_served);
         assignment.intent.reserved.extend(self.reserved.read().valid.values());
@@ -242,10 +247,6 @@ fn read_addresses(vms: GatewayVMConfiguration, node: &Node) -> Option<Vec<Part>>
     Some(status.tunnels.into_iter().filter_map(part).collect())
 }
 
-fn read_key(secret: Secret) -> Option<PrivateKey> {
-    str::from_utf8(&secret.data?.get(names::PRIVATE_KEY_ENTRY)?.0).ok()?.parse().ok()
-}
-
 fn assign(
     gateways: &Objects<Gateway>,
     addresses: &Objects<Vec<Part>>,
@@ -275,13 +276,16 @@ fn assign(
             continue;
         };
         let Some(key) = key_of(&gateway.uid) else {
-            let secret = names::key_secret(&gateway.uid);
-            assignment.unknown.insert(name.clone(), format!("the Secret {secret} has no valid private key"));
+            assignment
+                .unknown
+                .insert(name.clone(), "the controller has not given this node its key".to_owned());
+            assignment.keyless.insert(name.clone());
             continue;
         };
         // A new key waits for the status, so that the pods change at the same moment.
         if gateway.public_key.is_some_and(|told| told != key.public_key()) {
             assignment.unknown.insert(name.clone(), "its status does not show its key yet".to_owned());
+            assignment.keyless.insert(name.clone());
             continue;
         }
         let (probe, endpoint) = part.server.clone().unwrap_or((gateway.probe.clone(), gateway.endpoint));

@@ -1,6 +1,7 @@
 //! The agent on each gateway node.
 
 mod intent;
+mod keys;
 mod peers;
 mod report;
 mod service;
@@ -51,9 +52,9 @@ struct Options {
     #[arg(long, env = "MY_POD_NAMESPACE")]
     namespace: String,
 
-    /// The namespace of the gateways' key Secrets [default: --namespace].
-    #[arg(long)]
-    secret_namespace: Option<String>,
+    /// Where the key is kept for which the controller seals the gateways' keys.
+    #[arg(long, default_value = "/var/lib/static-egress/node.key")]
+    node_key_file: PathBuf,
 
     /// The port of /healthz and /readyz.
     #[arg(long, default_value_t = 8081)]
@@ -89,9 +90,12 @@ async fn run(options: Options) -> anyhow::Result<()> {
     let health = Health::serve(options.health_probe_bind_port).await?;
     let client = Client::try_default().await?;
     let node = own_node(&client, &options.node_name).await;
-    let secret_namespace = options.secret_namespace.as_ref().unwrap_or(&options.namespace);
+    let (key, node_key) =
+        (Key::new(&options.namespace, &options.node_name), keys::node_key(&options.node_key_file));
+    let public_key = node_key.public_key();
+    let keys = keys::watch(&client, &key, node_key).await;
     let (mut inputs, mut peers) = tokio::join!(
-        Inputs::watch(&client, &node, &options.namespace, secret_namespace, exceptions),
+        Inputs::watch(&client, &node, &options.namespace, keys, exceptions),
         Peers::watch(&client),
     );
     let datapath = Arc::new(gateway::Node {
@@ -109,8 +113,8 @@ async fn run(options: Options) -> anyhow::Result<()> {
         move || service.borrow().to_spec(&board, None).ready_gateway_configurations
     };
     metrics::serve(options.metrics_bind_port, &options.node_name, Arc::clone(&datapath), served)?;
-    let key = Key::new(&options.namespace, &options.node_name);
-    let mut reporter = Some(report::run(client, key, published, board.clone(), Arc::clone(&datapath)));
+    let mut reporter =
+        Some(report::run(client, (key, public_key), published, board.clone(), Arc::clone(&datapath)));
     let mut host_events = Monitor::open(&datapath.host).await?;
     let mut next_retirement = Instant::now();
     let mut stalls = gateway::StallDetector::default();

@@ -28,14 +28,12 @@ const COUNT_INTERVAL: Duration = Duration::from_secs(2);
 
 pub async fn run(
     client: Client,
-    key: Key,
+    (key, node_public_key): (Key, String),
     mut service: watch::Receiver<Service>,
     board: Board,
     datapath: Arc<gateway::Node>,
 ) {
-    let only_ours = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
-    let mut stored =
-        Cache::<GatewayStatus>::start(Api::namespaced(client.clone(), &key.namespace), only_ours, Some).await;
+    let mut stored = watch_own(&client, &key).await;
     let (mut connections, mut next_count) = (None, Instant::now());
     loop {
         let latest = service.borrow_and_update().clone();
@@ -46,7 +44,10 @@ pub async fn run(
             next_count = Instant::now() + COUNT_INTERVAL;
         }
         let awaits_probe = latest.awaits_probe(&board);
-        let spec = latest.to_spec(&board, connections.as_ref());
+        let spec = GatewayStatusSpec {
+            node_public_key: node_public_key.clone(),
+            ..latest.to_spec(&board, connections.as_ref())
+        };
         let current = stored.read().valid.get(&key).cloned();
         let written = timeout(WRITE_DEADLINE, write(&client, &key, current, spec)).await;
         if let Err(error) = written.map_err(anyhow::Error::from).and_then(|written| Ok(written?)) {
@@ -62,6 +63,32 @@ pub async fn run(
             () = stored.changed() => {}
         }
     }
+}
+
+/// Publishes the node's public key, and leaves the rest as the last agent wrote it. The caller sets the deadline.
+pub async fn announce(client: &Client, key: &Key, node_public_key: &str) {
+    let stored = watch_own(client, key).await;
+    loop {
+        let current = stored.read().valid.get(key).cloned();
+        let rest = current.as_ref().map(|found| found.spec.clone()).unwrap_or_default();
+        match write(
+            client,
+            key,
+            current,
+            GatewayStatusSpec { node_public_key: node_public_key.to_owned(), ..rest },
+        )
+        .await
+        {
+            Ok(()) => return,
+            Err(error) => tracing::warn!(%error, "cannot write the GatewayStatus"),
+        }
+        sleep(RETRY_INTERVAL).await;
+    }
+}
+
+async fn watch_own(client: &Client, key: &Key) -> Cache<GatewayStatus> {
+    let only_ours = watcher::Config::default().fields(&format!("metadata.name={}", key.name));
+    Cache::start(Api::namespaced(client.clone(), &key.namespace), only_ours, Some).await
 }
 
 /// A failure must not read as zero, which would end the drain.

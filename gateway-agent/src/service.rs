@@ -94,7 +94,7 @@ impl Service {
         // Their tunnels were left as they were, so they are as healthy as they were.
         for (key, why) in assignment.unknown.clone() {
             let mut ready = self.ready.iter().filter(|((gateway, _), _)| *gateway == key).peekable();
-            if ready.peek().is_none() {
+            if ready.peek().is_none() && !assignment.keyless.contains(&key) {
                 next.failed.insert(key.clone(), why);
             }
             next.ready.extend(ready.map(|(tunnel, ready)| (tunnel.clone(), ready.clone())));
@@ -137,6 +137,7 @@ impl Service {
             failed_gateway_configurations: failed.collect(),
             ready_peer_configurations: Vec::new(),
             wireguard_backend: self.backend.clone(),
+            node_public_key: String::new(),
         }
     }
 }

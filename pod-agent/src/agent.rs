@@ -1,6 +1,7 @@
 //! The agent on every node that runs ordinary pods.
 
 mod attachment;
+mod confirmation;
 mod endpoints;
 mod files;
 mod install;
@@ -8,12 +9,15 @@ pub mod metrics;
 mod notices;
 mod place;
 mod pods;
+mod policies;
 mod presence;
 mod probing;
 mod residents;
 mod routing;
 mod runtime;
+mod scope;
 mod server;
+mod store;
 mod wishes;
 
 use std::path::PathBuf;
@@ -29,14 +33,15 @@ use kube::Client;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use attachment::Store;
+use confirmation::Confirmer;
 use endpoints::Endpoints;
 use install::Installer;
 use notices::Notices;
-use pods::Pods;
+use pods::{Pods, Reporter};
+use policies::Policies;
 use presence::Keeper;
 use routing::{Paths, Routing};
-use wishes::Sources;
+use store::Store;
 
 use crate::node::Presence;
 use crate::uninstall;
@@ -64,7 +69,7 @@ pub struct Options {
     #[arg(long, env = "MY_POD_NAMESPACE")]
     namespace: String,
 
-    /// The port of /healthz and /readyz. It is the node's, so the default is an uncommon one.
+    /// The port of /healthz and /readyz, where `kubectl egress explain` asks too. It is the node's, so the default is an uncommon one.
     #[arg(long, default_value_t = 8739)]
     health_probe_bind_port: u16,
 
@@ -90,8 +95,12 @@ pub struct Options {
     tunnel_probing: bool,
 
     /// Whether egress NetworkPolicy applies to tunnelled traffic. If not, its pods get a warning.
-    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
     enforce_network_policy: bool,
+
+    /// Whether pods that a selector matches are marked at creation. If not, all pods of its namespace need the agent.
+    #[arg(long, default_value_t = true, action = clap::ArgAction::Set)]
+    scheduling_guard: bool,
 
     /// The name of the network configuration to write. It gets a + in front if another sorts first.
     #[arg(long, default_value = "01-egressgateway.conflist")]
@@ -119,8 +128,9 @@ pub struct Options {
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let exceptions = cidr::parse_list(&options.exception_cidrs).context("invalid --exception-cidrs")?;
-    let health = Health::serve(options.health_probe_bind_port).await?;
-    metrics::serve(options.metrics_bind_port, &options.node_name)?;
+    let reporter = Reporter::default();
+    let health = Health::serve_with(options.health_probe_bind_port, reporter.clone().routes()).await?;
+    metrics::serve(options.metrics_bind_port, &options.node_name, reporter.clone())?;
     let client = Client::try_default().await?;
     // First of all: until the plugin is in place, a gateway's pod would start without a tunnel.
     let (want, wanted) =
@@ -128,32 +138,45 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let presence = Keeper::start(Installer::new(&options)?, wanted);
 
     tokio::spawn(uninstall::follow(client.clone(), options.namespace.clone(), want));
-    let store = Store::open(crate::protocol::pods_folder(&options.socket))?;
+    let store = Store::open(crate::protocol::pods_folder(&options.socket));
+    tokio::spawn(store.clone().keep_files());
     let host = Netns::current()?;
-    let (address, place) = tokio::select! {
-        found = place::watch(&client, &options.node_name) => found,
-        never = pods::repair_blindly(&store, &host, &options.wireguard) => match never {},
-    };
+    let (aim, targets) = watch::channel(Default::default());
     let direct = options.tunnel_path == TunnelPath::Direct;
     let probes_nodes = direct && options.tunnel_probing;
-    let key = probing::key(&options.socket.with_file_name("probe.key"))?;
-    let identity = NodeProbe { public_key: key.public_key().to_string(), node_address: address.to_string() };
-    let (aim, targets) = watch::channel(Default::default());
-    let paths = Paths { direct, place, reports: probe::start(&host, (key, address), targets).await? };
-    let (routing, endpoints, residents) = tokio::join!(
-        Routing::watch(&client, &options.namespace, exceptions, paths),
-        Endpoints::watch(&client, &options.node_name, probes_nodes.then_some(identity)),
-        residents::watch(&client, &options.node_name, options.namespace.clone()),
-    );
-    let enforces_policy = options.enforce_network_policy;
-    let sources = Sources::watch(&client, routing.clone(), options.namespace, enforces_policy).await;
+    let read_cluster = async {
+        let (address, place) = place::watch(&client, &options.node_name).await;
+        let key = probing::key(&options.socket.with_file_name("probe.key"));
+        let identity =
+            NodeProbe { public_key: key.public_key().to_string(), node_address: address.to_string() };
+        let paths = Paths { direct, place, reports: probe::start(&host, (key, address), targets).await? };
+        anyhow::Ok(tokio::join!(
+            Routing::watch(&client, &options.namespace, exceptions, paths),
+            Endpoints::watch(&client, &options.node_name, probes_nodes.then_some(identity)),
+            residents::watch(&client, &options.node_name, options.namespace.clone()),
+        ))
+    };
+    let (routing, endpoints, residents) = tokio::select! {
+        read = read_cluster => read?,
+        never = pods::repair_blindly(&store, &host, &options.wireguard) => match never {},
+    };
     // Before the node invites pods: without it the plugin would let selected ones through.
-    sources.keep_scope()?;
+    let (own_namespace, is_guarded) = (options.namespace.clone(), options.scheduling_guard);
+    scope::Keeper { routing: routing.clone(), residents: residents.clone(), own_namespace, is_guarded }
+        .start();
     tokio::spawn(presence::mark_node(client.clone(), options.node_name, presence.clone()));
-    let wishes = sources.clone().follow(residents.clone());
+    let enforces = options.enforce_network_policy;
+    let wishes = wishes::follow(
+        routing.clone(),
+        residents.clone(),
+        Policies::new(client.clone()),
+        store.clone(),
+        enforces,
+    );
     if probes_nodes {
         tokio::spawn(probing::keep_targets(store.clone(), routing.clone(), aim));
     }
+    let leftovers = endpoints.owners();
     tokio::spawn(endpoints.clone().keep_in_step(store.clone(), residents.clone(), wishes.clone()));
     let (report_failures, failures) = watch::channel(Default::default());
     let notices = Notices {
@@ -162,26 +185,28 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         routing: routing.clone(),
         store: store.clone(),
         failures,
-        enforces_policy,
+        endpoints: endpoints.clone(),
     };
     tokio::spawn(notices.publish(client.clone()));
     let pods = Arc::new(Pods::new(pods::Setup {
         store,
         endpoints,
         routing,
-        sources,
+        confirmer: Confirmer::new(client, options.namespace, enforces, wishes.clone()),
+        residents,
         wishes,
         host,
         wireguard: options.wireguard,
         mtu: options.tunnel_mtu,
         probing: options.tunnel_probing,
-        client,
     }));
-    pods.adopt()?;
-    tokio::spawn(Arc::clone(&pods).take_in_strays(residents, options.cni_results_dir, report_failures));
-    server::start(&options.socket, pods)?;
-    report_health(health, presence).await;
-    anyhow::bail!("the CNI plugin is no longer kept")
+    pods.adopt();
+    reporter.report_on(&pods);
+    tokio::spawn(Arc::clone(&pods).take_in_strays(options.cni_results_dir, leftovers, report_failures));
+    tokio::select! {
+        error = server::start(&options.socket, pods) => Err(error),
+        () = report_health(health, presence) => anyhow::bail!("the CNI plugin is no longer kept"),
+    }
 }
 
 async fn report_health(health: Health, mut presence: watch::Receiver<Presence>) {

@@ -13,7 +13,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::protocol::{self, ADD_DEADLINE, MAX_MESSAGE_BYTES, Reply, Request, Sandbox};
+use crate::protocol::{self, ADD_DEADLINE, ASK_DEADLINE, MAX_MESSAGE_BYTES, Reply, Request, Sandbox};
 use crate::scope::{self, Scope};
 
 pub(crate) const NAME: &str = "egress-cni";
@@ -122,7 +122,7 @@ fn delete(environment: &BTreeMap<String, String>, configuration: Option<Configur
     if let Some(configuration) = configuration
         && let Ok(id) = variable(environment, "CNI_CONTAINERID")
         // It may have been given a gateway after it started.
-        && (may_use_gateway(&configuration, None)
+        && (need(&configuration, None, None) == Need::Agent
             || protocol::pods_folder(configuration.socket()).join(format!("{id}.json")).exists())
     {
         let _ = ask(&configuration, &Request::Delete { sandbox_id: id.to_owned() }, SHORT_DEADLINE);
@@ -177,24 +177,43 @@ fn previous_result(configuration: &Configuration) -> Result<&Value, Failure> {
     })
 }
 
-/// If the runtime passes no annotations, or the scope cannot be read, only the agent can tell.
-fn may_use_gateway(configuration: &Configuration, namespace: Option<&str>) -> bool {
-    let Some(annotations) = configuration.runtime_config[ANNOTATIONS_CAPABILITY].as_object() else {
-        return true;
-    };
-    let is_in_scope = |namespace: &str| {
-        let scope = Scope::read(configuration.scope_path.as_deref().unwrap_or(Path::new(scope::PATH)));
-        scope.map_or(true, |scope| {
-            scope.namespaces.contains(namespace)
-                && !(namespace == scope.own_namespace && annotations.contains_key(OWN_POD_ANNOTATION))
-        })
-    };
-    let is_static = annotations.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api");
-    [GATEWAY_ANNOTATION, SELECTED_ANNOTATION].iter().any(|key| annotations.contains_key(*key))
-        || (!is_static && namespace.is_some_and(is_in_scope))
+/// What a pod needs before it may start.
+#[derive(Clone, Copy, PartialEq)]
+enum Need {
+    Nothing,
+    /// It was plain when it was created. It waits for the agent only if that says otherwise.
+    SecondOpinion,
+    Agent,
 }
 
-/// `None` for a container that cannot be using a gateway.
+/// If the runtime passes no annotations, or the scope cannot be read, only the agent can tell.
+fn need(configuration: &Configuration, namespace: Option<&str>, uid: Option<&str>) -> Need {
+    let Some(annotations) = configuration.runtime_config[ANNOTATIONS_CAPABILITY].as_object() else {
+        return Need::Agent;
+    };
+    if [GATEWAY_ANNOTATION, SELECTED_ANNOTATION].iter().any(|key| annotations.contains_key(*key)) {
+        return Need::Agent;
+    }
+    let is_static = annotations.get(SOURCE_ANNOTATION).is_some_and(|source| source != "api");
+    let Some(namespace) = namespace.filter(|_| !is_static) else { return Need::Nothing };
+    match Scope::read(configuration.scope_path.as_deref().unwrap_or(Path::new(scope::PATH))) {
+        Ok(scope) if namespace == scope.own_namespace && annotations.contains_key(OWN_POD_ANNOTATION) => {
+            Need::Nothing
+        }
+        Ok(scope)
+            if !scope.namespaces.contains(namespace) && uid.is_none_or(|uid| !scope.pods.contains(uid)) =>
+        {
+            if scope.selecting.contains(namespace) {
+                Need::SecondOpinion
+            } else {
+                Need::Nothing
+            }
+        }
+        _ => Need::Agent,
+    }
+}
+
+/// `None` for a container that starts without the agent.
 fn sandbox(
     environment: &BTreeMap<String, String>,
     configuration: &Configuration,
@@ -202,11 +221,12 @@ fn sandbox(
     let (id, netns) = (variable(environment, "CNI_CONTAINERID")?, variable(environment, "CNI_NETNS")?);
     let arguments = environment.get("CNI_ARGS").map_or("", String::as_str);
     let arguments: BTreeMap<_, _> = arguments.split(';').filter_map(|pair| pair.split_once('=')).collect();
-    if !may_use_gateway(configuration, arguments.get("K8S_POD_NAMESPACE").copied()) {
+    let [namespace, uid] = ["K8S_POD_NAMESPACE", "K8S_POD_UID"].map(|name| arguments.get(name).copied());
+    let need = need(configuration, namespace, uid);
+    if need == Need::Nothing {
         return Ok(None);
     }
-    let (Some(namespace), Some(name)) = (arguments.get("K8S_POD_NAMESPACE"), arguments.get("K8S_POD_NAME"))
-    else {
+    let (Some(namespace), Some(name)) = (namespace, arguments.get("K8S_POD_NAME")) else {
         return match configuration.runtime_config.get(ANNOTATIONS_CAPABILITY) {
             Some(_) => Err(Failure(
                 Code::InvalidEnvironment,
@@ -218,14 +238,17 @@ fn sandbox(
     if !protocol::is_sandbox_id(id) {
         return Err(Failure(Code::InvalidEnvironment, format!("invalid CNI_CONTAINERID {id:?}")));
     }
-    Ok(Some(Sandbox {
+    let sandbox = Sandbox {
         sandbox_id: id.to_owned(),
         netns: netns.into(),
         pod: Key::new(namespace, name),
-        pod_uid: arguments.get("K8S_POD_UID").map(ToString::to_string),
+        pod_uid: uid.map(str::to_owned),
         address: configuration.prev_result.as_ref().and_then(pod_address),
         network: configuration.name.clone(),
-    }))
+    };
+    let is_wanted =
+        || matches!(ask(configuration, &Request::Ask(sandbox.clone()), ASK_DEADLINE * 2), Ok(Reply::Steered));
+    Ok((need == Need::Agent || is_wanted()).then_some(sandbox))
 }
 
 pub(crate) fn pod_address(result: &Value) -> Option<Ipv4Addr> {

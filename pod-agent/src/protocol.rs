@@ -16,12 +16,16 @@ pub const MAX_MESSAGE_BYTES: u64 = 1 << 20;
 
 /// The agent gives up on an ADD after this long, and undoes it.
 pub const ADD_DEADLINE: Duration = Duration::from_secs(25);
+/// After this long the agent answers [`Request::Ask`] from its watches.
+pub const ASK_DEADLINE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Request {
     Add(Sandbox),
     Check(Sandbox),
+    /// Whether an ADD would steer it. Nothing is changed.
+    Ask(Sandbox),
     Delete {
         sandbox_id: String,
     },
@@ -39,6 +43,7 @@ impl Request {
         let request: Self = serde_json::from_slice(line).context("invalid request")?;
         if let Self::Add(Sandbox { sandbox_id, .. })
         | Self::Check(Sandbox { sandbox_id, .. })
+        | Self::Ask(Sandbox { sandbox_id, .. })
         | Self::Delete { sandbox_id } = &request
         {
             ensure!(is_sandbox_id(sandbox_id), "invalid sandbox id");

@@ -1,4 +1,4 @@
-//! The file from which the plugin tells, without the agent, that no selector or default can apply to a pod.
+//! The file from which the plugin tells, without the agent, whether a selector or default can apply to a pod.
 
 use std::collections::BTreeSet;
 use std::io::ErrorKind;
@@ -15,8 +15,14 @@ pub const PATH: &str = "/var/lib/static-egress/scope.json";
 pub struct Scope {
     /// Where static-egress is installed.
     pub own_namespace: String,
-    /// Those with a default gateway, or with a gateway that has a `podSelector`.
+    /// Those in which no pod starts without the agent.
     pub namespaces: BTreeSet<String>,
+    /// Those with a selector, whose pods were marked at creation if it matched them then.
+    #[serde(default)]
+    pub selecting: BTreeSet<String>,
+    /// The UIDs of this node's pods that have a gateway, and no annotation that shows it.
+    #[serde(default)]
+    pub pods: BTreeSet<String>,
 }
 
 impl Scope {

@@ -205,6 +205,9 @@ fn with_the_agent_down_only_pods_that_a_selector_or_default_may_choose_wait() {
     let (ours, stamped) =
         ("egressgateway.kubernetes.azure.com/own-pod", "egressgateway.kubernetes.azure.com/selected");
     let scope = |own: &str, listed: &str| json!({"ownNamespace": own, "namespaces": [listed]}).to_string();
+    let selecting = |uid: &str| {
+        json!({"ownNamespace": "system", "namespaces": [], "selecting": ["team"], "pods": [uid]}).to_string()
+    };
     for (file, annotations, starts) in [
         (scope("system", "other"), json!({}), true),
         (scope("system", "other"), json!({stamped: "true"}), false),
@@ -212,6 +215,9 @@ fn with_the_agent_down_only_pods_that_a_selector_or_default_may_choose_wait() {
         (scope("system", "team"), json!({"kubernetes.io/config.source": "file"}), true),
         (scope("system", "team"), json!({ours: "true"}), false),
         (scope("team", "team"), json!({ours: "true"}), true),
+        (selecting("u2"), json!({}), true),
+        (selecting("u2"), json!({stamped: "true"}), false),
+        (selecting("u1"), json!({}), false),
         ("damaged".to_owned(), json!({}), false),
     ] {
         std::fs::write(node.path().join("scope.json"), &file).unwrap();

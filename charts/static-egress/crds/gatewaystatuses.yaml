@@ -45,6 +45,9 @@ spec:
                       type: string
                   type: object
                 type: array
+              nodePublicKey:
+                description: The public key for which the controller seals the gateways' private keys.
+                type: string
               readyGatewayConfigurations:
                 description: >-
                   The gateways whose link, SNAT and peers are in place, and whose load balancer
@@ -141,6 +144,34 @@ spec:
                   - type
                   type: object
                 type: array
+              keys:
+                description: The keys of the gateways whose pool has this node. Written by the controller.
+                nullable: true
+                properties:
+                  gateways:
+                    default: []
+                    description: One for each gateway.
+                    items:
+                      properties:
+                        publicKey:
+                          default: ""
+                          description: Its WireGuard public key.
+                          type: string
+                        sealed:
+                          default: ""
+                          description: Its private key, in a sealed box that only the node can open.
+                          type: string
+                        uid:
+                          default: ""
+                          description: The gateway's UID.
+                          type: string
+                      type: object
+                    type: array
+                  nodePublicKey:
+                    default: ""
+                    description: The node's public key that they are sealed for.
+                    type: string
+                type: object
             type: object
         required:
         - spec

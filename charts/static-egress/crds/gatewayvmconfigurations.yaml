@@ -169,6 +169,9 @@ spec:
                 description: Every machine of the pool, as Azure describes it.
                 items:
                   properties:
+                    computerName:
+                      description: The machine's computer name in Azure, if its node has another.
+                      type: string
                     faultDomain:
                       description: The platform fault domain.
                       format: int32
@@ -265,6 +268,9 @@ spec:
                       description: Every machine of its pool.
                       items:
                         properties:
+                          computerName:
+                            description: The machine's computer name in Azure, if its node has another.
+                            type: string
                           faultDomain:
                             description: The platform fault domain.
                             format: int32

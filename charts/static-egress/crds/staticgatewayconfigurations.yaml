@@ -411,6 +411,9 @@ spec:
                 description: The machines of the gateway's pool, and of a pool that it is leaving.
                 items:
                   properties:
+                    computerName:
+                      description: The machine's computer name in Azure, if its node has another.
+                      type: string
                     drain:
                       description: >-
                         Set while the node is cordoned or the gateway is leaving it, and new

@@ -16,6 +16,20 @@ groups:
         annotations:
           summary: The gateway {{ $labels.gateway }} is degraded.
           description: Traffic may still flow. The gateway's Degraded condition names the cause.
+      - alert: StaticEgressPodsBypassGateway
+        expr: max by (node) (static_egress_pods_without_gateway{state="bypassing"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} pods on {{ $labels.node }} leave from the wrong address."
+          description: Pods that should use a gateway leave by their node, or by another gateway. kubectl egress status -A names them.
+      - alert: StaticEgressPodsBlocked
+        expr: max by (node) (static_egress_pods_without_gateway{state="blocked"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} pods on {{ $labels.node }} cannot use their gateway."
+          description: Pods wait to start, or their traffic is dropped. kubectl egress status -A names them.
       - alert: StaticEgressAddressesRetained
         expr: time() - min by (addresses, gateway) (static_egress_retained_since_timestamp_seconds) > 604800
         labels: {severity: warning}
@@ -62,7 +76,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The CNI plugin is not in effect on {{ $labels.node }}.
-          description: A pod that starts there may leave from the node's address. The pod agent's log names the cause.
+          description: Gateways' pods start slowly there, and one without a guard may leave from the node's address. The pod agent's log names the cause.
       - alert: StaticEgressAzureThrottled
         expr: sum(increase(static_egress_azure_throttled_total[20m])) > 0
         for: 30m

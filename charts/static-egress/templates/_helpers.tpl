@@ -140,11 +140,10 @@ affinity:
 {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
 {{- end }}
 
-{{/* The API version that has MutatingAdmissionPolicy, or nothing. */}}
-{{- define "static-egress.mutatingPolicyVersion" -}}
-{{- if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/MutatingAdmissionPolicy" -}}
-admissionregistration.k8s.io/v1
-{{- else if .Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1beta1/MutatingAdmissionPolicy" -}}
-admissionregistration.k8s.io/v1beta1
+{{/* Not empty if gateways' pods get a guard. Without a pod agent it would never end. */}}
+{{- define "static-egress.isGuarded" -}}
+{{- $agent := .Values.gatewayCNIManager }}
+{{- if and .Values.schedulingGuard.enabled $agent.enabled (not $agent.removePlugin) (not .Values.dryRun) -}}
+true
 {{- end }}
 {{- end }}

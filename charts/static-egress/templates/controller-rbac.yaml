@@ -39,10 +39,16 @@ rules:
   - apiGroups: [egressgateway.kubernetes.azure.com]
     resources: [gatewaylbconfigurations/status, gatewayvmconfigurations/status]
     verbs: [patch]
-  # Of pods it watches only those on gateway nodes, which RBAC cannot say.
+  # Of pods it reads only those on gateway nodes and on nodes without a pod agent, which RBAC cannot say.
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes, pods, services]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [podendpoints]
+    verbs: [get, list]
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list, watch]
@@ -78,7 +84,7 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [list, watch, create, patch, delete]
-  # The records of addresses have names of the controller's choosing.
+  # The records of addresses and selectors have names of the controller's choosing.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch, create, patch, delete]
@@ -95,6 +101,9 @@ rules:
   - apiGroups: [egressgateway.kubernetes.azure.com]
     resources: [gatewaystatuses]
     verbs: [list, watch]
+  - apiGroups: [egressgateway.kubernetes.azure.com]
+    resources: [gatewaystatuses/status]
+    verbs: [patch]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]

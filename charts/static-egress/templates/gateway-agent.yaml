@@ -31,6 +31,7 @@ spec:
           volumeMounts:
             - {name: netns, mountPath: /var/run/netns, mountPropagation: Bidirectional}
             - {name: gateways, mountPath: /var/run/static-egress/gateways}
+            - {name: node-key, mountPath: /var/lib/static-egress}
             - {name: xtables-lock, mountPath: /run/xtables.lock}
             {{- if .Values.userspaceWireguard.enabled }}
             - {name: wireguard, mountPath: /var/run/wireguard}
@@ -38,6 +39,7 @@ spec:
       volumes:
         - {name: netns, hostPath: {path: /var/run/netns, type: DirectoryOrCreate}}
         - {{ include "static-egress.gatewaysVolume" . }}
+        - {name: node-key, hostPath: {path: /var/lib/static-egress, type: DirectoryOrCreate}}
         - {name: xtables-lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
         {{- if .Values.userspaceWireguard.enabled }}
         - {{ include "static-egress.wireguardVolume" . }}
@@ -68,9 +70,6 @@ kind: Role
 metadata:
   {{- include "static-egress.metadata" $component | nindent 2 }}
 rules:
-  - apiGroups: [""]
-    resources: [secrets]
-    verbs: [list, watch]
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch]

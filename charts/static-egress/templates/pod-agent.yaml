@@ -19,13 +19,6 @@ spec:
       serviceAccountName: static-egress-pod-agent
       hostNetwork: true
       tolerations: {{ include "static-egress.podAgentTolerations" . }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: kubeegressgateway.azure.com/mode, operator: NotIn, values: ["true"]}
-                  - {key: kubernetes.azure.com/mode, operator: NotIn, values: [gateway]}
       containers:
         - name: pod-agent
           {{- include "static-egress.container" (list . $values) | nindent 10 }}
@@ -38,7 +31,8 @@ spec:
             - --tunnel-mtu={{ .Values.tunnel.mtu }}
             - --tunnel-path={{ kebabcase .Values.tunnel.path }}
             - --tunnel-probing={{ .Values.tunnel.probing }}
-            - --enforce-network-policy={{ (.Values.networkPolicy).enforce | default false }}
+            - --enforce-network-policy={{ ne (toString (.Values.networkPolicy).enforce) "false" }}
+            - --scheduling-guard={{ include "static-egress.isGuarded" . | default false }}
             - {{ include "static-egress.wireguardBackend" . }}
           # It enters pods' network namespaces, and sets a sysctl there.
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
@@ -110,9 +104,9 @@ kind: Role
 metadata:
   {{- include "static-egress.metadata" $component | nindent 2 }}
 rules:
+  # The records of selectors have names of the controller's choosing.
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [static-egress-cluster, static-egress-plugin]
     verbs: [list, watch]
 {{- include "static-egress.bindings" $component }}
 {{- end }}

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use anyhow::Context;
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
+use egress_common::listing;
 use egress_common::names::CNI_READY_LABEL;
 use egress_common::review::Finding;
 use k8s_openapi::api::apps::v1::DaemonSet;
@@ -15,7 +15,7 @@ use kube::{Api, ResourceExt};
 
 use super::Findings;
 use super::nodes::is_linux;
-use crate::cluster::{Cluster, brief, is_gateway_node, list};
+use crate::cluster::{Cluster, is_gateway_node, list};
 use crate::installation::Installation;
 use crate::output::some_of;
 
@@ -71,7 +71,7 @@ pub async fn pod_ranges(cluster: &Cluster, installation: Option<&Installation>) 
     let Some(installation) = installation.filter(|found| found.has_pod_agent()) else {
         return Ok(Vec::new());
     };
-    let Some(mut ranges) = installation.cluster_ranges(cluster).await? else {
+    let Some(mut ranges) = installation.cluster_ranges(cluster).await?.map(|direct| direct.ranges) else {
         return Ok(vec![Finding::unknown(
             POD_RANGES,
             "Not checked, because the controller has not started.",
@@ -100,18 +100,12 @@ pub async fn pod_ranges(cluster: &Cluster, installation: Option<&Installation>) 
 
 /// The addresses of running pods that have a network of their own. Pages bound the memory that this takes.
 async fn pod_addresses(api: Api<Pod>) -> anyhow::Result<Vec<(Key, IpAddr)>> {
-    let mut which = ListParams::default().fields("status.phase=Running,spec.hostNetwork=false").limit(500);
+    let running = ListParams::default().fields("status.phase=Running,spec.hostNetwork=false").limit(500);
     let mut found = Vec::new();
-    loop {
-        let page = api.list(&which).await.map_err(brief).context("cannot list pods")?;
-        for pod in &page.items {
-            let addresses = pod.status.iter().flat_map(|status| status.pod_ips.iter().flatten());
-            found
-                .extend(addresses.filter_map(|entry| Some((Key::of(&pod.metadata), entry.ip.parse().ok()?))));
-        }
-        which.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if which.continue_token.is_none() {
-            return Ok(found);
-        }
-    }
+    let keep = |pod: Pod| {
+        let addresses = pod.status.iter().flat_map(|status| status.pod_ips.iter().flatten());
+        found.extend(addresses.filter_map(|entry| Some((Key::of(&pod.metadata), entry.ip.parse().ok()?))));
+        Ok(())
+    };
+    listing::for_each(&api, running, keep).await.map(|()| found)
 }

@@ -67,7 +67,7 @@ pub async fn agents(cluster: &Cluster, installation: Option<&Installation>, node
     };
     for (component, on_gateways) in [(GATEWAY_AGENT, true), (POD_AGENT, false)] {
         let ready = installation.ready_on(cluster, component).await?;
-        let expected = nodes.iter().filter(|node| is_linux(node) && is_gateway_node(node) == on_gateways);
+        let expected = nodes.iter().filter(|node| is_linux(node) && (is_gateway_node(node) || !on_gateways));
         findings.push(match names(expected.filter(|node| !ready.contains(&node.name_any()))) {
             None => Finding::ok(AGENTS, format!("Each node that needs a {component} has a ready one.")),
             Some(names) => {

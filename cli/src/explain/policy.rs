@@ -2,31 +2,35 @@
 
 use std::net::IpAddr;
 
-use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
-use egress_common::policy::{Permit, Policy, Restriction, protocol_number};
+use egress_common::policy::protocol_number;
 use egress_common::review::Finding;
-use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::api::ListParams;
 
 use super::Case;
-use crate::cluster::list;
 use crate::output::some_of;
+use crate::policies::Policies;
 
 pub const STEP: &str = "policy";
 
 pub async fn check(case: &Case<'_>) -> anyhow::Result<Finding> {
-    let found =
-        list::<NetworkPolicy>(case.cluster.within(Some(&case.key.namespace)), ListParams::default()).await?;
-    let policies: Vec<_> =
-        found.iter().filter_map(|policy| Some((Key::of(&policy.metadata), Policy::of(policy)?))).collect();
-    let Some(restriction) =
-        Restriction::of(&case.candidate, policies.iter().map(|(key, policy)| (key, policy)))
-    else {
-        return Ok(Finding::ok(STEP, "No NetworkPolicy restricts the pod's egress."));
+    let policies = Policies::read(case.cluster, &case.key.namespace).await?;
+    let is_enforced = || anyhow::Ok(case.installation()?.is_some_and(|found| found.enforces_policy()));
+    let restriction = match policies.restriction(&case.candidate) {
+        Ok(None) => return Ok(Finding::ok(STEP, "No NetworkPolicy restricts the pod's egress.")),
+        Ok(Some(restriction)) => restriction,
+        Err(limit) if is_enforced()? => {
+            let message = format!("The pod can send nothing out of the cluster: {limit}.");
+            return Ok(Finding::failed(STEP, Verdict::no("EgressLimitExceeded", message)));
+        }
+        Err(_) => {
+            return Ok(Finding::warning(
+                STEP,
+                Verdict::no("PolicyNotEnforced", "No NetworkPolicy is enforced on tunnelled traffic."),
+            ));
+        }
     };
-    let policy = format!("NetworkPolicy ({})", some_of(&restriction.policies));
-    if !case.installation()?.is_some_and(|found| found.enforces_policy()) {
+    let (policy, all) = (format!("NetworkPolicy ({})", some_of(restriction.names())), restriction.permits());
+    if !is_enforced()? {
         let message = format!("{policy} selects the pod, but is not enforced on tunnelled traffic.");
         return Ok(Finding::warning(STEP, Verdict::no("PolicyNotEnforced", message)));
     }
@@ -40,7 +44,7 @@ pub async fn check(case: &Case<'_>) -> anyhow::Result<Finding> {
         ))
     };
     let Some(destination) = &case.destination else {
-        return match restriction.permits.is_empty() {
+        return match all.is_empty() {
             true => denied("outside the cluster".to_owned()),
             false => partly("destinations"),
         };
@@ -50,10 +54,9 @@ pub async fn check(case: &Case<'_>) -> anyhow::Result<Finding> {
     let mut depends_on_port = false;
     for address in &destination.addresses {
         let IpAddr::V4(address) = address else { continue };
-        let covers = |permit: &&Permit| permit.destinations.iter().any(|range| range.contains(address));
-        let permits = || restriction.permits.iter().filter(covers);
+        let permits = || all.iter().filter(|permit| permit.reaches(*address));
         match destination.port {
-            Some(port) if restriction.allows(*address, protocol, port) => {}
+            Some(port) if permits().any(|permit| permit.allows(*address, protocol, port)) => {}
             Some(port) => return denied(format!("to {address} on {} port {port}", destination.protocol)),
             None if permits().next().is_none() => return denied(format!("to {address}")),
             None => depends_on_port |= permits().all(|permit| permit.ports.is_some()),

@@ -3,7 +3,9 @@
 use std::net::IpAddr;
 
 use egress_common::api::DefaultRoute;
+use egress_common::cluster_ranges::Direct;
 use egress_common::conditions::Verdict;
+use egress_common::policy::protocol_number;
 use egress_common::review::Finding;
 use egress_common::{cidr, routes};
 use ipnet::IpNet;
@@ -23,7 +25,7 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen) -> anyhow::Result<Finding> 
         Ok(excluded) => excluded,
         Err(error) => return failed(Verdict::no("InvalidSpec", format!("In excludeCidrs, {error}."))),
     };
-    let Some(own) = installation.cluster_ranges(case.cluster).await? else {
+    let Some(Direct { ranges: own, services }) = installation.cluster_ranges(case.cluster).await? else {
         let message = "The controller has not published the cluster's address ranges.";
         return failed(Verdict::no("ControllerNotRunning", message));
     };
@@ -53,7 +55,16 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen) -> anyhow::Result<Finding> 
         };
     };
     for address in &destination.addresses {
-        let cause = if let Some(range) = holding(&own, address) {
+        let service = services.iter().find(|found| {
+            found.is_for(&case.key.namespace)
+                && found.address == *address
+                && destination.port.is_none_or(|port| {
+                    (Some(found.protocol), found.port) == (protocol_number(&destination.protocol), port)
+                })
+        });
+        let cause = if let Some(service) = service {
+            format!("is a Service of this cluster on port {}", service.port)
+        } else if let Some(range) = holding(&own, address) {
             format!("is in the cluster's own range {range}")
         } else if let Some(range) = holding(&exceptions, address) {
             format!("is in {range}, of the chart's gatewayCNIManager.exceptionCidrs")

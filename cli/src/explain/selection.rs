@@ -4,7 +4,9 @@ use anyhow::Context;
 use egress_common::conditions::Verdict;
 use egress_common::misspelling;
 use egress_common::review::Finding;
-use egress_common::selection::{Choice, MIRROR_ANNOTATION, Offer, Tenant, is_well_formed};
+use egress_common::selection::{
+    Choice, MIRROR_ANNOTATION, Offer, Source, Tenant, is_well_formed, read_records,
+};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 
@@ -21,10 +23,15 @@ pub async fn check(case: &Case<'_>, chosen: &mut Option<Chosen>) -> anyhow::Resu
         return failed(Verdict::no("PodEnded", "The pod has ended."));
     }
     let mut gateways = cluster.gateways(Some(home), None).await?;
-    let offers: Vec<_> = gateways
+    let mut offers: Vec<_> = gateways
         .iter()
         .filter_map(|(key, found)| Some((key.clone(), Offer::of(found.as_ref().ok()?))))
         .collect();
+    if let Ok(Some(installation)) = case.installation() {
+        offers.extend(
+            read_records(&cluster.client, &installation.namespace, Some(home)).await.unwrap_or_default(),
+        );
+    }
     // A tenant may not be allowed to read its namespace, which often does not matter.
     let namespace = get::<Namespace>(cluster.all(), home).await;
     let tenant = namespace.iter().flatten().next().map(Tenant::of);
@@ -46,6 +53,10 @@ pub async fn check(case: &Case<'_>, chosen: &mut Option<Chosen>) -> anyhow::Resu
     }
     let named = format!("The gateway {key}, chosen by {source},");
     let gateway = match gateways.remove(&key) {
+        None if source == Source::DeletedGateway => {
+            let message = format!("{named} has been deleted. The pod's traffic for it is dropped.");
+            return failed(Verdict::no("GatewayDeleted", message));
+        }
         None => {
             let message = format!("{named} does not exist. The pod's traffic for it is dropped.");
             return failed(Verdict::no("GatewayNotFound", message));

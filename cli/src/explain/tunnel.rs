@@ -1,18 +1,26 @@
 //! Whether the pod has a working tunnel to its gateway.
 
+use std::time::Duration;
+
+use anyhow::Context;
 use egress_common::api::PodEndpoint;
 use egress_common::conditions::{READY, Verdict};
+use egress_common::coverage::{REPORT_PATH, Report, Stage};
 use egress_common::review::Finding;
 use egress_common::selection::parse_reference;
-use k8s_openapi::api::core::v1::{Event, Node};
+use k8s_openapi::api::core::v1::{Event, Node, Pod};
 use kube::ResourceExt;
 use kube::api::ListParams;
+use tokio::time::timeout;
 
 use super::{Case, Chosen};
 use crate::cluster::{self, get, list};
-use crate::installation::POD_AGENT;
+use crate::installation::{POD_AGENT, argument};
 
 pub const STEP: &str = "tunnel";
+
+/// Longer than the agent waits for its own work on the pod.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(8);
 
 pub enum Link {
     Unknown,
@@ -27,14 +35,14 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
         let message = format!("The pod is on no node yet.{}", last_warning(case).await);
         return Ok(Finding::failed(STEP, Verdict::no("NotScheduled", message)));
     };
-    let agent = agent_problem(case, node).await;
-    if let Ok(Some(why)) = agent {
-        return Ok(Finding::failed(STEP, why));
-    }
-    let endpoint = own_endpoint(case).await?;
+    let agent = match find_agent(case, node).await {
+        Ok(Err(why)) => return Ok(Finding::failed(STEP, why)),
+        Ok(Ok(agent)) => Ok(agent),
+        Err(error) => Err(error),
+    };
 
-    let why = match endpoint {
-        None if case.phase() == "Running" => {
+    let why = match own_endpoint(case).await? {
+        None if Stage::of(&case.pod) == Stage::Started => {
             let message = format!(
                 "The pod runs with no tunnel, and so leaves by its node.{}",
                 last_warning(case).await
@@ -43,26 +51,28 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
         }
         None => Verdict::no("PodStarting", format!("The pod has no tunnel yet.{}", last_warning(case).await)),
         Some(endpoint) => {
-            let (current, status) =
-                (&endpoint.spec.static_gateway_configuration, endpoint.status.unwrap_or_default());
-            match Verdict::find(&status.conditions, READY) {
-                _ if parse_reference(&case.key.namespace, current) != chosen.key => {
-                    let old = if current.is_empty() { "no gateway" } else { current };
-                    Verdict::no("NotMovedYet", format!("The pod's new connections still use {old}."))
-                }
-                None => Verdict::no("NoHandshake", "The pod agent has not reported a handshake yet."),
-                Some(ready) if !ready.holds => ready,
-                Some(_) => {
-                    let via = Some(status.gateway_node).filter(|name| !name.is_empty());
-                    let way = via.clone().unwrap_or_else(|| "the load balancer".to_owned());
-                    *link = Link::Connected(via);
-                    return Ok(match agent {
-                        Ok(_) => Finding::ok(STEP, format!("It is connected from {node} to {way}.")),
-                        Err(error) => {
-                            Finding::unknown(STEP, format!("It was connected when last reported; {error:#}"))
-                        }
-                    });
-                }
+            let answer = match agent {
+                Ok(agent) => ask(case, &agent).await,
+                Err(error) => Err(error),
+            };
+            let report = answer.as_ref().ok().cloned().unwrap_or_else(|| last_report(case, endpoint));
+            if report.gateway.as_ref() != Some(&chosen.key) {
+                let old = report.gateway.map_or("no gateway".to_owned(), |gateway| gateway.to_string());
+                Verdict::no("NotMovedYet", format!("The pod's new connections still use {old}."))
+            } else if !report.ready.holds {
+                report.ready
+            } else if answer.is_ok() && report.generation < chosen.gateway.metadata.generation {
+                Verdict::no("NotMovedYet", "The pod's routes do not follow the gateway's latest edit yet.")
+            } else {
+                let via = Some(report.node).filter(|name| !name.is_empty());
+                let way = via.clone().unwrap_or_else(|| "the load balancer".to_owned());
+                *link = Link::Connected(via);
+                return Ok(match answer {
+                    Ok(_) => Finding::ok(STEP, format!("It is connected from {node} to {way}.")),
+                    Err(error) => {
+                        Finding::unknown(STEP, format!("It was connected when last reported; {error:#}"))
+                    }
+                });
             }
         }
     };
@@ -81,17 +91,45 @@ pub async fn own_endpoint(case: &Case<'_>) -> anyhow::Result<Option<PodEndpoint>
     }))
 }
 
-/// Only a ready agent keeps the PodEndpoint's status true.
-async fn agent_problem(case: &Case<'_>, name: &str) -> anyhow::Result<Option<Verdict>> {
-    let Some(installation) = case.installation()? else { return Ok(None) };
+/// A PodEndpoint goes on saying that all is well after its agent has hung, or has been cut off.
+async fn ask(case: &Case<'_>, agent: &Pod) -> anyhow::Result<Report> {
+    let (namespace, name) = (agent.namespace().unwrap_or_default(), agent.name_any());
+    let port =
+        agent.spec.as_ref().and_then(|spec| argument(spec, "--health-probe-bind-port")?.parse::<u16>().ok());
+    let (port, uid) = (
+        port.with_context(|| format!("the pod agent {name} names no port"))?,
+        case.pod.uid().unwrap_or_default(),
+    );
+    let request = http::Request::get(format!(
+        "/api/v1/namespaces/{namespace}/pods/{name}:{port}/proxy{REPORT_PATH}{uid}"
+    ));
+    let answer = timeout(ANSWER_DEADLINE, case.cluster.client.request(request.body(Vec::new())?)).await;
+    let answer = answer.with_context(|| format!("the pod agent {name} does not answer"))?;
+    answer.map_err(cluster::brief).with_context(|| format!("cannot ask the pod agent {name}"))
+}
+
+fn last_report(case: &Case<'_>, endpoint: PodEndpoint) -> Report {
+    let (gateway, status) = (endpoint.spec.static_gateway_configuration, endpoint.status.unwrap_or_default());
+    let unreported = || Verdict::no("NoHandshake", "The pod agent has not reported a handshake yet.");
+    Report {
+        gateway: (!gateway.is_empty()).then(|| parse_reference(&case.key.namespace, &gateway)),
+        generation: None,
+        ready: Verdict::find(&status.conditions, READY).unwrap_or_else(unreported),
+        node: status.gateway_node,
+    }
+}
+
+/// The node's ready pod agent, or why it has none.
+async fn find_agent(case: &Case<'_>, name: &str) -> anyhow::Result<Result<Pod, Verdict>> {
+    let installation = case.installation()?.context("static-egress is not installed")?;
     let agents = installation.pods(case.cluster, POD_AGENT, Some(name)).await?;
-    if agents.iter().any(cluster::is_ready) {
-        return Ok(None);
+    if let Some(agent) = agents.iter().find(|agent| cluster::is_ready(agent)) {
+        return Ok(Ok(agent.clone()));
     }
     let Some(agent) = agents.first() else {
         let node = get::<Node>(case.cluster.all(), name).await.ok().flatten();
         let kind = if node.as_ref().is_some_and(cluster::is_gateway_node) { "gateway node" } else { "node" };
-        return Ok(Some(Verdict::no(
+        return Ok(Err(Verdict::no(
             "NoPodAgent",
             format!("The pod is on the {kind} {name}, which has no pod agent."),
         )));
@@ -101,7 +139,7 @@ async fn agent_problem(case: &Case<'_>, name: &str) -> anyhow::Result<Option<Ver
         installation.namespace,
         agent.name_any()
     );
-    Ok(Some(Verdict::no("PodAgentNotReady", message)))
+    Ok(Err(Verdict::no("PodAgentNotReady", message)))
 }
 
 /// A sentence to append, or nothing.

@@ -186,6 +186,10 @@ pub struct Machine {
     #[serde(skip_serializing_if = "is_default")]
     pub name: String,
 
+    /// The machine's computer name in Azure, if its node has another.
+    #[serde(skip_serializing_if = "is_default")]
+    pub computer_name: String,
+
     /// The availability zone.
     #[serde(skip_serializing_if = "is_default")]
     pub zone: String,

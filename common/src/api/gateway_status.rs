@@ -37,6 +37,10 @@ pub struct GatewayStatusSpec {
     /// The WireGuard implementation on the node: kernel or userspace.
     #[serde(skip_serializing_if = "is_default")]
     pub wireguard_backend: String,
+
+    /// The public key for which the controller seals the gateways' private keys.
+    #[serde(skip_serializing_if = "is_default")]
+    pub node_public_key: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -98,4 +102,31 @@ pub struct GatewayStatusStatus {
     /// Ready: the node serves every gateway that it should.
     #[serde(skip_serializing_if = "is_default")]
     pub conditions: Vec<Condition>,
+
+    /// The keys of the gateways whose pool has this node. Written by the controller.
+    #[serde(skip_serializing_if = "is_default")]
+    pub keys: Option<SealedKeys>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SealedKeys {
+    /// The node's public key that they are sealed for.
+    pub node_public_key: String,
+
+    /// One for each gateway.
+    pub gateways: Vec<SealedKey>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SealedKey {
+    /// The gateway's UID.
+    pub uid: String,
+
+    /// Its WireGuard public key.
+    pub public_key: String,
+
+    /// Its private key, in a sealed box that only the node can open.
+    pub sealed: String,
 }

@@ -63,6 +63,30 @@ fn reference(policies: &[Value], destination: Ipv4Addr, protocol: &str, port: u6
         })
 }
 
+#[test]
+fn blocks_and_ports_cost_their_sum_up_to_the_limits() {
+    let rule = |blocks: u32, ports: Vec<u32>| {
+        let to = (0..blocks)
+            .map(|index| json!({"ipBlock": {"cidr": format!("{}/32", Ipv4Addr::from_bits(index * 2))}}));
+        json!({"to": Vec::from_iter(to), "ports": Vec::from_iter(ports.iter().map(|port| json!({"port": port * 2 + 1})))})
+    };
+    let pod = Candidate { labels: Some(BTreeMap::new()), ..Default::default() };
+    let cost = |rules: Vec<Value>| {
+        let (key, policy) = (
+            Key::new("", "big"),
+            Policy::of(&serde_json::from_value(json!({"spec": {"egress": rules}})).unwrap()).unwrap(),
+        );
+        let restriction = Restriction::of(&pod, [(&key, &policy)]).unwrap();
+        restriction.excess(&pod).map_or(Ok((restriction.entries(), restriction.permits().len())), Err)
+    };
+    assert_eq!(cost(vec![rule(5000, (0..11_000).collect())]), Ok((16_000, 1)));
+    assert_eq!(cost(vec![rule(1, vec![443]); 1000]), Ok((2000, 1)));
+    assert!(cost(vec![rule(10_000, (0..10_001).collect())]).unwrap_err().contains("20000 ranges and ports"));
+    assert!(
+        cost((0..257).map(|port| rule(1, vec![port])).collect()).unwrap_err().contains("256 different lists")
+    );
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -73,12 +97,12 @@ proptest! {
             Some((key, Policy::of(&serde_json::from_value(policy.clone()).unwrap())?))
         };
         let compiled: BTreeMap<_, _> = policies.iter().enumerate().filter_map(read).collect();
-        let pod = Candidate { namespace: "team".into(), labels: [("app".into(), "web".into())].into(), ..Default::default() };
-        let restriction = Restriction::of(&pod, &compiled);
+        let pod = Candidate { namespace: "team".into(), labels: Some([("app".into(), "web".into())].into()), ..Default::default() };
+        let permits = Restriction::of(&pod, &compiled).map(|found| found.permits());
         for destination in (0..16).chain([40]).map(|host| Ipv4Addr::new(192, 0, 2, host)) {
             for (name, number) in [("TCP", 6), ("UDP", 17), ("SCTP", 132), ("ICMP", 1)] {
                 for port in 1..7 {
-                    let allowed = restriction.as_ref().is_none_or(|found| found.allows(destination, number, port));
+                    let allowed = permits.as_ref().is_none_or(|all| all.iter().any(|permit| permit.allows(destination, number, port)));
                     prop_assert_eq!(allowed, reference(&policies, destination, name, port.into()), "{} {} {}", destination, name, port);
                 }
             }

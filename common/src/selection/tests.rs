@@ -62,6 +62,38 @@ fn our_own_pods_static_ones_and_those_on_the_hosts_network_are_never_chosen() {
 }
 
 #[test]
+fn a_deleted_gateways_selector_outranks_only_the_default_and_holds_new_pods_until_it_ends() {
+    let (at, tenant) = (
+        |second| Timestamp::from_second(second).unwrap(),
+        tenant(json!({}), json!({GATEWAY_ANNOTATION: "default"})),
+    );
+    let chosen = |state, live: &[(Key, Offer)], created| {
+        let record = Record { gateway: Key::new("team", "gone"), selector: Default::default(), state };
+        let record = Record::read(&record.write("record").unwrap()).unwrap().to_offer();
+        let pod = Candidate { created, ..Candidate::of(&pod(json!({}), Value::Null), "ours") };
+        let offers = live.iter().chain([&record]).map(|(key, offer)| (key, offer));
+        pod.choose(Some(&tenant), offers).unwrap().gateway.name
+    };
+    for state in [State::Live, State::Holding] {
+        assert_eq!(chosen(state, &[], None), "gone");
+        assert_eq!(chosen(state, &[offer("gone", 1, json!({}))], None), "default");
+        assert_eq!(chosen(state, &[offer("heir", 1, json!({"podSelector": {}}))], None), "heir");
+    }
+    let by_age = [Some(at(5)), Some(at(6)), None].map(|created| chosen(State::Ended(at(5)), &[], created));
+    assert_eq!(by_age, ["gone", "default", "default"]);
+}
+
+#[test]
+fn little_is_kept_of_a_huge_pod_and_no_selector_misses_it() {
+    let mut huge = pod(json!({GATEWAY_ANNOTATION: "é".repeat(100_000)}), Value::Null);
+    huge.labels_mut().extend((0..MOST_LABELS).map(|number| (number.to_string(), String::new())));
+    let huge = Candidate::of(&huge, "ours");
+    assert!(format!("{huge:?}").len() < 1000);
+    let offers = BTreeMap::from([offer("gw", 1, json!({"podSelector": {"matchLabels": {"app": "web"}}}))]);
+    assert!(Candidate { named_gateway: None, ..huge }.choose(None, &offers).is_some());
+}
+
+#[test]
 fn only_its_own_namespace_needs_no_consent() {
     let gold = tenant(json!({"tier": "gold"}), json!({}));
     for (allowed, expected) in [

@@ -164,7 +164,12 @@ impl Cluster {
     async fn keep(&self, family: Family, recorder: &Recorder) -> bool {
         let (key, status) = self.observe(&family, &self.node_view());
         let mut done = true;
+        let may_finish =
+            || family.parent().is_none_or(|gateway| self.has_recorded_selector(&family.key, gateway));
         for step in plan(&family, key.as_ref(), status) {
+            if matches!(step, Step::Finish) && !may_finish() {
+                continue;
+            }
             let (started, deleting) =
                 (Instant::now(), family.parent().is_none_or(|gateway| is_deleted(gateway.meta())));
             let result = with_deadline(async { Ok(self.apply(&family, step, recorder).await?) }).await;

@@ -14,12 +14,29 @@ use x25519_dalek::{PublicKey, StaticSecret};
 
 const MAX_LABEL_LENGTH: usize = 63;
 
-/// A key Secret, without its private key.
+/// As base64. Its `Debug` shows nothing, so that it cannot reach a log.
+#[derive(Clone, PartialEq)]
+pub struct PrivateKey(String);
+
+impl PrivateKey {
+    pub fn as_text(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::fmt::Debug for PrivateKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("PrivateKey(..)")
+    }
+}
+
+/// A key Secret.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stored {
     /// `None` if the private key is missing or damaged.
     pub public_key: Option<String>,
-    /// Gateway agents watch by the label.
+    pub private_key: Option<PrivateKey>,
+    /// Whether its labels name its gateway.
     pub labelled: bool,
     /// The request for a new key that this one answers.
     pub rotation: Option<String>,
@@ -33,6 +50,7 @@ pub fn read(secret: Secret) -> Option<Stored> {
     };
     secret.name_any().starts_with(&names::key_secret("")).then(|| Stored {
         public_key: private_key().map(|bytes| STANDARD.encode(PublicKey::from(&StaticSecret::from(bytes)))),
+        private_key: private_key().map(|bytes| PrivateKey(STANDARD.encode(bytes))),
         labelled: secret.labels().contains_key(names::OWNER_NAMESPACE_LABEL),
         rotation: secret.annotations().get(names::ROTATE_KEY_ANNOTATION).cloned(),
         resource_version: secret.resource_version().unwrap_or_default(),

@@ -6,16 +6,20 @@
 //! | Nodes, and pods with kubenet | Nodes |
 //! | Pods with an overlay or a pod subnet | NodeNetworkConfigs |
 //! | Pods with a node subnet | The nodes' NICs in Azure |
+//! | Services' external ports | Services |
 //! | The API server | The `kubernetes` Service's EndpointSlice |
 
 mod node_subnet;
 mod plan;
+mod services;
 mod sources;
 
 use std::net::IpAddr;
 use std::time::Duration;
 
 use egress_common::cache::Cache;
+use egress_common::listing::SMALL_PAGE;
+use egress_common::services::ExternalPort;
 use egress_common::{cidr, cluster_ranges, names};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -60,6 +64,8 @@ impl Cluster {
     async fn publish(mut self, [mut configs, mut nics, mut api_server]: [Source; 3], network: &PodNetwork) {
         let read_service = |service: ServiceCIDR| cidr::parse_list(service.spec?.cidrs?).ok();
         let mut services = Cache::start(Api::all(self.client.clone()), Config::default(), read_service).await;
+        let few = Config::default().page_size(SMALL_PAGE);
+        let mut exposed = Cache::start(Api::all(self.client.clone()), few, services::read).await;
         let ours = Config::default().fields(&format!("metadata.name={}", names::CLUSTER_CONFIG_MAP));
         let mut published =
             Cache::start(Api::namespaced(self.client.clone(), &self.namespace), ours, read_published).await;
@@ -68,15 +74,17 @@ impl Cluster {
                 [latest(&mut configs).await, latest(&mut nics).await, latest(&mut api_server).await];
             let from_services = Reading::of(&services.read(), "ServiceCIDR", |ranges| ranges);
             let from_nodes = Reading::of(&self.nodes.read(), "Node", |node| &node.ranges);
-            let old = published.read().valid.values().next().cloned();
+            let (old, old_ports) = published.read().valid.values().next().cloned().unzip();
+            let ports = services::plan(&exposed.read());
             let (new, mut warning) = plan::plan(
                 old.as_ref(),
                 &[from_services, from_nodes, from_configs, from_nics],
                 &from_api_server,
                 network,
             );
-            let is_current = old.as_ref() == Some(&new);
-            let written = if is_current { Ok(()) } else { with_deadline(self.write_ranges(&new)).await };
+            let is_current = old.as_ref() == Some(&new) && old_ports.as_ref() == Some(&ports);
+            let written =
+                if is_current { Ok(()) } else { with_deadline(self.write_ranges(&new, &ports)).await };
             if let Err(error) = &written {
                 tracing::warn!("cannot publish the cluster's address ranges: {error:#}");
                 warning.get_or_insert_with(|| plan::unreadable(&format!("Cannot publish them: {error}")));
@@ -88,6 +96,7 @@ impl Cluster {
             }
             tokio::select! {
                 () = services.changed() => {}
+                () = exposed.changed() => {}
                 () = self.nodes.changed() => {}
                 () = published.changed() => {}
                 Ok(()) = configs.changed() => {}
@@ -97,10 +106,11 @@ impl Cluster {
         }
     }
 
-    async fn write_ranges(&self, new: &Published) -> anyhow::Result<()> {
+    async fn write_ranges(&self, new: &Published, ports: &[ExternalPort]) -> anyhow::Result<()> {
         let lines = |ranges: &[IpNet]| ranges.iter().map(|range| format!("{range}\n")).collect::<String>();
         let data = json!({
             names::CLUSTER_RANGES_ENTRY: lines(&new.ranges), names::API_SERVER_ENTRY: lines(&new.api_server),
+            names::SERVICES_ENTRY: String::from_iter(ports.iter().map(|port| format!("{port}\n"))),
         });
         let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data});
         let api = Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace);
@@ -125,10 +135,11 @@ fn send_if_new(sender: &watch::Sender<Option<Reading>>, reading: Reading) {
     }
 }
 
-fn read_published(map: ConfigMap) -> Option<Published> {
+fn read_published(map: ConfigMap) -> Option<(Published, Vec<ExternalPort>)> {
     let entry = |name| cluster_ranges::entry(&map, name).ok();
-    Some(Published {
+    let lists = Published {
         ranges: entry(names::CLUSTER_RANGES_ENTRY)??,
         api_server: entry(names::API_SERVER_ENTRY)?.unwrap_or_default(),
-    })
+    };
+    Some((lists, cluster_ranges::services(&map)))
 }

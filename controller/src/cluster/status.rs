@@ -8,6 +8,7 @@ mod warnings;
 pub use drain::{Clock, is_draining};
 use egress_common::api::{DRAINED, GatewayNode, ServerProfile, StaticGatewayConfigurationStatus, Tunnel};
 use egress_common::cache::Key;
+use egress_common::cidr;
 use egress_common::conditions::{DEGRADED, READY, Verdict};
 pub use events::events;
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -79,10 +80,20 @@ pub fn compute(
     let problem = causes()
         .find(|verdict| ![PROVISIONING, MOVING, DRAINING].contains(&verdict.reason.as_str()))
         .cloned();
+    // kube-egress-gateway's definition lets such an entry in.
+    let unreadable = cidr::parse_list(&gateway.spec.exclude_cidrs).err().map(|error| {
+        Verdict::no(
+            "InvalidSpec",
+            format!("No new pod can start, and running ones keep their routes: in excludeCidrs, {error}."),
+        )
+    });
+    let problem = unreadable.clone().or(problem);
     let serving = nodes.iter().filter(|node| node.ready).count();
 
     let ready = if is_deleted(gateway.meta()) {
         Verdict::no("Deleting", problem.clone().unwrap_or_else(waiting).message)
+    } else if let Some(unreadable) = unreadable {
+        unreadable
     } else if serving > 0 && record.verdicts.get(&Stage::LoadBalancer).is_some_and(|verdict| verdict.holds) {
         Verdict::yes("Serving", format!("{serving} of {} nodes carry the gateway's traffic.", nodes.len()))
     } else {

@@ -245,7 +245,9 @@ impl Member {
             node.name.eq_ignore_ascii_case(&vm.machine.name)
                 && (vm_of(node).is_none() || node.address == self.primary_ip())
         };
-        nodes.iter().find(|node| vm_of(node).as_ref() == Some(&vm.id)).or_else(|| nodes.iter().find(by_name))
+        // Any kubelet can claim the provider id, so the name decides among those that do.
+        let by_id = nodes.iter().filter(|node| vm_of(node).as_ref() == Some(&vm.id));
+        by_id.min_by_key(|node| node.name != vm.machine.name).or_else(|| nodes.iter().find(by_name))
     }
 }
 

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::Ipv4Net;
 use serde_json::json;
 
 use super::{HOST_VETH, INNER_VETH, link_name};
 use crate::nft::words::*;
 use crate::nft::{Chain, Table};
-use crate::probe;
+use crate::{Ranges, probe};
 
 pub const UNTRANSLATED: &str = "untranslated";
 pub const FORBIDDEN: &str = "forbidden";
@@ -63,7 +63,7 @@ pub fn inner(
     translations: &BTreeMap<u16, Ipv4Addr>,
     forbidden: impl Iterator<Item = Ipv4Net>,
 ) -> Table {
-    let forbidden = IpNet::aggregate(&forbidden.chain(PLATFORM).map(IpNet::from).collect());
+    let forbidden = Ranges::from_iter(forbidden.chain(PLATFORM));
     let pairs = || translations.iter().map(|(port, address)| (link_name(*port), address.to_string()));
     let outbound = || is(meta("oifname"), INNER_VETH);
     let from_pod = || is(meta("iifname"), "wg-*");
@@ -83,7 +83,7 @@ pub fn inner(
         .counter(UNTRANSLATED)
         .counter(FORBIDDEN)
         .counters(translations.keys().flat_map(|port| Tally::ALL.map(|tally| tally.counter(*port))))
-        .ranges("forbidden", "ipv4_addr", forbidden.into_iter())
+        .ranges("forbidden", Family::V4, &forbidden)
         .map("secondary-of", ("ifname", "ipv4_addr"), pairs())
         .set("may-send-from", json!(["ifname", "ipv4_addr"]), pairs().map(|pair| json!({"concat": pair})))
         .chain(Chain {

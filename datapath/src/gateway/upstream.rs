@@ -11,13 +11,13 @@ impl Node {
     /// Call it only while our own NAT serves every tunnel. Says whether there was anything to remove.
     pub async fn retire_upstream(&self) -> anyhow::Result<bool> {
         let Some(namespace) = Netns::open(&self.namespace_path)? else { return Ok(false) };
-        let inside = namespace.run(|| Removal::find("nat", names_its_chain)).await?;
+        let inside = Removal::find(&namespace, "nat", names_its_chain).await?;
         // The host's table can be large, so it is read only when there is reason to.
         if inside.is_empty() {
             return Ok(false);
         }
-        self.host.run(|| Removal::find("nat", names_its_chain)?.apply()).await?;
-        namespace.run(move || inside.apply()).await.map(|()| true)
+        Removal::find(&self.host, "nat", names_its_chain).await?.apply(&self.host).await?;
+        inside.apply(&namespace).await.map(|()| true)
     }
 }
 

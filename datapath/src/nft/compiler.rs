@@ -4,78 +4,114 @@
 //! `nft` must not run where other software has tables. Whatever it is asked, it first loads all their
 //! chains and sets, and it crashes on sets that a later version has made.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::AsRawFd;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use anyhow::{Context, anyhow};
-use nftables::helper::{self, DEFAULT_NFT, NftablesError};
+use anyhow::Context;
 use nix::libc::{
-    NFT_MSG_DELRULE, NFT_MSG_DELSETELEM, NFT_MSG_GETCHAIN, NFT_MSG_GETOBJ, NFT_MSG_GETRULE, NFT_MSG_GETSET,
+    NFT_MSG_DELCHAIN, NFT_MSG_DELRULE, NFT_MSG_DELSET, NFT_MSG_DELSETELEM, NFT_MSG_GETOBJ, NFT_MSG_GETSET,
     NFT_MSG_NEWCHAIN, NFT_MSG_NEWOBJ, NFT_MSG_NEWRULE, NFT_MSG_NEWSET, NFT_MSG_NEWSETELEM, NFT_MSG_NEWTABLE,
 };
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
+use tokio::sync::{OnceCell, Semaphore};
 
 use super::attribute::{TABLE, chain, element, elements, expression, object, rule, set, table};
+use super::contents::{self, Contents};
 use super::listing::{ends_a_range, is_anonymous, members, value};
 use super::wire::{self, Attributes, Message, Ruleset};
-use super::{FAMILY, our_table};
-use crate::netns;
+use super::{FAMILY, Table, our_table};
+use crate::Netns;
 
+/// Shorter than a pod's ADD, so that its failure can name the cause.
+const DEADLINE: Duration = Duration::from_secs(20);
 /// The pods of one gateway have the same table, unless NetworkPolicy applies.
 const CACHED_TABLES: usize = 8;
 /// An attribute holds at most 64 KiB.
 const ELEMENTS_PER_MESSAGE: usize = 256;
 
 /// The changes that replace our table in any namespace.
-type Transaction = Arc<[Message]>;
-/// Locked while it is being filled, so that pods which start together share one run of `nft`.
-type Slot = Arc<Mutex<Option<Transaction>>>;
+#[derive(Clone)]
+pub struct Transaction(Arc<Changes>);
 
-/// `script` is in nft's JSON. Blocks.
-pub fn compile(script: String) -> anyhow::Result<Transaction> {
-    let slot = slot_for(&script);
-    let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(transaction) = &*slot {
-        return Ok(Arc::clone(transaction));
-    }
-    let transaction = netns::in_empty_namespace(|| {
-        load(&script)?;
-        read_back().context("cannot read back what nft made")
-    })?;
-    Ok(Arc::clone(slot.insert(transaction.into())))
+struct Changes {
+    messages: Vec<Message>,
+    chains: BTreeSet<String>,
+    sets: BTreeSet<String>,
 }
 
-fn slot_for(script: &str) -> Slot {
+impl Transaction {
+    /// Blocks, and acts on the thread's namespace.
+    pub(super) fn commit(&self) -> anyhow::Result<()> {
+        let removals = self.removals().context("cannot read the nftables table")?;
+        super::commit(self.0.messages.iter().chain(&removals))
+    }
+
+    /// Of the chains and sets that the table has now, and should not.
+    fn removals(&self) -> io::Result<Vec<Message>> {
+        let (ruleset, mut removals) = (Ruleset::open()?, Vec::new());
+        if contents::table_flags(&ruleset)?.is_none() {
+            return Ok(removals);
+        }
+        for (command, name, present, wanted) in [
+            (NFT_MSG_DELSET, set::NAME, contents::named_sets(&ruleset)?, &self.0.sets),
+            (NFT_MSG_DELCHAIN, chain::NAME, contents::chains(&ruleset)?, &self.0.chains),
+        ] {
+            let unwanted =
+                present.iter().filter(|found| found.text(name).is_some_and(|name| !wanted.contains(name)));
+            removals.extend(unwanted.map(|found| Message::new(command, FAMILY, 0, only(found, &[name]))));
+        }
+        Ok(removals)
+    }
+}
+
+/// Pods that start together share one run of `nft`.
+type Slot = Arc<OnceCell<Transaction>>;
+
+pub async fn compile(table: &Table) -> anyhow::Result<Transaction> {
+    // A run takes tens of megabytes for the longest lists.
+    static RUNS: Semaphore = Semaphore::const_new(2);
+    let digest = table.digest();
+    let slot = slot_for(&digest);
+    let run = async || {
+        let _run = RUNS.acquire().await?;
+        let netns = Netns::empty().await?;
+        netns.execute("nft", &["--json", "--file", "-"], table.script(), DEADLINE).await?;
+        let changes = netns.run(move || read_back(&digest).context("cannot read back what nft made")).await?;
+        anyhow::Ok(Transaction(Arc::new(changes)))
+    };
+    slot.get_or_try_init(run).await.cloned()
+}
+
+pub fn has(table: &Table) -> bool {
+    let digest = table.digest();
+    cache().iter().any(|(known, slot)| *known == digest && slot.initialized())
+}
+
+fn cache() -> MutexGuard<'static, VecDeque<(String, Slot)>> {
     static CACHE: Mutex<VecDeque<(String, Slot)>> = Mutex::new(VecDeque::new());
-    let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
-    let known = cache.iter().position(|(known, _)| known == script).and_then(|place| cache.remove(place));
-    let (script, slot) = known.unwrap_or_else(|| (script.to_owned(), Slot::default()));
-    cache.push_front((script, Arc::clone(&slot)));
+    CACHE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn slot_for(digest: &str) -> Slot {
+    let mut cache = cache();
+    let known = cache.iter().position(|(known, _)| known == digest).and_then(|place| cache.remove(place));
+    let (digest, slot) = known.unwrap_or_else(|| (digest.to_owned(), Slot::default()));
+    cache.push_front((digest, Arc::clone(&slot)));
     cache.truncate(CACHED_TABLES);
     slot
 }
 
-fn load(script: &str) -> anyhow::Result<()> {
-    // The crate's call for standard input would let nft write its complaint into our log, as plain text.
-    let mut file = File::from(memfd_create("nft-script", MFdFlags::empty())?);
-    file.write_all(script.as_bytes())?;
-    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    helper::get_current_ruleset_raw(DEFAULT_NFT, ["-f", &path]).map(drop).map_err(|error| match error {
-        NftablesError::NftFailed { stderr, .. } => {
-            anyhow!("nft failed: {}", stderr.trim().lines().next().unwrap_or("it gave no reason"))
-        }
-        other => other.into(),
-    })
-}
-
 /// Flushes rather than deletes: a deleted chain stays hooked, and empty, for a moment after the
 /// transaction, and its policy would drop live traffic.
-fn read_back() -> io::Result<Vec<Message>> {
+///
+/// Each rule's comment gets the digests of the table's description and of its contents.
+fn read_back(description: &str) -> anyhow::Result<Changes> {
     let ruleset = Ruleset::open()?;
+    let contents = Contents::read(&ruleset)?.context("there is no table")?;
+    let comment = format!("{description} {}\0", contents.digest());
+    let comment = wire::user_data_entry(rule::COMMENT, comment.as_bytes());
     let all = |command| ruleset.dump(command, FAMILY, our_table(), Some);
     let mut changes = vec![
         create(NFT_MSG_NEWTABLE, our_table().with_number(table::FLAGS, 0)),
@@ -84,10 +120,10 @@ fn read_back() -> io::Result<Vec<Message>> {
     for counter in all(NFT_MSG_GETOBJ)? {
         changes.push(create(NFT_MSG_NEWOBJ, only(&counter, &[object::NAME, object::TYPE, object::DATA])));
     }
-    for found in all(NFT_MSG_GETCHAIN)? {
+    for found in &contents.chains {
         changes.push(create(
             NFT_MSG_NEWCHAIN,
-            only(&found, &[chain::NAME, chain::HOOK, chain::POLICY, chain::TYPE]),
+            only(found, &[chain::NAME, chain::HOOK, chain::POLICY, chain::TYPE]),
         ));
     }
     let mut anonymous = BTreeMap::new();
@@ -100,14 +136,20 @@ fn read_back() -> io::Result<Vec<Message>> {
         }
         changes.extend(replace_set(found, (&name, id), members(&ruleset, found)?));
     }
-    for found in all(NFT_MSG_GETRULE)? {
+    for found in &contents.rules {
         let expressions = found.elements(rule::EXPRESSIONS);
         let expressions = Vec::from_iter(expressions.into_iter().map(|one| portable(one, &anonymous)));
-        let attributes = only(&found, &[rule::CHAIN, rule::USER_DATA])
+        let attributes = only(found, &[rule::CHAIN])
+            .with(rule::USER_DATA, &comment)
             .with(rule::EXPRESSIONS, &Attributes::list(&expressions).0);
         changes.push(Message::new(NFT_MSG_NEWRULE, FAMILY, NLM_F_CREATE | NLM_F_APPEND, attributes));
     }
-    Ok(changes)
+    let name = |found: &Attributes, kind| found.text(kind).map(str::to_owned);
+    Ok(Changes {
+        messages: changes,
+        chains: contents.chains.iter().filter_map(|found| name(found, chain::NAME)).collect(),
+        sets: contents.sets.iter().filter_map(|(found, _)| name(found, set::NAME)).collect(),
+    })
 }
 
 fn replace_set(found: &Attributes, (name, id): (&str, u32), mut members: Vec<Attributes>) -> Vec<Message> {

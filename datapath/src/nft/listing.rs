@@ -6,23 +6,21 @@ use std::io;
 use std::net::Ipv4Addr;
 
 use anyhow::Context;
-use nix::libc::{
-    NFT_MSG_GETOBJ, NFT_MSG_GETRULE, NFT_MSG_GETSET, NFT_MSG_GETSETELEM, NFT_MSG_GETTABLE, NFT_SET_ANONYMOUS,
-    NFT_SET_ELEM_INTERVAL_END,
-};
+use nix::libc::{NFT_MSG_GETOBJ, NFT_MSG_GETSETELEM, NFT_SET_ANONYMOUS, NFT_SET_ELEM_INTERVAL_END};
 
-use super::attribute::{TABLE, data, element, elements, object, rule, set};
+use super::attribute::{data, element, elements, object, rule, set};
+use super::contents::Contents;
 use super::wire::{self, Attributes, Ruleset};
-use super::{FAMILY, NAME, our_table};
+use super::{FAMILY, our_table};
 
 /// The numbers that `nft` gives to the types `ipv4_addr` and `ifname`.
 const IPV4_ADDRESS: u32 = 7;
 const LINK_NAME: u32 = 41;
 
-/// Enough to tell that a table is an old version, or that rules or elements came or went.
+/// Enough to tell that a table is an old version, or has been changed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Fingerprint {
-    /// How many rules carry each comment. Ours carry the digest of their table.
+    /// How many rules carry each comment. In an unchanged table of ours, it is the digest of its description.
     pub(super) rules: BTreeMap<String, usize>,
     pub(super) elements: usize,
 }
@@ -46,6 +44,10 @@ pub struct Count {
 impl Listing {
     pub fn has_rules(&self) -> bool {
         !self.fingerprint.rules.is_empty()
+    }
+
+    pub fn has_elements(&self) -> bool {
+        self.fingerprint.elements > 0
     }
 
     pub fn addresses_in(&self, set: &str) -> BTreeSet<Ipv4Addr> {
@@ -75,23 +77,16 @@ impl Listing {
 }
 
 pub(super) fn list() -> anyhow::Result<Option<Listing>> {
-    let read = || {
-        let (ruleset, mut listing) = (Ruleset::open()?, Listing::default());
-        let ours = |table: Attributes| (table.text(TABLE) == Some(NAME)).then_some(());
-        if ruleset.dump(NFT_MSG_GETTABLE, FAMILY, Attributes::default(), ours)?.is_empty() {
-            return Ok(None);
-        }
-        let read_comment = |rule: Attributes| Some(comment(&rule).unwrap_or_default().to_owned());
-        for comment in ruleset.dump(NFT_MSG_GETRULE, FAMILY, our_table(), read_comment)? {
-            *listing.fingerprint.rules.entry(comment).or_default() += 1;
-        }
-        let named = |set: Attributes| (!is_anonymous(&set)).then_some(set);
-        for set in ruleset.dump(NFT_MSG_GETSET, FAMILY, our_table(), named)? {
-            listing.add_set(&set, &members(&ruleset, &set)?);
-        }
-        io::Result::Ok(Some(listing))
-    };
-    read().context("cannot read the nftables table")
+    let read = Ruleset::open().and_then(|ruleset| Contents::read(&ruleset));
+    let Some(contents) = read.context("cannot read the nftables table")? else { return Ok(None) };
+    let (mut listing, if_unchanged) = (Listing::default(), format!(" {}", contents.digest()));
+    for rule in &contents.rules {
+        let comment = comment(rule).unwrap_or_default();
+        let description = comment.strip_suffix(&if_unchanged).unwrap_or(comment);
+        *listing.fingerprint.rules.entry(description.to_owned()).or_default() += 1;
+    }
+    contents.sets.iter().for_each(|(set, members)| listing.add_set(set, members));
+    Ok(Some(listing))
 }
 
 /// Our named counters.

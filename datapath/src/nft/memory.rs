@@ -10,7 +10,7 @@ use rtnetlink::packet_core::NLM_F_ACK;
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use super::{Listing, Table};
+use super::{Listing, Transaction};
 use crate::netfilter;
 
 /// Of a namespace that has never had a rule, as a new pod's.
@@ -37,15 +37,14 @@ impl Memory {
         }
     }
 
-    /// Blocks, and acts on the thread's namespace.
-    pub(crate) fn apply(&self, table: &Table) -> anyhow::Result<()> {
+    /// `listing` is what the transaction makes. Blocks, and acts on the thread's namespace.
+    pub(crate) fn apply(&self, transaction: &Transaction, listing: Listing) -> anyhow::Result<()> {
         let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let generations = Generations::open()?;
         let generation = generations.current()?.wrapping_add(1);
-        table.apply()?;
+        transaction.commit()?;
         // Unless someone else's change came in between.
-        *seen = (generations.current()? == generation)
-            .then(|| Seen { generation, listing: Some(table.listing()) });
+        *seen = (generations.current()? == generation).then_some(Seen { generation, listing: Some(listing) });
         Ok(())
     }
 }

@@ -181,11 +181,12 @@ impl Ruleset {
     }
 
     /// Makes all the changes or none. The socket is spent, because more errors may follow the first.
-    pub fn commit(self, changes: &[Message]) -> io::Result<()> {
+    pub fn commit<'a>(self, changes: impl IntoIterator<Item = &'a Message>) -> io::Result<()> {
         let [begin, end] = [NFNL_MSG_BATCH_BEGIN, NFNL_MSG_BATCH_END].map(Message::batch_boundary);
-        let messages = [&begin].into_iter().chain(changes).chain([&end]);
-        let batch = Vec::from_iter(messages.map(|message| netfilter::encode(message.clone(), message.flags)))
-            .concat();
+        let encode = |message: &Message| netfilter::encode(message.clone(), message.flags);
+        let mut batch = encode(&begin);
+        changes.into_iter().for_each(|change| batch.append(&mut encode(change)));
+        batch.append(&mut encode(&end));
         setsockopt(&self.0, sockopt::SndBufForce, &batch.len())?;
         self.0.send(&batch, 0)?;
         // The kernel has done the work by now, and answers only what failed.

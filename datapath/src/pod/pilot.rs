@@ -25,7 +25,7 @@ const BUSY_TICK: Duration = Duration::from_secs(1);
 const CALM_TICK: Duration = Duration::from_secs(15);
 
 /// Stores a steering. It is called before the kernel is changed, so that a restart finds every lane.
-pub type Save<'a> = &'a (dyn Fn(&Steering) -> anyhow::Result<()> + Sync);
+pub type Save<'a> = &'a (dyn Fn(&Steering) + Sync);
 
 /// Brings a new pod up on the best way that answers it. The caller sets the deadline.
 pub async fn board(
@@ -46,7 +46,7 @@ pub async fn board(
             continue;
         };
         steering.gateway = Some(gateway);
-        save(steering)?;
+        save(steering);
         sandbox.converge(steering).await?;
         match tokio::time::timeout(BOARDING_PATIENCE, sandbox.shake_hands(&gateway)).await {
             Ok(shaken) => return shaken,
@@ -199,7 +199,7 @@ impl Pilot {
         save: Save<'_>,
     ) -> anyhow::Result<()> {
         let apply = async |steering: &Steering| {
-            save(steering)?;
+            save(steering);
             sandbox.converge(steering).await.map(drop)
         };
         if let Some(gateway) = &mut steering.gateway {

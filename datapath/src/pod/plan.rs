@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
-use super::{DIRECT_MARK, Gateway, Lane, Steering, rules};
-use crate::PublicKey;
-use crate::nft::Listing;
+use super::own_networks::OwnNetworks;
+use super::rules::{self, Contents};
+use super::{DIRECT_MARK, Gateway, Lane, Steering};
+use crate::nft::{Listing, Table};
 use crate::state::{Address, Observed, Peer, Route, Rule, Step, Sysctl, TunnelName};
+use crate::{PublicKey, Ranges};
 
 /// kube-egress-gateway uses table 8738.
 const TABLE: u32 = 8739;
@@ -29,10 +31,9 @@ pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> a
         let is_free = observed.links.get(&link).is_none_or(|link| link.ours);
         ensure!(is_free, "the pod already has a link {link} that other software made");
     }
-    let tunnelled = IpNet::aggregate(&steering.tunnelled);
-    let direct = IpNet::aggregate(&steering.direct);
+    let own = OwnNetworks::find(observed, steering.address);
     let mut steps = Vec::new();
-    steps.extend(observed.set_table(rules::table(&tunnelled, &direct, steering.permits.as_deref())));
+    steps.extend(observed.set_table(table(steering, own.as_ref())));
     // Loose, because an inbound packet's way back appears to be the tunnel.
     steps.extend(observed.set_sysctl(Sysctl::ReversePathFilter, "2"));
 
@@ -40,7 +41,7 @@ pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> a
         steps.extend(open_lane(steering, *lane, gateway.as_ref(), &lane.tunnel(tunnel), observed));
     }
 
-    let mut wanted = routes(&tunnelled, &direct, &steering.lane.link());
+    let mut wanted = routes(steering, own.as_ref());
     wanted.retain(|route| observed.has_ipv6 || route.host().is_some());
     let destinations: BTreeSet<_> = wanted.iter().map(|route| route.destination).collect();
     steps.extend(wanted.into_iter().filter_map(|route| observed.set_route(route)));
@@ -55,6 +56,16 @@ pub fn steer(steering: &Steering, tunnel: &TunnelName, observed: &Observed) -> a
         steps.extend(closing);
     }
     Ok(steps)
+}
+
+fn table(steering: &Steering, own: Option<&OwnNetworks>) -> Table {
+    rules::table(&Contents {
+        tunnelled: steering.tunnelled.clone(),
+        direct: steering.direct.clone(),
+        services: steering.services.clone(),
+        permits: steering.permits.as_deref(),
+        own,
+    })
 }
 
 /// The first steps of a plan that may be taken at once, and the rest. The table and a new link each
@@ -117,8 +128,8 @@ pub fn remove(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
 pub fn close(tunnel: &TunnelName, observed: &Observed) -> Vec<Step> {
     let mut steps = unsteer(tunnel, observed);
     if !steps.is_empty() && !observed.table.as_ref().is_some_and(Listing::has_rules) {
-        let everything = [Ipv4Net::default().into(), Ipv6Net::default().into()];
-        steps.insert(0, Step::SetTable(rules::table(&everything, &[], None)));
+        let tunnelled = Ranges::from_iter([IpNet::V4(Ipv4Net::default()), IpNet::V6(Ipv6Net::default())]);
+        steps.insert(0, Step::SetTable(rules::table(&Contents { tunnelled, ..Contents::default() })));
     }
     steps
 }
@@ -141,20 +152,20 @@ pub fn peers(gateway: Option<&Gateway>) -> BTreeMap<PublicKey, Peer> {
     gateway.map(|gateway| (gateway.public_key, peer(gateway))).into_iter().collect()
 }
 
-fn our_routes(observed: &Observed) -> impl Iterator<Item = Route> {
+pub fn our_routes(observed: &Observed) -> impl Iterator<Item = Route> {
     observed.routes.iter().filter(|route| route.table == TABLE).cloned()
 }
 
 /// The longest prefix wins in a routing table, so a tunnelled range inside a direct one is left out.
-fn routes(tunnelled: &[IpNet], direct: &[IpNet], link: &str) -> Vec<Route> {
-    let direct: BTreeSet<IpNet> = direct.iter().copied().collect();
-    let is_direct = |range: &IpNet| {
-        std::iter::successors(Some(*range), IpNet::supernet).any(|wider| direct.contains(&wider))
+fn routes(steering: &Steering, own: Option<&OwnNetworks>) -> Vec<Route> {
+    let direct = match own {
+        Some(own) => steering.direct.iter().chain(own.ranges.iter()).copied().collect(),
+        None => steering.direct.clone(),
     };
     let route = |destination, link| Route { table: TABLE, destination, link, via: None };
     let thrown = direct.iter().map(|range| route(*range, None));
-    let steered = tunnelled.iter().copied().filter(|range| !is_direct(range));
-    thrown.chain(steered.map(|range| route(range, Some(link.to_owned())))).collect()
+    let steered = steering.tunnelled.iter().filter(|range| !direct.covers(range));
+    thrown.chain(steered.map(|range| route(*range, Some(steering.lane.link())))).collect()
 }
 
 #[cfg(test)]

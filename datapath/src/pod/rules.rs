@@ -1,59 +1,41 @@
 //! The nftables table inside a pod.
 
-use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::lane::{ABANDONED, Lane, MARK_MASK};
-use super::{DIRECT_MARK, Permit};
+use super::own_networks::OwnNetworks;
+use super::{DIRECT_MARK, Permit, ServicePort, policy};
 use crate::nft::words::*;
 use crate::nft::{Chain, Table};
-use crate::probe;
+use crate::{Ranges, Shared};
 
-/// Neither list may overlap itself.
-pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) -> Table {
-    let family = |ranges: &[IpNet], v4: bool| {
-        let ranges = ranges.iter().filter(|range| range.addr().is_ipv4() == v4);
-        ranges.copied().collect::<Vec<_>>().into_iter()
-    };
-    let with_mark = |mark: Value, bits: u32| assign(mark.clone(), json!({"|": [mark, bits]}));
-    let has_lane = |bits: u32| is(json!({"&": [ct("mark"), MARK_MASK]}), bits);
-    let outbound = || is(ct("direction"), "original");
-    let pin = |lane: Lane| vec![is(meta("iifname"), lane.link()), with_mark(ct("mark"), lane.mark())];
-    let follow = |lane: Lane| {
-        vec![has_lane(lane.mark()), outbound(), with_mark(meta("mark"), lane.mark()), then("accept")]
-    };
-    let inner_links =
-        || json!({"set": Vec::from_iter(Lane::ALL.map(Lane::link).into_iter().chain(["lo".to_owned()]))});
-    let tcp_reset = || json!({"reject": {"type": "tcp reset"}});
-    let is_direct = || is_not(json!({"&": [ct("mark"), DIRECT_MARK]}), 0);
-    // A new connection may have the ports of one that was never closed.
-    let start_afresh = vec![
-        is_direct(),
-        is(json!({"&": [field("tcp", "flags"), {"|": ["syn", "ack"]}]}), "syn"),
-        assign(ct("mark"), json!({"&": [ct("mark"), !DIRECT_MARK]})),
-    ];
-    let meant_for_gateway = |protocol: &str, suffix: &str, action: Value| {
-        vec![
-            is(field(protocol, "daddr"), format!("@tunnelled{suffix}")),
-            is_not(field(protocol, "daddr"), format!("@direct{suffix}")),
-            then("counter"),
-            action,
-        ]
-    };
+type Rule = Vec<Value>;
+
+/// What the table is made from. The default blocks nothing, and only marks the connections that are direct.
+#[derive(Default)]
+pub struct Contents<'a> {
+    pub tunnelled: Ranges,
+    pub direct: Ranges,
+    pub services: Shared<ServicePort>,
+    pub permits: Option<&'a [Permit]>,
+    pub own: Option<&'a OwnNetworks>,
+}
+
+pub fn table(contents: &Contents) -> Table {
     let first_destination = || json!({"ct": {"key": "ip daddr", "dir": "original"}});
-    let by_link = |link: &str| vec![is(meta("oifname"), link), then("accept")];
     let discovery = json!({"set": ["nd-neighbor-solicit", "nd-neighbor-advert"]});
     let neighbour_discovery = vec![is(field("icmpv6", "type"), discovery), then("accept")];
-    let mut reset_tcp = meant_for_gateway("ip6", "6", tcp_reset());
-    reset_tcp.insert(0, is(meta("l4proto"), "tcp"));
-    let has_path = vec![is_not(json!({"&": [ct("mark"), MARK_MASK | DIRECT_MARK]}), 0), then("accept")];
-    let came_directly = vec![
-        is_not(meta("iifname"), inner_links()),
-        has_flag(ct("state"), ["new", "established"]),
-        with_mark(ct("mark"), DIRECT_MARK),
-    ];
-    let reply_directly = vec![is_direct(), with_mark(meta("mark"), DIRECT_MARK), then("accept")];
-    let reset_abandoned = vec![has_lane(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()];
+    let has_path = || vec![is_not(json!({"&": [ct("mark"), MARK_MASK | DIRECT_MARK]}), 0), then("accept")];
+    let came_directly = || {
+        vec![
+            is_not(meta("iifname"), inner_links()),
+            has_flag(ct("state"), ["new", "established"]),
+            with_mark(ct("mark"), DIRECT_MARK),
+        ]
+    };
+    // What the pod forwards comes in by another link too, and must get no mark for that.
+    let answered_directly = [vec![is(ct("direction"), "reply")], came_directly()].concat();
+    let pin = |lane: Lane| vec![is(meta("iifname"), lane.link()), with_mark(ct("mark"), lane.mark())];
     // Kernel WireGuard fails a new connection outright while a lane has no peer, as for a moment in each
     // new handshake. Without its answer the SYN is sent again.
     let await_peer = vec![
@@ -64,92 +46,152 @@ pub fn table(tunnelled: &[IpNet], direct: &[IpNet], permits: Option<&[Permit]>) 
         is_not(first_destination(), "@direct4"),
         then("drop"),
     ];
+    let refuse = [
+        vec![reset_abandoned(), await_peer, vec![is(meta("nfproto"), "ipv4"), then("accept")]],
+        vec![vec![is(meta("oifname"), "lo"), then("accept")], neighbour_discovery.clone()],
+        refuse_ipv6(contents),
+    ];
+    let block = [
+        vec![vec![is(meta("oifname"), inner_links()), then("accept")], vec![is_direct(), then("accept")]],
+        to_own_networks(contents),
+        vec![
+            vec![is_not(json!({"&": [ct("mark"), MARK_MASK]}), 0), then("counter"), then("drop")],
+            neighbour_discovery,
+            meant_for_gateway(Family::V4, then("drop")),
+            meant_for_gateway(Family::V6, then("drop")),
+        ],
+    ];
+    let mark_inbound = [has_path(), answered_directly].into_iter().chain(Lane::ALL.map(pin)).collect();
 
     // Every packet pays for each chain, so there are few, and the common case leaves them early.
-    let table = Table::default()
-        .ranges("tunnelled4", "ipv4_addr", family(tunnelled, true))
-        .ranges("tunnelled6", "ipv6_addr", family(tunnelled, false))
-        .ranges("direct4", "ipv4_addr", family(direct, true))
-        .ranges("direct6", "ipv6_addr", family(direct, false))
-        .chain(Chain {
-            name: "mark-inbound",
-            kind: "filter",
-            hook: "prerouting",
-            priority: MANGLE,
-            policy: "accept",
-            rules: [has_path, came_directly].into_iter().chain(Lane::ALL.map(pin)).collect(),
-        })
-        .chain(Chain {
-            name: "follow-mark",
-            kind: "route",
-            hook: "output",
-            priority: MANGLE,
-            policy: "accept",
-            rules: [start_afresh, reply_directly].into_iter().chain(Lane::ALL.map(follow)).collect(),
-        })
-        .chain(Chain {
-            name: "refuse",
-            kind: "filter",
-            hook: "output",
-            priority: FILTER,
-            policy: "accept",
-            rules: vec![
-                reset_abandoned,
-                await_peer,
-                vec![is(meta("nfproto"), "ipv4"), then("accept")],
-                // The tunnel carries no IPv6. Refusing it at once makes clients fall back to IPv4.
-                by_link("lo"),
-                vec![is_direct(), then("accept")],
-                neighbour_discovery.clone(),
-                reset_tcp,
-                meant_for_gateway("ip6", "6", then("reject")),
-            ],
-        })
-        .chain(Chain {
-            name: "block-leaks",
-            kind: "filter",
-            hook: "postrouting",
-            priority: AFTER_NAT,
-            policy: "accept",
-            rules: vec![
-                vec![is(meta("oifname"), inner_links()), then("accept")],
-                vec![is_direct(), then("accept")],
-                vec![is_not(json!({"&": [ct("mark"), MARK_MASK]}), 0), then("counter"), then("drop")],
-                neighbour_discovery,
-                meant_for_gateway("ip", "4", then("drop")),
-                meant_for_gateway("ip6", "6", then("drop")),
-            ],
-        });
-    let Some(permits) = permits else { return table };
-    // After NAT, so that what a sidecar redirects is judged when the sidecar sends it on.
-    table.chain(Chain {
-        name: "network-policy",
-        kind: "filter",
-        hook: "postrouting",
-        priority: AFTER_NAT,
-        policy: "accept",
-        rules: only_permitted(permits),
-    })
+    let mut table = Table::default()
+        .ranges("tunnelled4", Family::V4, &contents.tunnelled)
+        .ranges("tunnelled6", Family::V6, &contents.tunnelled)
+        .ranges("direct4", Family::V4, &contents.direct)
+        .ranges("direct6", Family::V6, &contents.direct)
+        .chain(chain("mark-inbound", ("filter", "prerouting", MANGLE), mark_inbound))
+        .chain(chain("mark-accepted", ("filter", "input", MANGLE), vec![has_path(), came_directly()]))
+        .chain(chain("follow-mark", ("route", "output", MANGLE), follow_marks(contents)))
+        .chain(chain("refuse", ("filter", "output", FILTER), refuse.concat()))
+        .chain(chain("block-leaks", ("filter", "postrouting", AFTER_NAT), block.concat()));
+    if !contents.services.is_empty() {
+        table = table.long_set(
+            "services",
+            json!({"type": ["ipv4_addr", "inet_proto", "inet_service"]}),
+            &contents.services,
+            |_| true,
+            |(address, protocol, port)| json!({"concat": [address, protocol, port]}),
+        );
+    }
+    if let Some(own) = contents.own {
+        table = forward(table, contents, own);
+    }
+    match contents.permits {
+        Some(permits) => policy::restrict(table, permits),
+        None => table,
+    }
 }
 
-fn only_permitted(permits: &[Permit]) -> Vec<Vec<Value>> {
-    let exempt = [
-        is_not(meta("oifname"), json!({"set": Lane::ALL.map(Lane::link)})),
-        has_flag(ct("state"), ["established", "related"]),
-        is(field("ip", "daddr"), probe::ANSWERER),
+/// Treats what comes from the pod's own networks as it does what the pod sends.
+fn forward(table: Table, contents: &Contents, own: &OwnNetworks) -> Table {
+    let from_elsewhere = vec![is_not(meta("iifname"), json!({"set": own.links})), then("accept")];
+    let refuse = [vec![reset_abandoned()], refuse_ipv6(contents)];
+    // A gateway takes no other source. Ahead of the pod's own masquerade rule, which may name only eth0.
+    let translate = vec![
+        is(meta("oifname"), json!({"set": Lane::ALL.map(Lane::link)})),
+        is_not(field("ip", "saddr"), own.address),
+        json!({"snat": {"family": "ip", "addr": own.address}}),
     ];
-    let conditions = |permit: &Permit| {
-        let ranges: Vec<_> =
-            ipnet::Ipv4Net::aggregate(&permit.destinations).into_iter().map(prefix).collect();
-        let ports = permit.ports.iter().flat_map(|(protocol, ports)| {
-            let numbers = [(">=", ports.start()), ("<=", ports.end())]
-                .map(|(op, port)| json!({"match": {"op": op, "left": field("th", "dport"), "right": port}}));
-            [is(meta("l4proto"), protocol)].into_iter().chain(numbers)
-        });
-        [is(field("ip", "daddr"), json!({"set": ranges}))].into_iter().chain(ports).collect()
+    let follow = [vec![from_elsewhere], follow_marks(contents)];
+    table
+        .ranges("own4", Family::V4, &own.ranges)
+        .ranges("own6", Family::V6, &own.ranges)
+        .chain(chain("follow-mark-forwarded", ("filter", "prerouting", MANGLE + 1), follow.concat()))
+        .chain(chain("refuse-forwarded", ("filter", "forward", FILTER), refuse.concat()))
+        .chain(chain("translate-forwarded", ("nat", "postrouting", SOURCE_NAT - 1), vec![translate]))
+}
+
+/// Gives each packet the mark by which its connection is routed.
+fn follow_marks(contents: &Contents) -> Vec<Rule> {
+    // A new connection may have the ports of one that was never closed.
+    let start_afresh = vec![
+        is_direct(),
+        is(json!({"&": [field("tcp", "flags"), {"|": ["syn", "ack"]}]}), "syn"),
+        assign(ct("mark"), json!({"&": [ct("mark"), !DIRECT_MARK]})),
+    ];
+    let go_directly = || [with_mark(meta("mark"), DIRECT_MARK), then("accept")];
+    let follow = |lane: Lane| {
+        vec![has_lane(lane.mark()), outbound(), with_mark(meta("mark"), lane.mark()), then("accept")]
     };
-    let permitted = permits.iter().filter(|permit| !permit.destinations.is_empty()).map(conditions);
-    let accepted = exempt.into_iter().map(|condition| vec![condition]).chain(permitted);
-    let rules = accepted.map(|conditions| [conditions, vec![then("accept")]].concat());
-    rules.chain([vec![then("counter"), then("drop")]]).collect()
+    let to_service = (!contents.services.is_empty()).then(|| {
+        let destination = json!({"concat": [field("ip", "daddr"), meta("l4proto"), field("th", "dport")]});
+        let is_new = has_flag(ct("state"), "new");
+        [&[is_new, is(destination, "@services"), with_mark(ct("mark"), DIRECT_MARK)][..], &go_directly()]
+            .concat()
+    });
+    let stay_direct = [&[is_direct()][..], &go_directly()].concat();
+    [start_afresh, stay_direct].into_iter().chain(Lane::ALL.map(follow)).chain(to_service).collect()
+}
+
+/// The tunnel carries no IPv6. Refusing it at once makes clients fall back to IPv4.
+fn refuse_ipv6(contents: &Contents) -> Vec<Rule> {
+    let reset_tcp = [vec![is(meta("l4proto"), "tcp")], meant_for_gateway(Family::V6, tcp_reset())].concat();
+    let refusals = vec![reset_tcp, meant_for_gateway(Family::V6, then("reject"))];
+    [vec![vec![is_direct(), then("accept")]], to_own_networks(contents), refusals].concat()
+}
+
+/// By link too, so that nothing gets out by the cluster's link once such a route has gone.
+fn to_own_networks(contents: &Contents) -> Vec<Rule> {
+    let accept = |own: &OwnNetworks| {
+        [Family::V4, Family::V6].map(|family| {
+            let destination = is(family.destination(), format!("@own{}", family.number()));
+            vec![is(meta("oifname"), json!({"set": own.links})), destination, then("accept")]
+        })
+    };
+    contents.own.into_iter().flat_map(accept).collect()
+}
+
+fn meant_for_gateway(family: Family, action: Value) -> Rule {
+    vec![
+        is(family.destination(), format!("@tunnelled{}", family.number())),
+        is_not(family.destination(), format!("@direct{}", family.number())),
+        then("counter"),
+        action,
+    ]
+}
+
+fn reset_abandoned() -> Rule {
+    vec![has_lane(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()]
+}
+
+fn chain(
+    name: &'static str,
+    (kind, hook, priority): (&'static str, &'static str, i32),
+    rules: Vec<Rule>,
+) -> Chain {
+    Chain { name, kind, hook, priority, policy: "accept", rules }
+}
+
+fn with_mark(mark: Value, bits: u32) -> Value {
+    assign(mark.clone(), json!({"|": [mark, bits]}))
+}
+
+fn has_lane(bits: u32) -> Value {
+    is(json!({"&": [ct("mark"), MARK_MASK]}), bits)
+}
+
+fn is_direct() -> Value {
+    is_not(json!({"&": [ct("mark"), DIRECT_MARK]}), 0)
+}
+
+fn outbound() -> Value {
+    is(ct("direction"), "original")
+}
+
+fn inner_links() -> Value {
+    json!({"set": Vec::from_iter(Lane::ALL.map(Lane::link).into_iter().chain(["lo".to_owned()]))})
+}
+
+fn tcp_reset() -> Value {
+    json!({"reject": {"type": "tcp reset"}})
 }

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
-use std::ops::RangeInclusive;
 
-use ipnet::{IpNet, Ipv4Net};
 use serde::{Deserialize, Serialize};
 
-use super::Lane;
 use super::choice::{Position, Ways};
-use crate::{PrivateKey, PublicKey};
+use super::{Lane, Permit};
+use crate::{PrivateKey, PublicKey, Ranges, Shared};
+
+/// An address, an IP protocol's number and a port.
+pub type ServicePort = (Ipv4Addr, u8, u16);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,9 +19,12 @@ pub struct Steering {
     pub key: PrivateKey,
     pub mtu: u32,
     /// Destinations that leave by the gateway or not at all. IPv6 among them is rejected.
-    pub tunnelled: Vec<IpNet>,
+    pub tunnelled: Ranges,
     /// Destinations that stay on the pod's own network, even if they are in `tunnelled`.
-    pub direct: Vec<IpNet>,
+    pub direct: Ranges,
+    /// Ports that stay there too, because the node turns them into a Service's. None is listed twice.
+    #[serde(default)]
+    pub services: Shared<ServicePort>,
     /// Where new connections go. While this is `None`, tunnelled traffic is dropped.
     pub gateway: Option<Gateway>,
     /// The lane that leads there.
@@ -55,13 +59,6 @@ pub struct OtherLane {
     pub gateway: Gateway,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Permit {
-    pub destinations: Vec<Ipv4Net>,
-    /// An IP protocol's number, and its destination ports. `None` for every protocol.
-    pub ports: Option<(u8, RangeInclusive<u16>)>,
-}
-
 impl Steering {
     /// With a new key. It leaves all traffic on the pod's own network.
     pub fn new(address: Ipv4Addr, mtu: u32) -> Self {
@@ -69,8 +66,9 @@ impl Steering {
             address,
             key: PrivateKey::generate(),
             mtu,
-            tunnelled: Vec::new(),
-            direct: Vec::new(),
+            tunnelled: Ranges::default(),
+            direct: Ranges::default(),
+            services: Shared::default(),
             gateway: None,
             lane: Lane::default(),
             old_lanes: BTreeMap::new(),
@@ -80,9 +78,17 @@ impl Steering {
         }
     }
 
+    /// How many ranges and ports the kernel holds for it.
+    pub fn entries(&self) -> usize {
+        let size = |permit: &Permit| {
+            permit.destinations.len() + permit.ports.as_ref().map_or(0, |ports| ports.len())
+        };
+        self.tunnelled.len() + self.direct.len() + self.permits.iter().flatten().map(size).sum::<usize>()
+    }
+
     pub(super) fn is_tunnelled(&self, destination: Ipv4Addr) -> bool {
-        let lists = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&IpAddr::from(destination)));
-        lists(&self.tunnelled) && !lists(&self.direct)
+        let destination = IpAddr::from(destination).into();
+        self.tunnelled.covers(&destination) && !self.direct.covers(&destination)
     }
 
     /// Those that lead to the pod's gateway, the current one first.
@@ -143,7 +149,7 @@ impl Steering {
             self.lane = current.map(|(lane, _)| lane).or(spare).unwrap_or_default();
             self.other_lanes.remove(&self.lane);
         } else {
-            (self.tunnelled, self.direct, self.permits) = Default::default();
+            (self.tunnelled, self.direct, self.services, self.permits) = Default::default();
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Taking over a running pod from kube-egress-gateway. Its `wg0` becomes the first lane, with the same
 //! key and UDP port, so the load balancer and the gateway node see no change.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 
 use anyhow::Context;
 
 use super::lane::MARK_MASK;
-use super::{DIRECT_MARK, Gateway, LINK, Lane, Sandbox, Steering, rules};
+use super::recovery::gateway_of;
+use super::{DIRECT_MARK, LINK, Lane, Sandbox, Steering, rules};
 use crate::iptables::Removal;
 use crate::state::{MAIN_TABLE, Observed, Route, Rule, Step};
 use crate::{Backend, conntrack, engine};
@@ -39,30 +40,30 @@ impl Sandbox {
         }
         let control = self.pod.control(&self.tunnel).await?;
         let key = control.private_key().await?.with_context(|| format!("the pod's {LINK} has no key"))?;
-        let gateway =
-            control.observe().await?.peers.pop_first().and_then(|(public_key, peer)| match peer.endpoint? {
-                SocketAddr::V4(endpoint) => Some(Gateway { public_key, endpoint }),
-                SocketAddr::V6(_) => None,
-            });
+        let gateway = gateway_of(&control.observe().await?);
         Ok(Some(Steering { key, gateway, ..Steering::new(address, link.mtu) }))
     }
 
     /// After each step every packet still has its path. It can be repeated from any of them.
     pub async fn take_over(&self, steering: &Steering) -> anyhow::Result<()> {
         let observed = self.pod.observe().await?;
-        let marking = observed.table.is_none().then(|| Step::SetTable(rules::table(&[], &[], None)));
+        let marking = observed.table.is_none().then(|| Step::SetTable(rules::table(&Default::default())));
         self.apply(observed.add_rule(BRIDGE).into_iter().chain(marking).collect()).await?;
+        // It overwrites the whole mark with each packet that comes in.
+        self.remove_its_rules(|rule| rule.starts_with("PREROUTING -j CONNMARK --save-mark")).await?;
         self.pod.netns.run(convert_marks).await?;
         self.apply(vec![Step::Claim(LINK.to_owned())]).await?;
         self.converge(steering).await?;
-        self.pod.netns.run(|| Removal::find("mangle", sets_its_mark)?.apply()).await?;
+        self.remove_its_rules(sets_its_mark).await?;
         self.apply(restore_main_table(&self.pod.observe().await?)).await.map(drop)
+    }
+
+    async fn remove_its_rules(&self, is_doomed: fn(&str) -> bool) -> anyhow::Result<()> {
+        Removal::find(&self.pod.netns, "mangle", is_doomed).await?.apply(&self.pod.netns).await
     }
 }
 
 fn convert_marks() -> anyhow::Result<()> {
-    // It overwrites the whole mark with each packet that comes in.
-    Removal::find("mangle", |rule| rule.starts_with("PREROUTING -j CONNMARK --save-mark"))?.apply()?;
     let table = conntrack::Table::open()?;
     for connection in table.list(|connection| connection.mark & (MARK_MASK | DIRECT_MARK) == 0)? {
         if connection.mark == MARK_AND_TABLE {

@@ -45,7 +45,8 @@ fn each_connection_keeps_its_path_while_the_pod_joins_changes_and_leaves_gateway
         rig.admit(&pod).await;
         check(&pod, SECONDARY_A).await;
         assert!(!pod.sandbox.keep_open_connections().await.unwrap());
-        pod.steering.direct.push(format!("{OTHER_OUTSIDE}/32").parse().unwrap());
+        pod.steering.direct =
+            pod.steering.direct.with(format!("{OTHER_OUTSIDE}/32").parse::<ipnet::IpNet>().unwrap());
         check(&pod, own).await;
 
         let key = pod.steering.key.public_key();

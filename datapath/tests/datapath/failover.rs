@@ -54,7 +54,7 @@ fn with_pair(direct: bool, firewall: &'static str, test: impl AsyncFnOnce(&Pair)
         pair.rig.block(firewall).await;
         pair.converge().await;
         let mut steering = pair.pod.steering.clone();
-        pod::board(&pair.pod.sandbox, &mut steering, || Some(pair.ways()), &|_| Ok(())).await.unwrap();
+        pod::board(&pair.pod.sandbox, &mut steering, || Some(pair.ways()), &|_| ()).await.unwrap();
         pair.steering.replace(steering);
         tokio::select! {
             () = test(&pair) => {}
@@ -158,13 +158,13 @@ impl<'a> Pair<'a> {
     /// As the pod agent does, until it is restarted.
     async fn fly(&self, mut steering: Steering) {
         let mut pilot = Pilot::new(&self.pod.sandbox, &steering, true).await.unwrap();
-        pilot.steer(&self.pod.sandbox, &mut steering, &self.ways(), &|_| Ok(())).await.unwrap();
+        pilot.steer(&self.pod.sandbox, &mut steering, &self.ways(), &|_| ()).await.unwrap();
         self.steering.replace(steering.clone());
         *self.starts.borrow_mut() += 1;
         loop {
             let ways = self.ways();
             if pilot.has_work(&steering, &ways) || steering.gateway.unwrap().public_key != ways.public_key {
-                pilot.steer(&self.pod.sandbox, &mut steering, &ways, &|_| Ok(())).await.unwrap();
+                pilot.steer(&self.pod.sandbox, &mut steering, &ways, &|_| ()).await.unwrap();
                 self.steering.replace(steering.clone());
                 *self.failovers.borrow_mut() += pilot.take_failovers();
             }

@@ -76,7 +76,7 @@ fn the_tunnel_reaches_neither_the_cluster_nor_the_node_nor_the_platform() {
         let ranges = ["10.0.1.0/24", "10.0.1.4/32", "10.244.128.0/17", "10.244.200.7/24"];
         rig.intent.borrow_mut().forbidden = ranges.iter().map(|range| range.parse().unwrap()).collect();
         let (mut pod, other) = (rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_B).await);
-        pod.steering.direct.clear();
+        pod.steering.direct = Default::default();
         pod.converge().await;
 
         // Azure's platform address is only looked up: the same set decides for all below.

@@ -12,6 +12,7 @@ mod handshake;
 mod host_firewall;
 mod isolation;
 mod nft_versions;
+mod own_networks;
 mod paths;
 mod policy;
 mod recycling;

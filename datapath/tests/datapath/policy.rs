@@ -1,9 +1,10 @@
 //! Permits, as the kernel applies them.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsRawFd;
 
-use egress_datapath::pod::Permit;
+use egress_datapath::pod::{Permit, denied_packets};
+use egress_datapath::{Ranges, Shared};
 use ipnet::Ipv4Net;
 use nix::errno::Errno;
 use nix::sys::socket::{
@@ -28,9 +29,13 @@ fn permit() -> impl Strategy<Value = Permit> {
         .prop_map(|(number, length)| Ipv4Net::new(host(number), length).unwrap().trunc());
     let numbers =
         prop_oneof![Just(0..=u16::MAX), (1u16..4, 0u16..2).prop_map(|(port, more)| port..=port + more)];
-    let ports = prop::option::weighted(0.8, (prop::sample::select(&PROTOCOLS[1..]), numbers));
-    (prop::collection::vec(range, 0..3), ports)
-        .prop_map(|(destinations, ports)| Permit { destinations, ports })
+    let by_protocol = prop::collection::btree_map(prop::sample::select(&PROTOCOLS[1..]), numbers, 1..3);
+    (prop::collection::vec(range, 0..3), prop::option::weighted(0.8, by_protocol)).prop_map(
+        |(destinations, ports)| Permit {
+            destinations: Ranges::from_iter(destinations),
+            ports: ports.map(Shared::from_iter),
+        },
+    )
 }
 
 type Packet = (Ipv4Addr, u8, u16);
@@ -56,7 +61,7 @@ async fn sent(pod: &Pod, packets: Vec<Packet>) -> Vec<Packet> {
 fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
-        pod.steering.direct.push(format!("{OTHER_OUTSIDE}/32").parse().unwrap());
+        pod.steering.direct = pod.steering.direct.with(Ipv4Net::from(OTHER_OUTSIDE));
         let mut open = pod.open_echo().await;
         let ports = |number| {
             PROTOCOLS
@@ -70,24 +75,28 @@ fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct(
         for permits in drawn.chain([Vec::new()]) {
             let is_permitted = |(destination, protocol, port): &Packet| {
                 permits.iter().any(|permit| {
-                    permit.destinations.iter().any(|range| range.contains(destination))
-                        && permit
-                            .ports
-                            .as_ref()
-                            .is_none_or(|ports| ports.0 == *protocol && ports.1.contains(port))
+                    permit.destinations.iter().any(|range| range.contains(&IpAddr::from(*destination)))
+                        && permit.ports.as_ref().is_none_or(|ports| {
+                            ports.iter().any(|run| run.0 == *protocol && run.1.contains(port))
+                        })
                 })
             };
             let expected: Vec<_> = all.iter().copied().filter(is_permitted).collect();
             pod.steering.permits = Some(permits.clone());
             pod.converge().await;
+            let before = denied_packets(&pod.netns).await.unwrap().unwrap();
             assert_eq!(sent(&pod, all.clone()).await, expected, "{permits:?}");
+            let denied = denied_packets(&pod.netns).await.unwrap().unwrap() - before;
+            assert_eq!(denied as usize, all.len() - expected.len());
         }
         assert!(!pod.reaches(OUTSIDE).await && pod.reaches(OTHER_OUTSIDE).await);
         echo(&mut open, 1 << 14).await;
 
         let fresh = rig.pod_in(pod.netns.clone(), &pod.id, pod.steering.address, PORT_A).await;
-        pod.steering.permits =
-            Some(vec![Permit { destinations: vec![OUTSIDE.into()], ports: Some((6, 80..=80)) }]);
+        pod.steering.permits = Some(vec![Permit {
+            destinations: Ranges::from_iter([Ipv4Net::from(OUTSIDE)]),
+            ports: Some(Shared::from_iter([(6, 80..=80)])),
+        }]);
         pod.converge().await;
         assert!(fresh.sandbox.is_converged(&pod.steering).await.unwrap());
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);

@@ -1,5 +1,7 @@
 //! Damage is noticed by event, leaks nothing meanwhile, and is repaired.
 
+use std::path::Path;
+
 use egress_datapath::{Monitor, Netns};
 use futures::FutureExt;
 
@@ -145,6 +147,9 @@ fn a_pod_that_loses_any_one_thing_leaks_nothing_and_is_repaired() {
         let pod = rig.steered_pod(PORT_A).await;
         let cases = [
             "nft flush ruleset",
+            "nft 'delete element inet static-egress direct4 { 10.244.0.0/16 }
+                add element inet static-egress direct4 { 10.245.0.0/16 }'",
+            "nft 'chain inet static-egress refuse { policy drop; }'",
             "ip rule del priority 32765",
             "ip route flush table 8739",
             "echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter",
@@ -189,5 +194,28 @@ fn a_monitor_sleeps_through_our_looking_and_other_tables_but_not_an_overflow() {
         sh(host, flood).await;
         assert!(has_fired(&mut monitors[0]));
         assert!(!has_fired(&mut monitors[0]));
+    });
+}
+
+#[test]
+fn a_run_of_nft_that_hangs_is_killed_and_holds_up_no_other_repair() {
+    run(async |rig| {
+        let (other, mut pod) = (rig.steered_pod(PORT_A).await, rig.pod(PORT_A).await);
+        // No other test has this range, so its table is in no cache.
+        pod.steering.direct = pod.steering.direct.with("100.99.98.0/24".parse::<ipnet::IpNet>().unwrap());
+        let hang = r#"printf '#!/bin/sh\necho $$ >/run/nft.pid; exec sleep 999\n' >/run/nft; chmod +x /run/nft
+            mount --bind /run/nft "$(command -v nft)""#;
+        sh(&rig.worker, hang).await;
+        let pid = || std::fs::read_to_string("/run/nft.pid").unwrap_or_default();
+        let is_running = || !pid().is_empty() && Path::new("/proc").join(pid().trim()).exists();
+
+        let repair = async {
+            eventually("nft hangs", async || is_running()).await;
+            ip(&other.netns, "route flush table 8739").await;
+            assert!(other.sandbox.converge(&other.steering).await.unwrap() > 0);
+        };
+        let error = tokio::join!(pod.sandbox.converge(&pod.steering), repair).0.unwrap_err();
+        assert!(format!("{error:#}").contains("nft did not end within"), "{error:#}");
+        eventually("it has been killed", async || !is_running()).await;
     });
 }

@@ -225,7 +225,8 @@ impl Rig {
 
     /// In a namespace whose network the caller has made.
     pub async fn pod_in(&self, netns: Netns, id: &str, address: Ipv4Addr, port: u16) -> Pod {
-        let ranges = |list: &[&str]| list.iter().map(|range| range.parse().unwrap()).collect();
+        let ranges =
+            |list: &[&str]| list.iter().map(|range| range.parse::<ipnet::IpNet>().unwrap()).collect();
         let steering = Steering {
             tunnelled: ranges(&["0.0.0.0/0", "::/0"]),
             direct: ranges(&["10.244.0.0/16", "fe80::/10", "ff00::/8"]),

@@ -62,7 +62,7 @@ impl<'a> Agents<'a> {
         };
         let mut pilot = Pilot::new(sandbox, &steering, true).await.unwrap();
         loop {
-            pilot.steer(sandbox, &mut steering, &ways, &|_| Ok(())).await.unwrap();
+            pilot.steer(sandbox, &mut steering, &ways, &|_| ()).await.unwrap();
             self.is_stalled.set(pilot.is_stalled(steering.lane));
             self.was_ever_stalled.set(self.was_ever_stalled.get() || self.is_stalled.get());
             loop {

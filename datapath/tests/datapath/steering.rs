@@ -2,6 +2,9 @@
 
 use std::net::UdpSocket;
 
+use egress_datapath::pod::Steering;
+use ipnet::Ipv4Net;
+
 use crate::rig::*;
 
 #[test]
@@ -25,18 +28,47 @@ fn only_tunnelled_destinations_use_the_gateway() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
         let own = pod.steering.address;
-        let other = format!("{OTHER_OUTSIDE}/32").parse().unwrap();
-        pod.steering.direct.push(other);
+        let (other, cluster) = (Ipv4Net::from(OTHER_OUTSIDE), pod.steering.direct.clone());
+        pod.steering.direct = cluster.with(other);
         pod.converge().await;
         assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), own);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);
 
-        pod.steering.direct.pop();
-        pod.steering.tunnelled = vec![other];
+        (pod.steering.direct, pod.steering.tunnelled) = (cluster, [other].into_iter().collect());
         pod.converge().await;
         assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), own);
+    });
+}
+
+#[test]
+fn a_services_port_stays_on_the_pods_own_network_and_the_rest_of_its_address_does_not() {
+    run(async |rig| {
+        let mut pod = rig.steered_pod(PORT_A).await;
+        for (port, expected) in [(80, pod.steering.address), (81, SECONDARY_A)] {
+            pod.steering.services = [(OTHER_OUTSIDE, 6, port)].into_iter().collect();
+            pod.converge().await;
+            assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), expected);
+        }
+    });
+}
+
+#[test]
+fn a_pods_key_and_lanes_can_be_read_back_from_the_kernel() {
+    run(async |rig| {
+        let plain = rig.pod(PORT_A).await;
+        assert_eq!(plain.sandbox.recover(plain.steering.address, |_| None).await.unwrap(), None);
+
+        let mut pod = rig.steered_pod(PORT_A).await;
+        let mut open = pod.open_echo().await;
+        let found = pod.sandbox.recover(pod.steering.address, |_| None).await.unwrap().unwrap();
+        let (tunnelled, direct) = (pod.steering.tunnelled.clone(), pod.steering.direct.clone());
+        let found = Steering { tunnelled, direct, ..found };
+        assert!(found == pod.steering);
+        pod.steering = found;
+        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        echo(&mut open, 1 << 14).await;
     });
 }
 

@@ -53,6 +53,8 @@ enum Control {
     ArmLog,
     /// Print the sources seen heading for outside hosts.
     Sources,
+    /// Print the gateways by which each pod has reached an outside host's web port.
+    Visits,
     /// Drop all of a node's traffic.
     Cut { node: String },
     /// Stop doing so.
@@ -113,6 +115,7 @@ impl Lab {
             Control::Ca => self.ca.clone(),
             Control::ArmLog => lines(&self.cloud.lock().log),
             Control::Sources => lines(&self.fabric.sources().await?),
+            Control::Visits => lines(&self.fabric.visits()),
             Control::Cut { node } => self.fabric.set_cut(&node, true).await.map(|()| String::new())?,
             Control::Restore { node } => self.fabric.set_cut(&node, false).await.map(|()| String::new())?,
             Control::Arm { path, body, .. } if path.starts_with("/fake/") => {

@@ -1,13 +1,21 @@
 //! The hosts outside the cluster. Ports 80 and 53 answer with the caller's address, port 7 echoes,
 //! and port 13 says hello after as many seconds as it is told.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use axum::Router;
 use axum::extract::ConnectInfo;
+use axum::http::HeaderMap;
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
+
+use crate::cloud::{Cloud, SharedCloud, text};
 
 /// Reserved for documentation.
 pub const ECHO_HOSTS: [Ipv4Addr; 2] = [Ipv4Addr::new(198, 51, 100, 10), Ipv4Addr::new(203, 0, 113, 10)];
@@ -18,9 +26,39 @@ pub const FIREWALL: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 254);
 /// In a peered network, so it sees private addresses as they are.
 pub const PRIVATE_ECHO_HOST: Ipv4Addr = Ipv4Addr::new(10, 250, 0, 10);
 
+/// A web request from a pod that named itself, by the gateway whose tags are on the prefix that it came from.
+/// Both are `namespace/name`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Visit {
+    pub pod: String,
+    pub gateway: String,
+}
+
+pub type Visits = Arc<Mutex<BTreeSet<Visit>>>;
+
+fn gateway_with(cloud: &Cloud, address: IpAddr) -> Option<String> {
+    let holds = |prefix: &Value| {
+        text(&prefix["properties"]["ipPrefix"]).parse::<IpNet>().is_ok_and(|range| range.contains(&address))
+    };
+    let tags = cloud.snapshot().into_values().find(holds)?["tags"].take();
+    Some(format!("{}/{}", tags["static-egress-namespace"].as_str()?, tags["static-egress-name"].as_str()?))
+}
+
 /// `own` is the fabric's address.
-pub async fn serve(own: Ipv4Addr) -> anyhow::Result<()> {
-    let tell = async |ConnectInfo(caller): ConnectInfo<SocketAddr>| caller.ip().to_string();
+pub async fn serve(own: Ipv4Addr, cloud: SharedCloud, visits: Visits) -> anyhow::Result<()> {
+    let noted = Arc::new(Mutex::new(BTreeSet::new()));
+    let tell = async move |ConnectInfo(caller): ConnectInfo<SocketAddr>, headers: HeaderMap| {
+        let pod = headers.get("pod").and_then(|pod| pod.to_str().ok()).map(str::to_owned);
+        let is_news =
+            |pod: &String| noted.lock().is_ok_and(|mut noted| noted.insert((pod.clone(), caller.ip())));
+        if let Some(pod) = pod.filter(is_news)
+            && let Some(gateway) = gateway_with(&cloud.lock(), caller.ip())
+            && let Ok(mut visits) = visits.lock()
+        {
+            visits.insert(Visit { pod, gateway });
+        }
+        caller.ip().to_string()
+    };
     let web = Router::new().fallback(tell).into_make_service_with_connect_info::<SocketAddr>();
     tokio::spawn(axum::serve(TcpListener::bind((Ipv4Addr::UNSPECIFIED, 80)).await?, web).into_future());
     let echo = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 7)).await?;

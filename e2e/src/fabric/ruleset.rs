@@ -92,6 +92,7 @@ pub fn render(
                 }
                 Outbound::OneToOne(public) => {
                     add("genuine", format!("{passes} ip saddr set {public} notrack accept"));
+                    add("untranslate", format!("ip daddr {public} {}", requote(*public, *private)));
                     add(
                         "untranslate",
                         format!(
@@ -114,6 +115,17 @@ pub fn render(
     add("steer-forwarded", "drop".to_owned());
     add("leave", "drop".to_owned());
     script
+}
+
+/// Translates the packet that a "port unreachable" quotes, as any NAT does. nft corrects no checksum
+/// for a raw write, so the difference goes into a word that this message does not use.
+fn requote(public: Ipv4Addr, private: Ipv4Addr) -> String {
+    let difference = (i64::from(public.to_bits()) - i64::from(private.to_bits())).rem_euclid(0xffff);
+    format!(
+        "icmp type destination-unreachable icmp code port-unreachable @th,160,32 {} @th,160,32 set {} @th,48,16 set {difference}",
+        public.to_bits(),
+        private.to_bits()
+    )
 }
 
 /// Floating IP: the packet goes to a healthy backend with its destination unchanged.

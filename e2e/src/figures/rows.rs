@@ -51,6 +51,7 @@ pub fn all() -> Vec<Row> {
         .chain(traffic())
         .chain(scale())
         .chain(memory())
+        .chain(large_inputs())
         .collect()
 }
 
@@ -150,5 +151,23 @@ fn memory() -> Vec<Row> {
         peak("Pod agent with 100 pods of its own", "pod-agent-memory-full"),
         peak("Userspace engine on that worker", "worker-engine-memory"),
         peak("Userspace engine on a gateway node with 10,000 pods", "gateway-engine-memory-10000"),
+    ]
+}
+
+fn large_inputs() -> Vec<Row> {
+    let (ranges, policy) = ("100 pods with 8,192 ranges", "50 pods with a policy of 16,000 entries");
+    vec![
+        median(&format!("Starting {ranges}"), "ranges-8192-time", "s")
+            .beside("819", "ranges-819-time")
+            .must(AtMost(10.0)),
+        worst(&format!("Pod agent and nft, {ranges}"), "ranges-8192-memory", "MiB")
+            .beside("819", "ranges-819-memory")
+            .must(Under(128.0)),
+        median(&format!("Starting {policy}"), "policy-5000-time", "s")
+            .beside("1,600", "policy-500-time")
+            .must(AtMost(10.0)),
+        worst(&format!("Pod agent and nft, {policy}"), "policy-5000-memory", "MiB")
+            .beside("1,600", "policy-500-memory")
+            .must(Under(128.0)),
     ]
 }

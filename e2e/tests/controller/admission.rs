@@ -10,18 +10,15 @@ const NODE_LABEL: &str = "egressgateway.kubernetes.azure.com/node";
 const READY_LABEL: &str = "egressgateway.kubernetes.azure.com/cni-ready";
 const TAINT: &str = "egressgateway.kubernetes.azure.com/cni-not-ready";
 const ANNOTATION: &str = "kubernetes.azure.com/static-gateway-configuration";
-const POLICIES: &str = "validatingadmissionpolicies,mutatingadmissionpolicies";
+const POLICIES: &str = "validatingadmissionpolicies";
 const DRY_RUN: &str = "--dry-run=server";
 
 type Reply = Result<Value, String>;
 
 /// One test, because an API server takes ten seconds to start.
 #[test]
-fn the_chart_confines_agents_to_their_nodes_and_guards_only_gateway_pods() {
-    let cluster = Cluster::start_with(
-        0,
-        "--feature-gates=MutatingAdmissionPolicy=true --runtime-config=admissionregistration.k8s.io/v1beta1=true",
-    );
+fn the_chart_confines_agents_to_their_nodes() {
+    let cluster = Cluster::start(0);
     cluster.kubectl(&["create", "serviceaccount", "default"]);
     cluster.apply(&[node("a"), node("b")]);
     // Applying them again removes the taint that the API server gives a new node.
@@ -35,9 +32,6 @@ fn the_chart_confines_agents_to_their_nodes_and_guards_only_gateway_pods() {
     a_pod_agent_changes_only_our_label_and_taint_on_its_own_node(&a);
     a_gateway_agent_writes_only_its_own_status(&cluster);
     a_pod_agent_reads_what_it_needs_and_no_secret(&a);
-    gateway_pods_and_no_others_get_the_node_selector(&cluster);
-    selectors_and_defaults_are_guarded_like_the_annotation(&cluster);
-    without_the_mutation_unguarded_pods_are_warned_or_refused(&cluster);
     uninstalling_runs_the_hook_and_keeps_gateways(&cluster);
     policies_see_new_pods_after_a_reinstall_and_can_be_turned_off(&cluster);
 }
@@ -49,7 +43,7 @@ fn policies_pass_the_type_checker(cluster: &Cluster) {
         let checked = policies.iter().all(|policy| policy["status"]["typeChecking"].is_object());
         require(checked, "not all are checked yet").map(|()| policies)
     });
-    assert_eq!(policies.len(), 7);
+    assert_eq!(policies.len(), 8);
     for policy in policies {
         assert_eq!(policy["status"]["typeChecking"], json!({}), "{}", policy["metadata"]["name"]);
     }
@@ -194,6 +188,8 @@ fn a_gateway_agent_writes_only_its_own_status(cluster: &Cluster) {
     refused(two.patch("gatewaystatuses/one/status", &status), complaint);
     one.patch("gatewaystatuses/one/status", &status).unwrap();
 
+    let rights = one.kubectl(&["auth", "can-i", "--list", "-n", SYSTEM]).unwrap();
+    assert!(!rights.contains("secrets") && !rights.contains("*.*"), "{rights}");
     one.get("pods/on-a").unwrap();
     one.list("configmaps", "static-egress-cluster").unwrap();
     refused(
@@ -217,95 +213,6 @@ fn a_pod_agent_reads_what_it_needs_and_no_secret(a: &Caller) {
     for namespace in [SYSTEM, "default"] {
         let rights = a.kubectl(&["auth", "can-i", "--list", "-n", namespace]).unwrap();
         assert!(!rights.contains("secrets") && !rights.contains("*.*"), "{rights}");
-    }
-}
-
-fn gateway_pods_and_no_others_get_the_node_selector(cluster: &Cluster) {
-    eventually(|| {
-        let selector = admitted_selector(cluster, &gateway_pod())?;
-        require(selector == json!({READY_LABEL: "true"}), selector)
-    });
-    for selector in [json!({"pool": "x"}), json!({"pool": "x", READY_LABEL: "false"})] {
-        let pod = with(&gateway_pod(), &json!({"spec": {"nodeSelector": selector}}));
-        assert_eq!(admitted_selector(cluster, &pod), Ok(json!({"pool": "x", READY_LABEL: "true"})));
-    }
-    other_pods_are_untouched(cluster);
-}
-
-fn selectors_and_defaults_are_guarded_like_the_annotation(cluster: &Cluster) {
-    let term = |key: &str, operator: &str, values: &[&str]| json!({"key": key, "operator": operator, "values": values});
-    let terms = [
-        term("b", "In", &["1", "2"]),
-        term("c", "NotIn", &["1"]),
-        term("d", "Exists", &[]),
-        term("e", "DoesNotExist", &[]),
-    ];
-    let selector = json!({"spec": {"podSelector": {"matchLabels": {"a": "1"}, "matchExpressions": terms}}});
-    cluster.apply(&[with(&on_the_pool("selecting"), &selector), on_the_pool("silent")]);
-    let matching = with(&pod("new", ""), &json!({"metadata": {"labels": {"a": "1", "b": "2", "d": ""}}}));
-    let is_guarded = |pod: &Value| {
-        let admitted = cluster.try_kubectl(
-            &["create", DRY_RUN, "--warnings-as-errors", "-o=json", "-f", "-"],
-            &pod.to_string(),
-        );
-        let admitted = admitted.unwrap_or_default();
-        assert_eq!(
-            admitted.contains(READY_LABEL),
-            admitted.contains(egress_common::names::SELECTED_ANNOTATION)
-        );
-        admitted.contains(READY_LABEL)
-    };
-    eventually(|| require(is_guarded(&matching), "a selected pod is not guarded"));
-    for (labels, expected) in [
-        (json!({"c": "2"}), true),
-        (json!({"a": "2"}), false),
-        (json!({"a": null}), false),
-        (json!({"b": "3"}), false),
-        (json!({"b": null}), false),
-        (json!({"c": "1"}), false),
-        (json!({"d": null}), false),
-        (json!({"e": ""}), false),
-    ] {
-        assert_eq!(
-            is_guarded(&with(&matching, &json!({"metadata": {"labels": labels}}))),
-            expected,
-            "{labels}"
-        );
-    }
-    for default in [json!("partner"), Value::Null] {
-        cluster.patch(&["namespace/default"], json!({"metadata": {"annotations": {ANNOTATION: default}}}));
-        eventually(|| require(is_guarded(&pod("new", "")) != default.is_null(), &default));
-    }
-}
-
-fn without_the_mutation_unguarded_pods_are_warned_or_refused(cluster: &Cluster) {
-    let remedy = format!("add {READY_LABEL}: \"true\" to its spec.nodeSelector");
-    let guarded = with(&gateway_pod(), &json!({"spec": {"nodeSelector": {READY_LABEL: "true"}}}));
-    let create = || cluster.try_kubectl(&["create", DRY_RUN, "-f", "-"], &gateway_pod().to_string());
-    let stop_mutating =
-        || cluster.kubectl(&["delete", "mutatingadmissionpolicybinding/static-egress-scheduling-guard"]);
-
-    stop_mutating();
-    eventually(|| refusal(admitted_selector(cluster, &gateway_pod()), &remedy));
-    create().unwrap();
-    admitted_selector(cluster, &guarded).unwrap();
-
-    let notes = cluster.helm(&["--set=schedulingGuard.unguardedPods=Deny"]).unwrap();
-    assert!(!notes.contains("MutatingAdmissionPolicy"), "{notes}");
-    stop_mutating();
-    eventually(|| refusal(create(), &remedy));
-    admitted_selector(cluster, &guarded).unwrap();
-    other_pods_are_untouched(cluster);
-}
-
-fn other_pods_are_untouched(cluster: &Cluster) {
-    for change in [
-        json!({"metadata": {"annotations": null}}),
-        json!({"metadata": {"annotations": {ANNOTATION: null, "other": "x"}}}),
-        json!({"spec": {"hostNetwork": true}}),
-        json!({"metadata": {"annotations": {"kubernetes.io/config.mirror": "x"}}, "spec": {"nodeName": "a"}}),
-    ] {
-        assert_eq!(admitted_selector(cluster, &with(&gateway_pod(), &change)), Ok(Value::Null), "{change}");
     }
 }
 
@@ -348,7 +255,7 @@ fn uninstalling_runs_the_hook_and_keeps_gateways(cluster: &Cluster) {
 
 /// The API server must go on watching Pods for a policy that was deleted and made again.
 fn policies_see_new_pods_after_a_reinstall_and_can_be_turned_off(cluster: &Cluster) {
-    eventually(|| admitted_selector(cluster, &gateway_pod()));
+    eventually(|| cluster.try_kubectl(&["create", DRY_RUN, "-f", "-"], &gateway_pod().to_string()));
     cluster.helm(&[]).unwrap();
     let agent = Caller::on_node(cluster, "pod-agent", "c");
     cluster.apply(&[pod("later", "b")]);
@@ -430,25 +337,18 @@ impl<'a> Caller<'a> {
     }
 }
 
-/// The nodeSelector that a pod would be stored with. A warning counts as an error.
-fn admitted_selector(cluster: &Cluster, pod: &Value) -> Result<Value, String> {
-    let arguments = ["create", DRY_RUN, "--warnings-as-errors", "-o=json", "-f", "-"];
-    let admitted: Value = serde_json::from_str(&cluster.try_kubectl(&arguments, &pod.to_string())?).unwrap();
-    Ok(admitted["spec"]["nodeSelector"].clone())
-}
-
-fn refusal<T: std::fmt::Debug>(reply: Result<T, String>, complaint: &str) -> Result<(), String> {
+pub fn refusal<T: std::fmt::Debug>(reply: Result<T, String>, complaint: &str) -> Result<(), String> {
     let matches = reply.as_ref().is_err_and(|error| error.contains(complaint));
     require(matches, format!("expected a refusal with {complaint:?}, got {reply:?}"))
 }
 
 #[track_caller]
-fn refused<T: std::fmt::Debug>(reply: Result<T, String>, complaint: &str) {
+pub fn refused<T: std::fmt::Debug>(reply: Result<T, String>, complaint: &str) {
     refusal(reply, complaint).unwrap();
 }
 
 /// The object after a JSON merge patch.
-fn with(object: &Value, patch: &Value) -> Value {
+pub fn with(object: &Value, patch: &Value) -> Value {
     let (Some(fields), Some(changes)) = (object.as_object(), patch.as_object()) else { return patch.clone() };
     let mut fields = fields.clone();
     for (key, change) in changes {
@@ -471,14 +371,14 @@ fn node(name: &str) -> Value {
     })
 }
 
-fn pod(name: &str, node: &str) -> Value {
+pub fn pod(name: &str, node: &str) -> Value {
     json!({
         "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name},
         "spec": {"nodeName": node, "containers": [{"name": "a", "image": "a"}]},
     })
 }
 
-fn gateway_pod() -> Value {
+pub fn gateway_pod() -> Value {
     with(&pod("new", ""), &json!({"metadata": {"annotations": {ANNOTATION: "partner"}}}))
 }
 

@@ -2,6 +2,7 @@
 //! kernel are real, and no container runs.
 
 mod gateway_agent;
+mod large_inputs;
 mod network;
 mod provisioning;
 mod writes;

@@ -109,6 +109,18 @@ impl Cluster {
         )
     }
 
+    /// The webhook, which gives pods a guard of the image `guard`.
+    pub fn admission(&self) -> Process {
+        let mut command = Command::new(program("egress-admission"));
+        command
+            .current_dir(&self.folder)
+            .env_clear()
+            .envs([("KUBECONFIG", "admission"), ("MY_POD_NAMESPACE", SYSTEM)])
+            .args(["--guard-image=guard", "--health-probe-bind-port=0"])
+            .arg(format!("--webhook-address={}", self.address));
+        Process::start(&mut command, self.folder.path().join("admission.log"))
+    }
+
     /// Kubernetes' own controller manager, running this one controller.
     pub fn controller_manager(&self, controller: &str) -> Process {
         let flags =
@@ -271,6 +283,11 @@ pub fn report(gateway: &Value, index: usize, connections: Option<u32>) -> Value 
     json!({"apiVersion": GROUP_VERSION, "kind": "GatewayStatus", "metadata": {"name": node["name"], "namespace": SYSTEM}, "spec": {"readyGatewayConfigurations": [served]}})
 }
 
+/// The `initContainers` that the webhook would give a gateway's pod.
+pub fn guard_containers() -> Value {
+    json!([{"name": egress_common::names::GUARD_CONTAINER, "image": "guard"}])
+}
+
 pub fn on_the_pool(name: &str) -> Value {
     gateway(name, json!({"gatewayNodepoolName": seed::POOL_NAME}))
 }
@@ -281,11 +298,13 @@ fn start_control_plane(address: Ipv4Addr, folder: &TempDir, more_flags: &str) ->
     write("accounts.key", key.serialize_pem() + &key.public_key_pem());
     write(
         "tokens.csv",
-        format!(
-            "admin,admin,1,system:masters\ncontroller,system:serviceaccount:{SYSTEM}:static-egress-controller,2\n"
-        ),
+        ["controller", "admission"]
+            .into_iter()
+            .fold("admin,admin,1,system:masters\n".to_owned(), |file, user| {
+                format!("{file}{user},system:serviceaccount:{SYSTEM}:static-egress-{user},{user}\n")
+            }),
     );
-    for user in ["admin", "controller"] {
+    for user in ["admin", "controller", "admission"] {
         let config = json!({
             "apiVersion": "v1", "kind": "Config", "current-context": "test",
             "clusters": [{"name": "test", "cluster": {"server": format!("https://{address}:16443"), "insecure-skip-tls-verify": true}}],

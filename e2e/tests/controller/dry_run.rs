@@ -15,7 +15,7 @@ use crate::plugin::*;
 
 /// The API server proxies to no loopback address. So, as on AKS, it reaches pods through a tunnel
 /// server, which here takes every connection to this port on loopback.
-fn tunnel_to(port: u16, folder: &TempDir) -> String {
+pub fn tunnel_to(port: u16, folder: &TempDir) -> String {
     let (socket, file) = (folder.path().join("tunnel"), folder.path().join("egress.json"));
     let listener = UnixListener::bind(&socket).unwrap();
     std::thread::spawn(move || {
@@ -227,7 +227,8 @@ fn checks_find_each_obstacle_and_the_plan_is_what_then_happens() {
             "pod security: PrivilegedPodsRefused",
             "agents: AgentNotRunning",
             "agents: NoPodAgent",
-            "CNI: CniExclusive"
+            "CNI: CniExclusive",
+            "guard: AdmissionNotRunning",
         ]
     );
     assert_eq!(with_outcome(&report["checks"], "unknown"), ["kernel: ", "pod ranges: ", "Azure: "]);

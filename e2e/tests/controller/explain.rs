@@ -1,15 +1,44 @@
 //! `kubectl egress explain`, `status` and `ips`. The controller and Azure's faults are real; the
 //! agents, which need nodes, are played.
 
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::{Arc, Mutex};
+
+use egress_common::cache::Key;
+use egress_common::conditions::Verdict;
+use egress_common::coverage::{REPORT_PATH, Report};
 use egress_common::names::GATEWAY_ANNOTATION;
 use egress_e2e::cloud::{Effect, Fault, items, text};
 use egress_e2e::seed;
 use serde_json::{Value, json};
+use tempfile::TempDir;
 
 use crate::cluster::*;
+use crate::dry_run::tunnel_to;
 use crate::plugin::*;
 
 const PARTNER: &str = "198.51.100.10";
+
+/// What the pod agent answers, by path.
+type Reports = Arc<Mutex<BTreeMap<String, Report>>>;
+
+/// Returns its port.
+fn play_agent(reports: Reports) -> u16 {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for mut caller in listener.incoming().flatten() {
+            let lines = BufReader::new(&caller).lines().map_while(Result::ok);
+            let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).concat();
+            let report = head.split(' ').nth(1).and_then(|path| reports.lock().unwrap().get(path).cloned());
+            let status = if report.is_some() { "200 OK" } else { "404 Not Found" };
+            let _ = write!(caller, "HTTP/1.0 {status}\r\n\r\n{}", json!(report));
+        }
+    });
+    port
+}
 
 /// The gateway `gw` on two nodes, and the pod `client`, connected to the first.
 struct Scene {
@@ -17,25 +46,33 @@ struct Scene {
     _controller: Process,
     cluster: Cluster,
     gateway: Value,
+    reports: Reports,
+    _tunnel: TempDir,
 }
 
 impl Scene {
     fn start() -> Self {
-        let cluster = Cluster::start(2);
+        let (reports, tunnel) = (Reports::default(), TempDir::new().unwrap());
+        let port = play_agent(reports.clone());
+        let cluster = Cluster::start_with(2, &tunnel_to(port, &tunnel));
         let controller = cluster.controller(&["--azure-sync-seconds=1", "--drain-guard=false"], &[]);
         cluster.kubectl(&["create", "serviceaccount", "default"]);
+        // The pods that it refuses can still be older than it.
+        cluster.kubectl(&["delete", "validatingadmissionpolicybinding/static-egress-host-network"]);
         cluster.apply(&[on_the_pool("gw")]);
         let gateway = cluster.await_provisioned("gw");
         let first = cluster.play_node_at(&gateway, 0);
         cluster.play_node_at(&gateway, 1);
         cluster.play_component("controller", "worker", &[]);
-        cluster.play_component("pod-agent", "worker", &[]);
+        cluster.play_component("pod-agent", "worker", &[&format!("--health-probe-bind-port={port}")]);
+        let agent = ["pod/pod-agent", "-n", SYSTEM, "--subresource=status"];
+        cluster.patch(&agent, json!({"status": {"podIP": "10.244.0.2"}}));
         cluster.await_reason("gw", "NodesReady", "Serving");
         eventually(|| {
             let map = cluster.try_get(&["configmap/static-egress-cluster", "-n", SYSTEM])?;
             require(text(&map["data"]["ranges"]).contains("10.96."), map)
         });
-        let scene = Self { cluster, gateway, _controller: controller };
+        let scene = Self { cluster, gateway, reports, _controller: controller, _tunnel: tunnel };
         scene.pod("client", "Running", |_| {});
         scene.endpoint("client", "Connected", &first);
         scene
@@ -49,7 +86,7 @@ impl Scene {
         let mut pod = json!({
             "apiVersion": "v1", "kind": "Pod",
             "metadata": {"name": name, "labels": {"app": name}, "annotations": {GATEWAY_ANNOTATION: "gw"}},
-            "spec": {"nodeName": "worker", "containers": [{"name": "a", "image": "a"}]},
+            "spec": {"nodeName": "worker", "initContainers": guard_containers(), "containers": [{"name": "a", "image": "a"}]},
         });
         edit(&mut pod);
         self.cluster.apply(&[pod]);
@@ -76,6 +113,13 @@ impl Scene {
         });
         let status = json!({"status": {"gatewayNode": via, "conditions": [ready]}});
         self.cluster.patch(&["podep", name, "--subresource=status"], status);
+        let report = Report {
+            gateway: Some(Key::new("default", "gw")),
+            generation: Some(i64::MAX),
+            ready: Verdict { holds: reason == "Connected", ..Verdict::no(reason, "As played.") },
+            node: via.to_owned(),
+        };
+        self.reports.lock().unwrap().insert(format!("{REPORT_PATH}{}", text(&uid)), report);
     }
 
     fn set_agent_arguments(&self, arguments: &[&str]) {
@@ -143,6 +187,16 @@ fn explain_names_the_step_that_is_broken_in_the_cluster() {
     scene.breaks("plain", "tunnel: GatewayTunnelMissing", "");
     cluster.egress("explain plain").assert(1, &["podSelector", "or restart the pod", "step is: tunnel"]);
 
+    let status = cluster.egress("status -o json");
+    let bypassing = Vec::from_iter(
+        items(&status.json()["podsWithoutGateway"])
+            .iter()
+            .filter(|pod| pod["state"] == "bypassing")
+            .map(|pod| pod["name"].clone()),
+    );
+    assert_eq!((status.status, bypassing), (1, vec![json!("host"), json!("plain")]));
+    cluster.egress("status").assert(1, &["default/plain on worker", "[PodsBypassGateway]", "[PodsBlocked]"]);
+
     // The endpoint is that of an earlier pod of the same name.
     scene.endpoint("plain", "Connected", node);
     scene.works("plain", &[address], &[]);
@@ -182,7 +236,20 @@ fn explain_names_the_step_that_is_broken_in_the_cluster() {
     scene.breaks("client 198.51.100.99", "policy: DeniedByPolicy", "198.51.100.99");
     scene.set_agent_arguments(&["--enforce-network-policy=false"]);
     scene.works("client 198.51.100.99", &[address], &["policy: PolicyNotEnforced"]);
+    let check = cluster.egress("check -o json").json();
+    let warning = items(&check["checks"]).iter().find(|found| found["reason"] == "PolicyWillApply").unwrap();
+    assert!(
+        ["only-https", "default/client"].iter().all(|name| text(&warning["message"]).contains(name)),
+        "{warning}"
+    );
     cluster.kubectl(&["delete", "networkpolicy/only-https"]);
+
+    // The endpoint says that all is well, but the agent has not followed an edit, and then does not answer.
+    scene.reports.lock().unwrap().values_mut().for_each(|report| report.generation = Some(1));
+    scene.breaks(to_partner, "tunnel: NotMovedYet", "latest edit");
+    scene.reports.lock().unwrap().clear();
+    cluster.egress(&format!("explain {to_partner}")).assert(2, &["cannot ask the pod agent", "Unconfirmed"]);
+    scene.endpoint("client", "Connected", node);
 
     // The endpoint still says that it is connected.
     cluster.set_ready(&["pod/pod-agent", "-n", SYSTEM], false);

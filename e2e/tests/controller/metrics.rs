@@ -1,6 +1,7 @@
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
+use egress_common::names::GATEWAY_ANNOTATION;
 use egress_e2e::cloud::{Effect, Fault, text};
 use egress_e2e::seed;
 use http::Method;
@@ -86,6 +87,14 @@ fn metrics_wait_for_their_port_and_follow_a_gateway_through_throttling_drift_and
     let age =
         std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() - scrape.sum(RETAINED, &retained).unwrap();
     assert!((0.0..600.0).contains(&age), "{age}");
+    cluster.kubectl(&["create", "serviceaccount", "default"]);
+    cluster.apply(&[json!({
+        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": "astray", "annotations": {GATEWAY_ANNOTATION: "other"}},
+        "spec": {"nodeName": node, "initContainers": guard_containers(), "containers": [{"name": "a", "image": "a"}]},
+    })]);
+    cluster.patch(&["pod/astray", "--subresource=status"], json!({"status": {"phase": "Running"}}));
+    let on_its_node = [("state", "bypassing"), ("node", &node)];
+    let scrape = await_figure(port, "static_egress_pods_without_gateway", &on_its_node, Some(1.0));
     let own = egress_controller::metrics::ALL;
     scrape.check_queries(|query| own.iter().any(|metric| query.contains(metric.describe().name)));
     cluster.egress("release gw --yes").assert(0, &[]);

@@ -88,7 +88,8 @@ fn every_pod_gets_the_users_annotations_and_labels(cluster: &Cluster) {
     let agents = ["gateway-agent", "gateway-probe", "pod-agent"];
     assert_eq!(
         components,
-        [&["controller", "drain-guard"], &agents[..], &["uninstall", "userspace-wireguard"]].concat()
+        [&["admission", "controller", "drain-guard"], &agents[..], &["uninstall", "userspace-wireguard"]]
+            .concat()
     );
 
     let error = render(cluster, &["--set=podLabels.app\\.kubernetes\\.io/component=mine"]).unwrap_err();

@@ -90,7 +90,9 @@ fn the_api_server_and_helm_refuse_invalid_input_and_name_the_field() {
         assert!(error.contains(complaint), "{error}");
     }
     let notes = cluster.run("helm", &["get", "notes", "test", "-n", SYSTEM], "").unwrap();
-    assert!(notes.contains("WARNING: this API server has no MutatingAdmissionPolicy"), "{notes}");
+    assert!(!notes.contains("schedulingGuard"), "{notes}");
+    let notes = cluster.helm(&["--set=schedulingGuard.unguardedPods=Warn"]).unwrap();
+    assert!(notes.contains("WARNING: with these schedulingGuard values"), "{notes}");
 }
 
 #[test]
@@ -127,4 +129,18 @@ fn a_malformed_gateway_stops_no_watcher_and_loses_nothing() {
     assert_eq!(child["status"]["egressIpPrefix"], prefix);
     assert!(child["status"]["gatewayVMProfiles"].is_array());
     assert!(cluster.cloud.lock().log.iter().all(|call| call.method != "DELETE"));
+
+    // As kube-egress-gateway defines it.
+    let path = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/excludeCidrs";
+    let loosen =
+        json!([{"op": "replace", "path": path, "value": {"type": "array", "items": {"type": "string"}}}]);
+    let definition = "crd/staticgatewayconfigurations.egressgateway.kubernetes.azure.com";
+    cluster.kubectl(&["patch", definition, "--type=json", "-p", &loosen.to_string()]);
+    cluster.play_node(&cluster.await_provisioned("after-listing"));
+    cluster.await_reason("after-listing", "Ready", "Serving");
+    let edit = r#"{"spec": {"excludeCidrs": ["10.0.0.0/8", "10.1.0.0/33"]}}"#;
+    eventually(|| cluster.try_kubectl(&["patch", "sgc/after-listing", "--type=merge", "-p", edit], ""));
+    let gateway = cluster.await_reason("after-listing", "Ready", "InvalidSpec");
+    let ready = condition(&gateway, "Ready");
+    assert!(ready["status"] == "False" && text(&ready["message"]).contains("10.1.0.0/33"), "{ready}");
 }

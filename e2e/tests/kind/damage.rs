@@ -46,3 +46,39 @@ fn flushed_rules_deleted_links_and_closed_firewalls_are_repaired_and_nothing_lea
         gateways.iter().for_each(|node| drop(on(node, &format!("{iptables} -P FORWARD ACCEPT"))));
     }
 }
+
+#[test]
+fn a_lost_or_full_state_folder_lifts_no_block_and_stops_no_failover() {
+    let test = Test::start("folder");
+    test.start_pods(&[test.gateway("gw", json!({})), test.busy_pod("pod", Some("gw"))]);
+    let (prefix, mut trail, stream) = (test.prefix("gw"), test.trail("pod"), test.stream("pod"));
+    trail.turns_to(prefix);
+    let exclude = |address: &str| {
+        test.apply(&[test.gateway("gw", json!({"excludeCidrs": [address]}))]);
+        eventually(|| require(test.link_to("pod", address) == "eth0", "the edit has not been followed"));
+    };
+    on(test.worker(), "rm -r /var/run/static-egress/pods");
+    exclude("192.0.2.201");
+    test.await_state_of(&["pod"]);
+    // Now only the kernel knows the pod's key.
+    on(
+        test.worker(),
+        "agent=$(pidof egress-pod-agent); kill -STOP $agent; rm -r /var/run/static-egress/pods; kill -KILL $agent",
+    );
+    exclude("192.0.2.202");
+    test.await_rollouts(&["pod-agent"]);
+    stream.echoes();
+    trail.holds();
+
+    let (namespace, node) = (test.namespace_of("pod"), test.node_of("pod"));
+    {
+        let _full = fill_run(test.worker());
+        let _cut = Undo::after(&["node", "cut", &node], ("cut", "restore"));
+        let other = test.node_with(eventually(|| test.try_seen_from_namespace(&namespace)));
+        eventually(|| {
+            let status = test.get("podendpoint/pod")["status"].clone();
+            require(other != node && status["gatewayNode"] == other, status)
+        });
+    }
+    test.prefix("gw");
+}

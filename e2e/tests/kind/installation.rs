@@ -1,4 +1,4 @@
-//! The plugin's files, label and taint, from a new node to `helm uninstall`.
+//! The plugin's files, label and taint, through an upgrade and `helm uninstall`.
 
 use egress_common::names::{CNI_NOT_READY_TAINT, CNI_READY_LABEL};
 use egress_e2e::cloud::text;
@@ -6,56 +6,6 @@ use serde_json::json;
 
 use crate::lab::*;
 use crate::nodes::*;
-
-fn marks(test: &Test) -> (bool, bool) {
-    let node = test.get(&format!("node/{}", test.worker()));
-    (
-        node["metadata"]["labels"][CNI_READY_LABEL] == "true",
-        node["spec"].to_string().contains(CNI_NOT_READY_TAINT),
-    )
-}
-
-fn taint(test: &Test) {
-    test.kubectl(&["taint", "node", test.worker(), &format!("{CNI_NOT_READY_TAINT}=true:NoSchedule")]);
-}
-
-/// Also with a pod that was running before the plugin was there.
-#[test]
-#[ignore = "needs e2e/lab enable mutating-policies"]
-fn no_gateway_pod_starts_on_a_new_node_before_the_plugin_even_if_it_tolerates_every_taint() {
-    let test = Test::start("new-node");
-    test.apply(&[test.gateway("gw", json!({}))]);
-    let prefix = test.prefix("gw");
-    let stopped = test.stop(&["pod-agent"]);
-    on(test.worker(), &format!("rm {CONFIGURATION} {PLUGIN}"));
-    test.kubectl(&["label", "node", test.worker(), &format!("{CNI_READY_LABEL}-")]);
-    taint(&test);
-
-    let [mut scheduled, mut pinned, mut plain] = [
-        test.pod_running("scheduled", Some("gw"), &test.first_act()),
-        test.pod_running("pinned", Some("gw"), &test.first_act()),
-        test.pod("plain", None),
-    ];
-    for pod in [&mut scheduled, &mut plain] {
-        pod["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
-        pod["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": test.worker()});
-    }
-    pinned["spec"]["nodeName"] = json!(test.worker());
-    test.apply(&[scheduled, pinned, plain]);
-    test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
-    test.await_event("scheduled", "FailedScheduling");
-    test.await_event("pinned", "NodeAffinity");
-    test.name_gateway("pod/plain", Some("gw"));
-    let stream = test.stream_to("plain", test.other_host);
-
-    drop(stopped);
-    assert!(prefix.contains(&test.first_seen_from("scheduled")));
-    assert_eq!(marks(&test), (true, false));
-    eventually(|| {
-        require(prefix.contains(&test.try_seen_from("plain", test.other_host)?), "still by the node")
-    });
-    stream.echoes();
-}
 
 /// The two values restart the controller and both agents.
 #[test]
@@ -118,24 +68,31 @@ fn uninstalling_removes_the_plugin_and_our_taint_and_keeps_every_gateway_and_pre
     let test = Test::start("uninstall");
     test.apply(&[test.gateway("gw", json!({}))]);
     let (prefix, azure) = (test.prefix("gw"), azure_resources());
-    // No pod agent runs on a gateway node, so only the hook can remove this one.
-    let gateway_node = test.names("gatewayNodes")[0];
-    test.kubectl(&["taint", "node", gateway_node, &format!("{CNI_NOT_READY_TAINT}=true:NoSchedule")]);
+    // No pod agent runs there, so only the hook can remove this one.
+    test.create(&[json!({
+        "apiVersion": "v1", "kind": "Node", "metadata": {"name": "unserved"},
+        "spec": {"taints": [{"key": CNI_NOT_READY_TAINT, "value": "true", "effect": "NoSchedule"}]},
+    })]);
     let values = test.helm("get values", &["-o", "json"], "");
 
     test.helm("uninstall", &["--wait", "--cascade=foreground"], "");
     let left = std::panic::catch_unwind(|| {
-        for node in [test.worker(), CONTROL_PLANE] {
+        for node in [test.worker(), CONTROL_PLANE, test.names("gatewayNodes")[0]] {
             assert_eq!(on(node, "ls /etc/cni/net.d /opt/cni/bin | grep egress || true"), "");
         }
         assert_eq!(test.system(&["get", "pods", "-o=name"]), "");
         let nodes = test.get("nodes").to_string();
         assert!(!nodes.contains(CNI_NOT_READY_TAINT) && !nodes.contains(CNI_READY_LABEL));
+        eventually(|| {
+            let webhooks = test.kubectl(&["get", "mutatingwebhookconfigurations", "-o=name"]);
+            require(!webhooks.contains("static-egress"), webhooks)
+        });
         test.start_pods(&[test.pod("plain", None)]);
         assert_eq!(test.seen_from("plain", test.other_host), test.shared_address);
         assert_eq!(test.get("sgc/gw")["status"]["egressIpPrefix"], prefix.to_string());
         assert_eq!(azure_resources(), azure);
     });
+    test.kubectl(&["delete", "node/unserved", "--ignore-not-found"]);
     test.helm("install", &[&chart(), "--values", "-", "--wait"], &values);
     left.unwrap();
 

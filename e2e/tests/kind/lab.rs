@@ -1,13 +1,14 @@
 //! A namespace in the lab, and the judge of where its traffic came from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
 use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 
 use egress_common::names::GATEWAY_ANNOTATION;
 use egress_e2e::cloud::{items, text};
-use egress_e2e::fabric::Source;
+use egress_e2e::fabric::{Source, Visit};
 use egress_e2e::seed;
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
@@ -83,6 +84,8 @@ pub struct Test {
     pub other_host: Ipv4Addr,
     pub shared_address: Ipv4Addr,
     earlier_sources: Vec<Source>,
+    /// Every gateway that each pod has been annotated with. `None` stands for whichever selects it.
+    given: Mutex<BTreeMap<String, BTreeSet<Option<String>>>>,
 }
 
 impl Test {
@@ -95,6 +98,7 @@ impl Test {
             other_host: address(&info["echo"][1]),
             shared_address: address(&info["clusterEgressIp"]),
             earlier_sources: sources(),
+            given: Mutex::default(),
             info,
         };
         test.kubectl(&["create", "namespace", &test.namespace]);
@@ -120,11 +124,17 @@ impl Test {
     }
 
     pub fn apply(&self, objects: &[Value]) {
-        self.try_kubectl(
-            &["apply", "-f", "-"],
-            &json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
-        )
-        .unwrap();
+        self.submit("apply", objects);
+    }
+
+    /// For objects too large for the annotation that `apply` adds.
+    pub fn create(&self, objects: &[Value]) {
+        self.submit("create", objects);
+    }
+
+    fn submit(&self, verb: &str, objects: &[Value]) {
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": objects});
+        self.try_kubectl(&[verb, "-f", "-"], &list.to_string()).unwrap();
     }
 
     pub fn gateway(&self, name: &str, mut spec: Value) -> Value {
@@ -151,11 +161,20 @@ impl Test {
         text(&self.serving_on(name, self.names("gatewayNodes").len())["egressIpPrefix"]).parse().unwrap()
     }
 
+    /// Tells the judge that this pod may leave by this gateway.
+    pub fn give(&self, pod: &str, gateway: Option<&str>) {
+        let in_full =
+            |name: &str| egress_common::selection::parse_reference(&self.namespace, name).to_string();
+        self.given.lock().unwrap().entry(in_full(pod)).or_default().insert(gateway.map(in_full));
+    }
+
     pub fn pod(&self, name: &str, gateway: Option<&str>) -> Value {
+        self.give(name, gateway);
+        let identity = json!({"name": "POD", "value": format!("{}/{name}", self.namespace)});
         json!({
             "apiVersion": "v1", "kind": "Pod",
             "metadata": {"name": name, "labels": {"app": name}, "annotations": gateway.map(|gateway| json!({GATEWAY_ANNOTATION: gateway}))},
-            "spec": {"containers": [{"name": "main", "image": self.info["testImage"]}]},
+            "spec": {"containers": [{"name": "main", "image": self.info["testImage"], "env": [identity]}]},
         })
     }
 
@@ -178,7 +197,7 @@ impl Test {
             let log = self.try_kubectl(&["logs", pod], "")?;
             require(log.ends_with('\n'), format!("{pod} has not connected")).map(|()| log)
         });
-        log.trim().parse().expect(&log)
+        log.lines().next().unwrap().parse().expect(&log)
     }
 
     pub fn start_pods(&self, pods: &[Value]) {
@@ -266,6 +285,7 @@ impl Test {
     }
 
     /// Nothing for the partner may have come from a node's own address, or untranslated from a pod's.
+    /// No pod may have been seen from the prefix of a gateway that it was never given.
     pub fn judge(&self) {
         let nodes = self.get("nodes");
         let own: Vec<_> = items(&nodes["items"])
@@ -278,6 +298,18 @@ impl Test {
         wrong.retain(|seen| seen.destination == self.partner && !self.earlier_sources.contains(seen));
         wrong.retain(|seen| own.contains(&seen.source.to_string().as_str()) || pods.contains(&seen.source));
         assert_eq!(wrong, []);
+        assert_eq!(self.strays(), []);
+    }
+
+    pub fn strays(&self) -> Vec<Visit> {
+        let given = self.given.lock().unwrap();
+        let is_stray = |Visit { pod, gateway }: &Visit| {
+            let is_near = gateway.starts_with(&format!("{}/", self.namespace));
+            given.get(pod).is_some_and(|given| {
+                !(given.contains(&Some(gateway.clone())) || (given.contains(&None) && is_near))
+            })
+        };
+        lab(&["visits"]).lines().map(|line| serde_json::from_str(line).unwrap()).filter(is_stray).collect()
     }
 }
 

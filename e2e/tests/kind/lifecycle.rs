@@ -83,7 +83,7 @@ fn the_controller_is_unprivileged_and_secrets_stay_in_our_namespace() {
             .is_ok()
     };
     let components = ["controller", "gateway-agent", "pod-agent"];
-    assert_eq!(components.map(|component| may_list_secrets(component, ours)), [true, true, false]);
+    assert_eq!(components.map(|component| may_list_secrets(component, ours)), [true, false, false]);
     assert_eq!(components.map(|component| may_list_secrets(component, &test.namespace)), [false; 3]);
 
     let status = lab(&[

@@ -39,7 +39,7 @@ fn a_running_pod_joins_changes_and_leaves_gateways_and_each_connection_keeps_its
         format!("ip netns exec {} sh -c 'ip -o link; ip rule; nft list tables'", test.namespace_of("pod"));
     eventually(|| {
         let left = on(test.worker(), &inside) + &test.kubectl(&["get", "podendpoints", "-o", "name"]);
-        require(["wg", "8739", "egress"].iter().all(|ours| !left.contains(ours)), left)
+        require(["wg", "8739", "table", "podendpoint"].iter().all(|ours| !left.contains(ours)), left)
     });
     by_node.iter().for_each(|stream| stream.echoes());
     trail.holds();
@@ -49,9 +49,7 @@ fn a_running_pod_joins_changes_and_leaves_gateways_and_each_connection_keeps_its
 #[test]
 fn the_annotation_wins_then_the_oldest_selector_then_the_namespace_from_the_first_packet() {
     let test = Test::start("choice");
-    for heading in
-        ["One workload", "Pods with a label", "A whole namespace", "Limiting where pods may connect"]
-    {
+    for heading in ["One workload", "Pods with a label", "A whole namespace"] {
         test.apply_from_manual(heading, &test);
     }
     let (partner, bank) = (test.prefix("partner"), test.prefix("bank"));
@@ -75,7 +73,6 @@ fn the_annotation_wins_then_the_oldest_selector_then_the_namespace_from_the_firs
     assert_eq!(test.seen_from("on-host", test.other_host), test.shared_address);
     test.await_event("selected", &format!("also matches the podSelector of {}/younger", test.namespace));
     test.await_event("by-default", "it has the label static-gateway, but needs the annotation");
-    test.await_event("pod", "bypasses the pod's egress NetworkPolicy");
 
     let mut trail = test.trail("pod");
     trail.turns_to(partner);
@@ -116,6 +113,21 @@ fn a_shared_gateway_serves_a_namespace_only_while_it_consents() {
     assert!(test.fetch("early", test.partner).is_err());
     test.kubectl(&["label", "namespace", &test.namespace, "guest=yes"]);
     assert!(prefix.contains(&eventually(|| test.try_seen_from("early", test.partner))));
+}
+
+#[test]
+fn a_pod_on_a_gateway_node_and_a_static_pod_are_served_like_any_other() {
+    let test = Test::start("unusual");
+    let mut on_gateway_node = test.busy_pod("pod", None);
+    on_gateway_node["spec"]["nodeName"] = json!(test.names("gatewayNodes")[0]);
+    test.start_pods(&[test.gateway("gw", json!({})), on_gateway_node]);
+    let (prefix, mut trail) = (test.prefix("gw"), test.trail("pod"));
+    trail.turns_to(test.first_seen_from("pod"));
+    test.name_gateway("pod/pod", Some("gw"));
+    trail.turns_to(prefix);
+
+    let _static = test.run_static(test.pod_running("static", Some("gw"), &test.first_act()));
+    assert!(prefix.contains(&test.first_seen_from(&format!("static-{}", test.worker()))));
 }
 
 /// As Istio does it: all TCP is redirected to the proxy, except what the proxy's user sends.

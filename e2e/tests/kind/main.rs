@@ -7,6 +7,7 @@ mod aks;
 mod bench;
 mod damage;
 mod failover;
+mod guard;
 mod installation;
 mod kernel;
 mod lab;

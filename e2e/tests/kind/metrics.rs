@@ -11,7 +11,7 @@ fn selector(component: &str) -> String {
     format!("--selector=app.kubernetes.io/component={component}")
 }
 
-fn scrape(test: &Test) -> Scrape {
+pub fn scrape(test: &Test) -> Scrape {
     let mut scrape = Scrape::default();
     for (component, port) in [("controller", 8080), ("gateway-agent", 8080), ("pod-agent", 8740)] {
         let pods: Value =
@@ -75,7 +75,9 @@ fn traffic_shows_in_the_metrics_every_query_finds_its_series_and_logs_are_json()
     scrape.check_queries(|_| true);
 
     test.delete_everything();
-    for component in ["controller", "gateway-agent", "gateway-probe", "pod-agent", "userspace-wireguard"] {
+    for component in
+        ["admission", "controller", "gateway-agent", "gateway-probe", "pod-agent", "userspace-wireguard"]
+    {
         for line in test.system_logs(&[&selector(component), "--tail=-1"]).lines() {
             let entry: Value =
                 serde_json::from_str(line).unwrap_or_else(|_| panic!("{component} logged {line}"));

@@ -33,7 +33,7 @@ impl Drop for Stopped<'_> {
 fn workload(component: &str) -> String {
     format!(
         "{}/static-egress-{component}",
-        if component == "controller" { "deployment" } else { "daemonset" }
+        if ["admission", "controller"].contains(&component) { "deployment" } else { "daemonset" }
     )
 }
 
@@ -77,6 +77,7 @@ impl Test {
         for component in components {
             let spec = match *component {
                 "controller" => json!({"replicas": u8::from(nowhere.is_null())}),
+                "admission" => json!({"replicas": 2 * u8::from(nowhere.is_null())}),
                 _ => json!({"template": {"spec": {"nodeSelector": {"nowhere": nowhere}}}}),
             };
             self.system(&["patch", &workload(component), "-p", &json!({"spec": spec}).to_string()]);
@@ -91,9 +92,21 @@ impl Test {
 
     /// `None` removes the annotation.
     pub fn name_gateway(&self, object: &str, gateway: Option<&str>) {
+        object.strip_prefix("pod/").into_iter().for_each(|pod| self.give(pod, gateway));
         let change =
             gateway.map_or(format!("{GATEWAY_ANNOTATION}-"), |name| format!("{GATEWAY_ANNOTATION}={name}"));
         self.kubectl(&["annotate", "--overwrite", object, &change]);
+    }
+
+    /// On the worker, whose name its mirror has at the end of its own.
+    pub fn run_static(&self, mut pod: Value) -> Undo {
+        pod["metadata"]["namespace"] = json!(self.namespace);
+        let file = format!("/etc/kubernetes/manifests/{}.json", self.namespace);
+        let write = format!("cat >{file} <<'END'\n{pod}\nEND");
+        Undo::after(
+            &["run", "docker", "exec", self.worker(), "bash", "-ec", &write],
+            (&write, &format!("rm {file}")),
+        )
     }
 
     pub fn await_rollouts(&self, components: &[&str]) {
@@ -210,4 +223,12 @@ pub fn chart() -> String {
 pub fn freeze_api_server() -> Undo {
     let pid = on(CONTROL_PLANE, "pidof kube-apiserver");
     Undo::after(&["run", "docker", "exec", CONTROL_PLANE, "kill", "-STOP", pid.trim()], ("-STOP", "-CONT"))
+}
+
+/// Leaves no room in the node's `/run`, which has the agents' state.
+pub fn fill_run(node: &str) -> Undo {
+    let restore =
+        format!("mount -o remount,size={} /run; rm /run/filler", on(node, "findmnt -nbo SIZE /run").trim());
+    let fill = "mount -o remount,size=$(findmnt -nbo USED /run) /run; ! cat /dev/zero >/run/filler";
+    Undo::after(&["run", "docker", "exec", node, "bash", "-ec", fill], (fill, &restore))
 }

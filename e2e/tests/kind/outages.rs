@@ -10,7 +10,7 @@ use crate::nodes::*;
 #[test]
 fn with_every_component_down_traffic_flows_plain_pods_start_and_leftovers_wait_to_be_collected() {
     let test = Test::start("down");
-    test.apply(&[test.gateway("gw", json!({}))]);
+    test.apply(&[test.gateway("gw", json!({"podSelector": {"matchLabels": {"app": "selected"}}}))]);
     let prefix = test.prefix("gw");
     test.start_pods(&[test.pod("stays", Some("gw")), test.pod("goes", Some("gw"))]);
     let report = || test.system(&["get", "gatewaystatuses", "-o", "jsonpath={.items[*].spec}"]);
@@ -20,9 +20,14 @@ fn with_every_component_down_traffic_flows_plain_pods_start_and_leftovers_wait_t
 
     let stopped = test.stop(&["controller", "gateway-agent", "pod-agent"]);
     test.kubectl(&["delete", "pod/goes", "--timeout=60s"]);
-    test.apply(&[test.pod_running("waits", Some("gw"), &test.first_act()), test.pod("plain", None)]);
-    test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
+    test.apply(&[test.pod_running("waits", Some("gw"), &test.first_act())]);
     test.await_event("waits", "waits for this node's static-egress pod agent");
+    let no_webhook = test.stop(&["admission"]);
+    test.apply(&[test.pod("plain", None)]);
+    test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
+    let refusal =
+        test.try_kubectl(&["create", "-f", "-"], &test.pod("selected", None).to_string()).unwrap_err();
+    assert!(refusal.contains("static-egress-guard is not its first init container"), "{refusal}");
     let probe = format!(
         "exec 3<>/dev/tcp/127.0.0.1/8082; printf 'GET /gw/{} HTTP/1.0\\r\\n\\r\\n' >&3; head -1 <&3",
         text(&uid)
@@ -37,7 +42,7 @@ fn with_every_component_down_traffic_flows_plain_pods_start_and_leftovers_wait_t
     stream.echoes();
     drop(frozen);
 
-    drop(stopped);
+    drop((no_webhook, stopped));
     assert!(prefix.contains(&test.first_seen_from("waits")));
     stream.echoes();
     eventually(|| probe_says(spare, " 200 "));
@@ -55,7 +60,6 @@ fn with_every_component_down_traffic_flows_plain_pods_start_and_leftovers_wait_t
 
 /// With a DEL for a namespace that has gone, and for a configuration that cannot be read.
 #[test]
-#[ignore = "needs e2e/lab enable mutating-policies"]
 fn with_the_pod_agent_down_selected_pods_wait_consent_is_enforced_and_changes_are_caught_up() {
     let (host, test) = (Test::start("owner"), Test::start("asleep"));
     let shared = format!("{}/shared", host.namespace);
@@ -103,6 +107,7 @@ fn with_the_pod_agent_down_selected_pods_wait_consent_is_enforced_and_changes_ar
         require(admitted.contains(egress_common::names::SELECTED_ANNOTATION), admitted)
     });
     host.apply(&[selected, host.pod("plain", None)]);
+    test.give("by-default", Some(&shared));
     test.apply(&[test.pod_running("by-default", None, &test.first_act())]);
     host.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
     host.await_event("selected", "waits for this node's static-egress pod agent");
@@ -121,4 +126,29 @@ fn with_the_pod_agent_down_selected_pods_wait_consent_is_enforced_and_changes_ar
     let ours: serde_json::Value =
         serde_json::from_str(&test.system(&["get", "podendpoints", "-o=json"])).unwrap();
     assert!(items(&ours["items"]).is_empty());
+}
+
+/// Long enough for every retry to have backed off as far as it will.
+#[test]
+#[ignore = "make soak"]
+fn after_the_api_server_has_been_away_a_new_pod_starts_and_is_given_no_false_reason() {
+    let test = Test::start("away");
+    test.start_pods(&[test.gateway("gw", json!({})), test.pod("old", Some("gw"))]);
+    let manifest = "/etc/kubernetes/manifests/kube-apiserver.yaml";
+    on(CONTROL_PLANE, &format!("mv {manifest} /tmp; sleep 70; mv /tmp/kube-apiserver.yaml {manifest}"));
+    let pod = test.pod_running("new", Some("gw"), &test.first_act());
+    let mut pinned = [pod, test.pod("plain", None)];
+    for pod in &mut pinned {
+        pod["spec"]["nodeName"] = json!(test.worker());
+        eventually(|| test.try_kubectl(&["apply", "-f", "-"], &pod.to_string()));
+    }
+    test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=120s"]);
+    let plain_started = std::time::Instant::now();
+    assert!(test.prefix("gw").contains(&test.first_seen_from("new")));
+    println!(
+        "after an outage, a gateway's pod had connected {:.1?} after a plain one started",
+        plain_started.elapsed()
+    );
+    let events = test.kubectl(&["get", "events"]);
+    assert!(!events.contains("UDP"), "{events}");
 }

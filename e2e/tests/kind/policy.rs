@@ -1,8 +1,11 @@
-//! Egress NetworkPolicy, with `networkPolicy.enforce` on.
+//! Egress NetworkPolicy.
+
+use std::net::Ipv4Addr;
 
 use serde_json::{Value, json};
 
 use crate::lab::*;
+use crate::metrics::scrape;
 
 fn policy(name: &str, egress: Value) -> Value {
     let spec =
@@ -10,20 +13,53 @@ fn policy(name: &str, egress: Value) -> Value {
     json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": name}, "spec": spec})
 }
 
-struct Enforcing<'a>(&'a Test);
+struct NotEnforcing<'a>(&'a Test);
 
-impl Drop for Enforcing<'_> {
+impl Drop for NotEnforcing<'_> {
     fn drop(&mut self) {
-        self.0.set_values("networkPolicy.enforce=false");
+        self.0.set_values("networkPolicy.enforce=true");
     }
+}
+
+/// With the partner's web port among them.
+pub fn large_policy(test: &Test, name: &str, blocks: u32, ports: u32) -> Value {
+    let block = |index| json!({"ipBlock": {"cidr": format!("{}/32", Ipv4Addr::from_bits(test.partner.to_bits() - 2 * index))}});
+    let ports = (0..ports).map(|index| json!({"port": 80 + 2 * index}));
+    policy(name, json!([{"to": Value::from_iter((0..blocks).map(block)), "ports": Value::from_iter(ports)}]))
+}
+
+#[test]
+fn a_huge_policy_works_and_one_past_the_limit_closes_only_its_own_pods() {
+    let (test, neighbour) = (Test::start("huge"), Test::start("neighbour"));
+    let restarts = || {
+        test.system(&[
+            "get",
+            "pods",
+            "-l=app.kubernetes.io/component=pod-agent",
+            "-o=jsonpath={..restartCount}",
+        ])
+    };
+    let before = restarts();
+    test.create(&[test.gateway("gw", json!({})), large_policy(&test, "huge", 5000, 11_000)]);
+    neighbour.apply(&[neighbour.gateway("gw", json!({}))]);
+    test.start_pods(&[test.pod_running("pod", Some("gw"), &test.first_act())]);
+    assert!(test.prefix("gw").contains(&test.first_seen_from("pod")));
+    assert!(test.fetch("pod", test.other_host).is_err());
+
+    test.create(&[large_policy(&test, "more", 5000, 20)]);
+    test.await_event("pod", "EgressLimitExceeded");
+    assert!(test.fetch("pod", test.partner).is_err());
+    neighbour.start_pods(&[neighbour.pod_running("pod", Some("gw"), &test.first_act())]);
+    assert!(neighbour.prefix("gw").contains(&neighbour.first_seen_from("pod")));
+    test.kubectl(&["delete", "networkpolicy/huge"]);
+    eventually(|| test.try_seen_from("pod", test.partner));
+    assert_eq!(restarts(), before);
 }
 
 #[test]
 fn policies_hold_from_the_first_packet_and_follow_changes() {
     let test = Test::start("policy");
     test.apply(&[test.gateway("gw", json!({}))]);
-    let _enforcing = Enforcing(&test);
-    test.set_values("networkPolicy.enforce=true");
     let prefix = test.prefix("gw");
     let packets_to =
         |host| sources().iter().filter(|seen| seen.destination == host).map(|seen| seen.packets).sum::<u64>();
@@ -45,6 +81,11 @@ fn policies_hold_from_the_first_packet_and_follow_changes() {
     };
     reaches("");
     assert_eq!([partner, other].map(packets_to), before);
+    let source = format!("{}/pod", test.namespace);
+    assert!(
+        scrape(&test).sum("static_egress_policy_denied_packets_total", &[("source_pod", &source)])
+            >= Some(4.0)
+    );
 
     // The lab's CNI enforces nothing, so this one gets out by its node until it joins.
     let mut joins = test.pod_running(
@@ -81,4 +122,11 @@ fn policies_hold_from_the_first_packet_and_follow_changes() {
     test.kubectl(&["label", "--overwrite", "pod/pod", "app=free"]);
     reaches("dns echo other web");
     assert!(!test.kubectl(&["get", "events"]).contains("NetworkPolicyBypassed"));
+
+    test.kubectl(&["label", "--overwrite", "pod/pod", "app=pod"]);
+    reaches("other");
+    let _not_enforcing = NotEnforcing(&test);
+    test.set_values("networkPolicy.enforce=false");
+    reaches("dns echo other web");
+    test.await_event("pod", "bypasses the pod's egress NetworkPolicy");
 }

@@ -91,15 +91,19 @@ fn late_repeated_and_failing_calls_harm_no_other_pod_and_leave_nothing() {
 }
 
 #[test]
-fn the_socket_and_a_pods_key_are_roots_alone_and_8192_ranges_work() {
+fn the_socket_and_a_pods_key_are_roots_alone_and_ten_pods_start_with_8192_ranges() {
     let test = Test::start("private");
     let mut ranges: Vec<_> = (1..8192).map(|index| Ipv4Addr::from_bits(0x6440_0000 + index * 2)).collect();
     ranges.push(test.partner);
     let gateway = test.gateway("gw", json!({"defaultRoute": "azureNetworking", "excludeCidrs": ranges}));
-    test.start_pods(&[gateway, test.pod_running("pod", Some("gw"), &test.first_act())]);
-    assert!(test.prefix("gw").contains(&test.first_seen_from("pod")));
+    test.apply(&[gateway]);
+    let (prefix, names) = (test.prefix("gw"), Vec::from_iter((0..10).map(|number| format!("pod{number}"))));
+    test.start_pods(&Vec::from_iter(
+        names.iter().map(|name| test.pod_running(name, Some("gw"), &test.first_act())),
+    ));
+    assert!(names.iter().all(|name| prefix.contains(&test.first_seen_from(name))));
 
-    let modes = on(test.worker(), "cd /var/run/static-egress; stat -c '%U %a' agent.sock pods pods/*");
+    let modes = on(test.worker(), "cd /var/run/static-egress; stat -c '%U %a' agent.sock pods pods/* | uniq");
     assert_eq!(modes, "root 600\nroot 700\nroot 600\n");
     let key = on(test.worker(), r#"grep -ohP '"key":"\K[^"]*' /var/run/static-egress/pods/*"#);
     let published = test.kubectl(&["get", "podendpoints,pods,events", "-o", "json"])
@@ -109,5 +113,5 @@ fn the_socket_and_a_pods_key_are_roots_alone_and_8192_ranges_work() {
             "--tail=-1",
             "--max-log-requests=20",
         ]);
-    assert!(key.len() > 40 && !published.contains(key.trim()));
+    assert!(key.lines().count() == 10 && key.lines().all(|key| !published.contains(key)));
 }

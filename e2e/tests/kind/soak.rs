@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::lab::*;
 use crate::nodes::*;
+use crate::policy::large_policy;
 
 const BATCH: u64 = 100;
 const BATCH_DEADLINE: Duration = Duration::from_secs(900);
@@ -27,21 +28,36 @@ fn pods_come_and_go_while_everything_is_killed_at_random() {
     let prefixes = [("a", test.prefix("a")), ("b", test.prefix("b"))];
     // Longer than WireGuard keeps a session, and than the nodes remember a UDP flow.
     let idle = format!("(echo 300; sleep 9999) | nc {} 13 & true", test.partner);
-    test.start_pods(&[test.pod_running("idle", Some("a"), &idle)]);
+    // Accidents befall this one's gateway and policy. The judge sees where its traffic goes meanwhile.
+    let insist = format!("while :; do curl -sm1 {}; sleep 0.2; done >/dev/null & true", test.partner);
+    let mut unlucky = test.pod_running("pod", None, &insist);
+    unlucky["metadata"]["labels"]["unlucky"] = json!("yes");
+    test.start_pods(&[unlucky_gateway(&test), unlucky, test.pod_running("idle", Some("a"), &idle)]);
+    let (unluckys_prefix, idle_namespace) = (test.prefix("c"), test.namespace_of("idle"));
 
     std::thread::scope(|scope| {
         let (running, stop) = mpsc::channel();
-        let killer = scope.spawn(|| kill_at_random(&test, seed, stop));
+        let killer = scope.spawn(|| cause_accidents(&test, seed, stop));
         for batch in 0..pods.div_ceil(BATCH) {
             run_batch(&test, &prefixes, &format!("killed{batch}"));
+            // Between batches, because the runtime can start no pod meanwhile.
+            let _full = fill_run(test.worker());
+            let (address, in_pod) = (format!("192.0.2.{}", batch % 250), &idle_namespace);
+            let edit = json!({"spec": {"excludeCidrs": [address]}}).to_string();
+            eventually(|| test.try_kubectl(&["patch", "sgc/a", "--type=merge", "-p", &edit], ""));
+            eventually(|| try_on(test.worker(), &format!("ip -n {in_pod} route get {address} | grep eth0")));
         }
         drop(running);
-        println!("seed {seed} killed {:?}", killer.join().unwrap());
+        println!("seed {seed} brought {:?}", killer.join().unwrap());
     });
 
     // Only a process that is left alone can show growth. The first batch fills its caches.
     eventually(|| test.try_kubectl(&["get", "pods"], ""));
     test.await_rollouts(&["controller", "gateway-agent", "pod-agent"]);
+    eventually(|| test.try_kubectl(&["apply", "-f", "-"], &unlucky_gateway(&test).to_string()));
+    assert!(unluckys_prefix.contains(&eventually(|| test.try_seen_from("pod", test.partner))));
+    assert!(test.strays().is_empty());
+    test.kubectl(&["delete", "pod/pod", "sgc/c", "networkpolicy/large", "--ignore-not-found"]);
     let settle = |name: &str| {
         run_batch(&test, &prefixes, name);
         test.await_state_of(&["idle"]);
@@ -128,29 +144,48 @@ fn run_batch(test: &Test, prefixes: &[(&str, Ipv4Net); 2], batch: &str) {
     println!("{batch}: {:.0?}", started.elapsed());
 }
 
-fn kill_at_random(test: &Test, seed: u64, stop: Receiver<()>) -> BTreeMap<&'static str, usize> {
+fn unlucky_gateway(test: &Test) -> Value {
+    test.gateway("c", json!({"podSelector": {"matchLabels": {"unlucky": "yes"}}}))
+}
+
+/// Returns how often each came off.
+fn cause_accidents(test: &Test, seed: u64, stop: Receiver<()>) -> BTreeMap<&'static str, usize> {
     let mut random = StdRng::seed_from_u64(seed);
-    let mut kills = BTreeMap::new();
+    let mut counts = BTreeMap::new();
     let gateways = test.names("gatewayNodes");
-    while stop.recv_timeout(Duration::from_millis(random.random_range(1000..20_000)))
+    let kill = |node: &str, program: &'static str| {
+        (program, try_on(node, &format!("kill -KILL $(pidof {program})")))
+    };
+    let toggle = |object: Value| {
+        let deleted = test.try_kubectl(&["delete", "-f", "-", "--timeout=20s"], &object.to_string());
+        deleted.or_else(|_| test.try_kubectl(&["create", "-f", "-"], &object.to_string()))
+    };
+    // What a node that has just joined, or been reimaged, looks like to the pods that land on it.
+    let start_afresh = format!(
+        "agent=$(pidof egress-pod-agent); kill -STOP $agent; rm -f {CONFIGURATION}; sleep 4; kill -KILL $agent"
+    );
+    while stop.recv_timeout(Duration::from_millis(random.random_range(1000..16_000)))
         == Err(RecvTimeoutError::Timeout)
     {
         // The API server seldom, because the whole control plane then takes half a minute to return.
-        let (node, program) = match random.random_range(0..14) {
-            0 => (CONTROL_PLANE, "kube-apiserver"),
-            1..=3 => (test.worker(), "egress-controller"),
-            4..=8 => (test.worker(), "egress-pod-agent"),
-            _ => (*gateways.choose(&mut random).unwrap(), "egress-gateway-agent"),
+        let (name, outcome) = match random.random_range(0..24) {
+            0 => kill(CONTROL_PLANE, "kube-apiserver"),
+            1..=3 => kill(test.worker(), "egress-controller"),
+            4..=7 => kill(test.worker(), "egress-pod-agent"),
+            8..=11 => kill(gateways.choose(&mut random).unwrap(), "egress-gateway-agent"),
+            12..=14 => ("a lost state folder", try_on(test.worker(), "rm -r /var/run/static-egress/pods")),
+            15..=17 => ("a node without the plugin", try_on(test.worker(), &start_afresh)),
+            18..=20 => ("a gateway deleted or back", toggle(unlucky_gateway(test))),
+            _ => ("a large policy come or gone", toggle(large_policy(test, "large", 5000, 11_000))),
         };
-        *kills.entry(program).or_default() +=
-            usize::from(try_on(node, &format!("kill -KILL $(pidof {program})")).is_ok());
+        *counts.entry(name).or_default() += usize::from(outcome.is_ok());
     }
-    kills
+    counts
 }
 
 /// Open descriptors, and KiB of memory that no file backs, for each of our processes.
 fn footprints(test: &Test) -> BTreeMap<String, (u64, u64)> {
-    let script = "for pid in $(pidof egress-{controller,pod-agent,gateway-agent,gateway-probe,wireguard}); do
+    let script = "for pid in $(pidof egress-{admission,controller,pod-agent,gateway-agent,gateway-probe,wireguard}); do
         echo $(ls /proc/$pid/fd | wc -l) $(awk '/RssAnon/ {print $2}' /proc/$pid/status) $(cat /proc/$pid/comm)[$pid]
     done";
     let nodes = [vec![CONTROL_PLANE, test.worker()], test.names("gatewayNodes")].concat();

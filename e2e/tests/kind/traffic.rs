@@ -1,4 +1,6 @@
+use egress_common::names::GATEWAY_ANNOTATION;
 use egress_e2e::cloud::text;
+use egress_e2e::fabric::Visit;
 use serde_json::json;
 
 use crate::lab::*;
@@ -35,6 +37,13 @@ fn two_gateways_on_one_pool_each_give_their_own_prefix() {
         let seen = test.seen_from(pod, test.partner);
         assert!(if pod.starts_with('a') { a } else { b }.contains(&seen), "{pod} was seen from {seen}");
     }
+
+    // Behind the judge's back, which must then object.
+    test.kubectl(&["annotate", "--overwrite", "pod/a2", &format!("{GATEWAY_ANNOTATION}=b")]);
+    eventually(|| require(b.contains(&test.try_seen_from("a2", test.partner)?), "not moved"));
+    let (pod, gateway) = (format!("{}/a2", test.namespace), format!("{}/b", test.namespace));
+    assert_eq!(test.strays(), [Visit { pod, gateway }]);
+    test.give("a2", Some("b"));
 
     test.kubectl(&["delete", "sgc/a"]);
     assert!(test.fetch("a1", test.partner).is_err());
@@ -120,6 +129,38 @@ fn connections_into_an_annotated_pod_and_within_the_cluster_work() {
         );
     }
     assert!(prefix.contains(&test.seen_from("annotated", test.partner)));
+}
+
+#[test]
+fn a_service_is_reached_at_its_external_and_load_balancer_addresses() {
+    let test = Test::start("external");
+    let (external, balanced) = ("192.0.2.210", "192.0.2.211");
+    let spec = json!({
+        "type": "LoadBalancer", "loadBalancerClass": "example.org/none", "externalIPs": [external],
+        "selector": {"app": "server"}, "ports": [{"port": 80}],
+    });
+    test.apply(&[
+        json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "server"}, "spec": spec}),
+    ]);
+    let status = json!({"status": {"loadBalancer": {"ingress": [{"ip": balanced}]}}});
+    test.kubectl(&["patch", "service/server", "--subresource=status", "-p", &status.to_string()]);
+    test.start_pods(&[
+        test.gateway("gw", json!({})),
+        test.pod("pod", Some("gw")),
+        test.pod_running("server", None, WEB_SERVER),
+    ]);
+    for address in [external, balanced] {
+        assert_eq!(eventually(|| test.fetch("pod", address)), "hello\n");
+    }
+}
+
+#[test]
+fn a_udp_traceroute_ends_at_its_destination() {
+    let test = Test::start("traceroute");
+    test.start_pods(&[test.gateway("gw", json!({})), test.pod("pod", Some("gw"))]);
+    let partner = test.partner.to_string();
+    let hops = test.kubectl(&["exec", "pod", "--", "traceroute", "-n", "-w1", "-q2", "-m6", &partner]);
+    assert!(hops.lines().last().unwrap().contains(&format!(" {partner} ")), "{hops}");
 }
 
 #[test]

@@ -58,9 +58,11 @@ fn a_pod_that_is_not_covered_is_told_why() {
     let class = json!({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "kata-vm-isolation"}, "handler": "runc"});
     test.apply(&[class]);
     eventually(|| test.try_kubectl(&["apply", "-f", "-"], &isolated.to_string()));
-    test.apply(&[on_host, misspelt, test.pod("lost", Some("none"))]);
+    // As a static pod, because any other is refused.
+    let _on_host = test.run_static(on_host);
+    test.apply(&[misspelt, test.pod("lost", Some("none"))]);
     test.await_event("isolated", "would bypass the gateway");
-    test.await_event("on-host", "a hostNetwork pod cannot use a gateway");
+    test.await_event(&format!("on-host-{}", test.worker()), "a hostNetwork pod cannot use a gateway");
     test.await_event(
         "misspelt",
         &format!("static-gateway-configuraton, but needs the annotation {GATEWAY_ANNOTATION}"),
@@ -82,4 +84,45 @@ fn a_deleted_gateways_traffic_is_dropped_and_resumes_when_it_returns() {
 
     test.apply(&[test.gateway("gw", json!({}))]);
     assert!(prefix.contains(&eventually(|| test.try_seen_from("pod", test.partner))));
+}
+
+#[test]
+fn a_deleted_gateways_selector_holds_its_pods_until_it_is_removed() {
+    let test = Test::start("held");
+    let selector = json!({"podSelector": {"matchLabels": {"egress": "yes"}}});
+    let [old, new] = ["old", "new"].map(|name| {
+        let mut pod = test.pod(name, None);
+        pod["metadata"]["labels"]["egress"] = json!("yes");
+        pod
+    });
+    test.start_pods(&[test.gateway("gw", selector), old]);
+    assert!(test.prefix("gw").contains(&test.seen_from("old", test.partner)));
+    test.kubectl(&["delete", "sgc/gw"]);
+    test.apply(&[new, test.pod("plain", None)]);
+    for pod in ["old", "new"] {
+        test.await_event(pod, "apply it without its podSelector");
+    }
+    assert!(test.fetch("old", test.partner).is_err());
+    assert_eq!(test.get("pod/new")["status"]["phase"], "Pending");
+    assert_eq!(eventually(|| test.try_seen_from("plain", test.other_host)), test.shared_address);
+
+    test.apply(&[test.gateway("gw", json!({}))]);
+    for pod in ["old", "new"] {
+        assert_eq!(eventually(|| test.try_seen_from(pod, test.other_host)), test.shared_address);
+    }
+}
+
+#[test]
+fn a_gateway_that_is_past_a_limit_blocks_the_running_pods_that_it_may_select() {
+    let test = Test::start("excess");
+    test.start_pods(&[test.pod("pod", None)]);
+    let selector = |count: usize| {
+        let values = Vec::from_iter((1..count).map(|number| number.to_string()).chain(["pod".to_owned()]));
+        json!({"podSelector": {"matchExpressions": [{"key": "app", "operator": "In", "values": values}]}})
+    };
+    test.apply(&[test.gateway("gw", selector(1024))]);
+    test.await_event("pod", "a selector has more than 1024 labels and values");
+    eventually(|| require(test.fetch("pod", test.other_host).is_err(), "it still leaves by its node"));
+    test.apply(&[test.gateway("gw", selector(1023))]);
+    assert!(test.prefix("gw").contains(&eventually(|| test.try_seen_from("pod", test.partner))));
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use egress_common::api::{NodeProbe, PodEndpoint, PodEndpointSpec};
+use egress_common::backoff::Backoff;
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{READY, Verdict};
 use egress_common::selection::{parse_reference, write_reference};
@@ -18,8 +19,9 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::attachment::{Attachment, Store};
+use super::attachment::Attachment;
 use super::residents::Resident;
+use super::store::Store;
 use super::wishes::Wishes;
 use super::with_api_deadline;
 
@@ -27,7 +29,6 @@ const NODE_LABEL: &str = "egressgateway.kubernetes.azure.com/node";
 const MAX_LABEL_LENGTH: usize = 63;
 /// Lets the watch catch up with our own writes.
 const PAUSE: Duration = Duration::from_millis(100);
-const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const PUBLISH_ATTEMPTS: u32 = 4;
 
 #[derive(Clone)]
@@ -102,6 +103,20 @@ impl Endpoints {
         });
     }
 
+    pub fn status(&self, sandbox_id: &str) -> Option<Status> {
+        self.statuses.borrow().get(sandbox_id).cloned()
+    }
+
+    pub fn status_changes(&self) -> watch::Receiver<BTreeMap<String, Status>> {
+        self.statuses.subscribe()
+    }
+
+    /// The UIDs of the pods that have one.
+    pub fn owners(&self) -> BTreeSet<String> {
+        let stored = self.stored.read();
+        stored.valid.values().flat_map(ResourceExt::owner_references).map(|owner| owner.uid.clone()).collect()
+    }
+
     async fn update(
         &self,
         attachment: &Attachment,
@@ -116,7 +131,9 @@ impl Endpoints {
             new.node != old.gateway_node || Verdict::find(&old.conditions, READY).as_ref() != Some(&new.ready)
         };
         let news = self.statuses.borrow().get(&attachment.sandbox_id).cloned().filter(is_news);
-        let written = if stored.spec != *wanted {
+        let has_other_owner = stored.owner_references().iter().all(|owner| owner.uid != attachment.pod_uid);
+        let written = if stored.spec != *wanted || has_other_owner {
+            patch["metadata"]["ownerReferences"] = json!(self.endpoint(attachment).owner_references());
             patch["spec"] = whole(wanted);
             api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await
         } else if let Some(Status { ready, backend, node }) = news {
@@ -137,13 +154,15 @@ impl Endpoints {
     /// Brings back endpoints that someone deleted, and deletes those whose sandbox has gone.
     pub async fn keep_in_step(mut self, store: Store, mut residents: Cache<Resident>, wishes: Wishes) {
         let mut statuses = self.statuses.subscribe();
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
         loop {
             if let Err(error) = self.bring_in_step(&store, &residents, &wishes).await {
                 tracing::warn!("{error:#}");
                 super::metrics::ENDPOINT_FAILURES.add(["sync"], 1);
-                sleep(RETRY_INTERVAL).await;
+                sleep(backoff.next_pause()).await;
                 continue;
             }
+            backoff.reset();
             tokio::select! {
                 () = self.stored.changed() => {}
                 () = residents.changed() => {}

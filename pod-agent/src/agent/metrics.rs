@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use egress_common::metrics::{Counter, Exporter, Gauge, Histogram, Instrument};
+use egress_common::metrics::{Counter, Exporter, Gauge, Histogram, Instrument, Source};
 
 use crate::protocol::Reply;
 
@@ -26,6 +26,21 @@ pub(super) static PLUGIN_READY: Gauge<0> = Gauge::new(
     [],
     "1 if the container runtime would call the plugin for a pod that starts now.",
 );
+pub(super) static GAPS: Gauge<1> = Gauge::new(
+    "static_egress_pods_without_gateway",
+    ["state"],
+    "This node's pods that should use a gateway and do not. They are `bypassing` it, or `blocked`: waiting to start, or with their traffic dropped.",
+);
+pub(super) static DENIED: Counter<1> = Counter::new(
+    "static_egress_policy_denied_packets_total",
+    ["source_pod"],
+    "Packets that NetworkPolicy kept out of a pod's tunnel. A pod has the series while a policy restricts it.",
+);
+pub(super) static STATE_SAVED: Gauge<0> = Gauge::new(
+    "static_egress_pod_state_saved",
+    [],
+    "0 while the agent cannot write its files. Pods work on, and fail over.",
+);
 pub(super) static ENDPOINT_FAILURES: Counter<1> = Counter::new(
     "cnimanager_podendpoint_operation_failures_total",
     ["operation"],
@@ -42,16 +57,25 @@ pub(super) static TAINT_FAILURES: Counter<0> = Counter::new(
     "Failures to update the node's taint and label.",
 );
 
-pub static ALL: &[&dyn Instrument] =
-    &[&SETUP_TIME, &FAILOVERS, &PLUGIN_READY, &ENDPOINT_FAILURES, &CONFIG_FAILURES, &TAINT_FAILURES];
+pub static ALL: &[&dyn Instrument] = &[
+    &SETUP_TIME,
+    &FAILOVERS,
+    &PLUGIN_READY,
+    &GAPS,
+    &DENIED,
+    &STATE_SAVED,
+    &ENDPOINT_FAILURES,
+    &CONFIG_FAILURES,
+    &TAINT_FAILURES,
+];
 
-pub(super) fn serve(port: u16, node: &str) -> anyhow::Result<()> {
+pub(super) fn serve(port: u16, node: &str, source: impl Source) -> anyhow::Result<()> {
     [STEERED, NOT_STEERED, FAILED].into_iter().for_each(|outcome| SETUP_TIME.announce([outcome]));
     ["create", "sync"].into_iter().for_each(|operation| ENDPOINT_FAILURES.announce([operation]));
     ["install", "uninstall"].into_iter().for_each(|operation| CONFIG_FAILURES.announce([operation]));
     FAILOVERS.announce([]);
     TAINT_FAILURES.announce([]);
-    Exporter::new(ALL, Some(node))?.serve(port, ());
+    Exporter::new(ALL, Some(node))?.serve(port, source);
     Ok(())
 }
 

@@ -3,25 +3,32 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use egress_common::backoff::Backoff;
 use egress_common::cache::{Cache, Key};
+use egress_common::coverage::Stage;
+use egress_common::selection::{HOW_TO_LET_GO, Source};
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use kube::runtime::events::{Event, EventType, Recorder};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::attachment::Store;
+use super::endpoints::Endpoints;
 use super::residents::Resident;
 use super::routing::Routing;
-use super::wishes::{Wish, Wishes};
+use super::store::Store;
+use super::wishes::{Allowance, Wish, Wishes};
 use super::with_api_deadline;
 
 const PAUSE: Duration = Duration::from_millis(500);
 /// A pod that has ended shows as running for a moment after its tunnel has gone.
 const NO_TUNNEL_GRACE: Duration = Duration::from_secs(10);
 const NO_TUNNEL: &str = "GatewayTunnelMissing";
+/// The reasons in a pod's status that no failover will end.
+const LASTING_FAULTS: [&str; 3] = ["EgressLimitExceeded", "PoliciesUnknown", "RepairFailed"];
 /// Events expire after an hour.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(45 * 60);
+const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
 /// The API server refuses a longer note.
 const MAX_NOTE_BYTES: usize = 1024;
 
@@ -32,7 +39,7 @@ pub struct Notices {
     pub store: Store,
     /// Why running pods could not be taken in, by UID.
     pub failures: watch::Receiver<BTreeMap<String, String>>,
-    pub enforces_policy: bool,
+    pub endpoints: Endpoints,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,44 +52,52 @@ struct Notice {
 
 impl Notices {
     pub async fn publish(mut self, client: Client) {
-        let mut due = BTreeMap::<Notice, Instant>::new();
+        let mut due = BTreeMap::<Notice, (Instant, Backoff)>::new();
+        let mut statuses = self.endpoints.status_changes();
         loop {
             let notices = self.find();
             due.retain(|notice, _| notices.contains(notice));
             for notice in notices {
                 let grace = if notice.reason == NO_TUNNEL { NO_TUNNEL_GRACE } else { Duration::ZERO };
-                let at = due.entry(notice.clone()).or_insert_with(|| Instant::now() + grace);
+                let (at, backoff) =
+                    due.entry(notice.clone()).or_insert_with(|| (Instant::now() + grace, RETRIES));
                 if *at <= Instant::now() {
                     match with_api_deadline(tell(&client, notice)).await {
                         Ok(()) => *at = Instant::now() + REPEAT_INTERVAL,
-                        Err(error) => tracing::debug!("cannot publish an event: {error:#}"),
+                        Err(error) => {
+                            tracing::debug!("cannot publish an event: {error:#}");
+                            *at = Instant::now() + backoff.next_pause();
+                        }
                     }
                 }
             }
             sleep(PAUSE).await;
             tokio::select! {
-                () = sleep(due.values().min().map_or(REPEAT_INTERVAL, |at| *at - Instant::now())) => {}
+                () = sleep(due.values().map(|(at, _)| *at - Instant::now()).min().unwrap_or(REPEAT_INTERVAL)) => {}
                 () = self.residents.changed() => {}
                 () = self.routing.objects_changed() => {}
                 Ok(()) = self.wishes.changed() => {}
                 Ok(()) = self.failures.changed() => {}
+                Ok(()) = statuses.changed() => {}
             }
         }
     }
 
     fn find(&self) -> BTreeSet<Notice> {
-        let steered: BTreeSet<_> =
-            self.store.all().iter().map(|attachment| attachment.pod_uid.clone()).collect();
+        let attachments = self.store.all();
         let (residents, wishes, mut all) = (self.residents.read(), self.wishes.borrow(), BTreeSet::new());
         for (key, pod) in &residents.valid {
             let Some(wish) = wishes.get(&pod.uid) else { continue };
             let notice = |(reason, note)| Notice { pod: key.clone(), uid: pod.uid.clone(), reason, note };
-            all.extend(self.about(pod, wish, steered.contains(&pod.uid)).into_iter().map(notice));
+            let attachment = attachments.iter().find(|attachment| attachment.pod_uid == pod.uid);
+            let sandbox_id = attachment.map(|attachment| &*attachment.sandbox_id);
+            all.extend(self.about(pod, wish, sandbox_id).into_iter().map(notice));
         }
         all
     }
 
-    fn about(&self, pod: &Resident, wish: &Wish, is_steered: bool) -> Vec<(&'static str, String)> {
+    /// `sandbox_id` is set if the pod is steered.
+    fn about(&self, pod: &Resident, wish: &Wish, sandbox_id: Option<&str>) -> Vec<(&'static str, String)> {
         let uncovered = |reason, cause: &str| {
             (reason, format!("The pod's traffic does not leave by a static-egress gateway: {cause}."))
         };
@@ -108,22 +123,34 @@ impl Notices {
             );
             notices.push(("GatewayConflict", note));
         }
-        if let Some(restriction) = wish.restriction.as_ref().filter(|_| !self.enforces_policy) {
+        if let Allowance::Despite(policies) = &wish.allowance {
             let note = format!(
                 "Traffic through the gateway {gateway} bypasses the pod's egress NetworkPolicy. \
                  The chart value networkPolicy.enforce makes it apply. Policies: {}.",
-                restriction.policies.join(", ")
+                policies.join(", ")
             );
             notices.push(("NetworkPolicyBypassed", note));
         }
-        if !is_steered {
-            let failure = self.failures.borrow().get(&pod.uid).cloned().filter(|_| pod.running);
-            notices.extend(failure.map(|cause| uncovered(NO_TUNNEL, &cause)));
+        let Some(sandbox_id) = sandbox_id else {
+            notices.extend(self.failures.borrow().get(&pod.uid).map(|cause| match pod.stage {
+                Stage::Held => (NO_TUNNEL, format!("The pod waits for its tunnel: {cause}.")),
+                _ => uncovered(NO_TUNNEL, cause),
+            }));
+            return notices;
+        };
+        if choice.source == Source::DeletedGateway {
+            let note = format!(
+                "The pod's gateway {gateway} has been deleted, and its traffic for it is dropped. {HOW_TO_LET_GO}."
+            );
+            notices.push(("GatewayDeleted", note));
         } else if let Some(refusal) = self.routing.refusal(gateway, &pod.candidate.namespace) {
             notices.push((
                 refusal.reason,
                 format!("The pod's traffic for its gateway is dropped: {}.", refusal.message),
             ));
+        } else if let Some(status) = self.endpoints.status(sandbox_id) {
+            let reason = LASTING_FAULTS.into_iter().find(|reason| *reason == status.ready.reason);
+            notices.extend(reason.map(|reason| (reason, status.ready.message)));
         }
         notices
     }

@@ -1,29 +1,33 @@
 //! The life of each steered pod: attaching it, keeping it right, and letting it go.
 
 mod intake;
+mod reports;
 mod tending;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use egress_common::cache::Key;
-use egress_common::selection::Candidate;
+use egress_common::cache::{Cache, Key};
+use egress_common::selection::{Choice, HOW_TO_LET_GO, Source};
+use egress_common::turns::Turns;
 use egress_datapath::pod::{self, Steering};
 use egress_datapath::{Memory, Netns, WireGuard};
-use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client, ResourceExt};
+pub use reports::Reporter;
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 
-use super::attachment::{Attachment, Store};
+use super::attachment::Attachment;
+use super::confirmation::Confirmer;
 use super::endpoints::Endpoints;
+use super::residents::Resident;
 use super::routing::Routing;
-use super::wishes::{Sources, Wish, Wishes};
-use super::{residents, with_api_deadline};
-use crate::protocol::{ADD_DEADLINE, Reply, Sandbox};
+use super::store::Store;
+use super::wishes::Wishes;
+use super::with_api_deadline;
+use crate::protocol::{ADD_DEADLINE, ASK_DEADLINE, Reply, Sandbox};
 
 /// Short, because only a failed ADD shows the user an event that says what the pod is waiting for.
 const GATEWAY_WAIT: Duration = Duration::from_secs(5);
@@ -33,11 +37,11 @@ const AFTERMATH: Duration = Duration::from_secs(10);
 const BLIND_REPAIR_INTERVAL: Duration = Duration::from_secs(3);
 
 pub struct Setup {
-    pub client: Client,
     pub store: Store,
     pub endpoints: Endpoints,
     pub routing: Routing,
-    pub sources: Sources,
+    pub confirmer: Confirmer,
+    pub residents: Cache<Resident>,
     pub wishes: Wishes,
     pub host: Netns,
     pub wireguard: WireGuard,
@@ -47,7 +51,8 @@ pub struct Setup {
 
 pub struct Pods {
     setup: Setup,
-    locks: Mutex<BTreeMap<String, Weak<tokio::sync::Mutex<()>>>>,
+    /// By sandbox id.
+    turns: Turns,
     /// Dropping one ends the task that tends that sandbox.
     tended: Mutex<BTreeMap<String, oneshot::Sender<()>>>,
     /// When the sandboxes of pods were deleted, by UID.
@@ -56,15 +61,15 @@ pub struct Pods {
 
 impl Pods {
     pub fn new(setup: Setup) -> Self {
-        Self { setup, locks: Mutex::default(), tended: Mutex::default(), ended: Mutex::default() }
+        Self { setup, turns: Turns::new(1), tended: Mutex::default(), ended: Mutex::default() }
     }
 
     /// Returns once the gateway has answered, so that the pod's first connection works.
     pub async fn add(self: &Arc<Self>, sandbox: &Sandbox) -> anyhow::Result<Reply> {
         let deadline = Instant::now() + ADD_DEADLINE;
-        let turn = timeout_at(deadline, self.lock(&sandbox.sandbox_id).lock_owned()).await;
+        let turn = timeout_at(deadline, self.turns.take(&sandbox.sandbox_id)).await;
         let _turn = turn.context("earlier work on the sandbox has not ended")?;
-        if let Some(attachment) = self.setup.store.load(&sandbox.sandbox_id)? {
+        if let Some(attachment) = self.setup.store.get(&sandbox.sandbox_id) {
             // A repeated ADD is never undone: the pod may be running.
             let network = self.open(&attachment).await?.context("the pod's network namespace is gone")?;
             network.converge(&attachment.steering).await?;
@@ -76,12 +81,13 @@ impl Pods {
             }
             return Ok(Reply::Steered);
         }
-        let (wish, pod_uid) = self.read_wish(sandbox).await?;
-        let Some(gateway) = wish.gateway() else {
+        let wished = timeout_at(deadline, self.setup.confirmer.wish_for(sandbox)).await;
+        let (pod_uid, wish) = wished.context("the API server answers too slowly")??;
+        let Some(choice @ Choice { gateway, .. }) = &wish.choice else {
             return Ok(Reply::NotSteered);
         };
-        let permits = wish.permits().filter(|_| self.setup.sources.enforces_policy);
-        let steering = Steering { permits, ..self.first_steering(sandbox, gateway).await? };
+        let steering =
+            Steering { permits: wish.permits(None), ..self.first_steering(sandbox, choice).await? };
         let attachment = Attachment::new(sandbox, pod_uid, Some(gateway.clone()), steering);
         let memory = Memory::default();
         if let Err(error) = self.attach(&attachment, gateway, &memory, deadline).await {
@@ -97,11 +103,21 @@ impl Pods {
         Ok(Reply::Steered)
     }
 
+    /// Whether the pod should have a gateway, as far as that can be told at once.
+    pub async fn wants(&self, sandbox: &Sandbox) -> bool {
+        if let Ok(Ok(found)) = timeout(ASK_DEADLINE, self.setup.confirmer.find_for(sandbox)).await {
+            return found.gateway.is_some();
+        }
+        let residents = self.setup.residents.read();
+        let pod = residents.valid.get(&sandbox.pod);
+        pod.and_then(|pod| self.setup.routing.choose(&pod.candidate)).flatten().is_some()
+    }
+
     pub async fn check(&self, sandbox: &Sandbox) -> anyhow::Result<Reply> {
-        let _turn = self.lock(&sandbox.sandbox_id).lock_owned().await;
-        let Some(attachment) = self.setup.store.load(&sandbox.sandbox_id)? else {
+        let _turn = self.turns.take(&sandbox.sandbox_id).await;
+        let Some(attachment) = self.setup.store.get(&sandbox.sandbox_id) else {
             ensure!(
-                self.read_wish(sandbox).await?.0.gateway().is_none(),
+                self.setup.confirmer.find_for(sandbox).await?.gateway.is_none(),
                 "{} has a gateway but no tunnel",
                 sandbox.pod
             );
@@ -118,9 +134,9 @@ impl Pods {
 
     /// The block stays: closed sockets go on sending until the cluster's CNI has removed the pod's link.
     pub async fn delete(&self, sandbox_id: &str) -> anyhow::Result<()> {
-        let _turn = self.lock(sandbox_id).lock_owned().await;
+        let _turn = self.turns.take(sandbox_id).await;
         let close = async {
-            let Some(attachment) = self.setup.store.load(sandbox_id)? else { return Ok(()) };
+            let Some(attachment) = self.setup.store.get(sandbox_id) else { return Ok(()) };
             self.ended().insert(attachment.pod_uid.clone(), Instant::now());
             let Some(network) = self.open(&attachment).await? else { return Ok(()) };
             network.close().await
@@ -142,43 +158,31 @@ impl Pods {
     }
 
     /// Takes up the pods that an earlier agent steered.
-    pub fn adopt(self: &Arc<Self>) -> anyhow::Result<()> {
-        self.setup
-            .store
-            .sandbox_ids()?
-            .into_iter()
-            .for_each(|sandbox_id| self.tend(sandbox_id, Memory::default()));
-        Ok(())
-    }
-
-    /// What is wanted for a pod that starts now, and its UID.
-    async fn read_wish(&self, sandbox: &Sandbox) -> anyhow::Result<(Wish, String)> {
-        let api = Api::<Pod>::namespaced(self.setup.client.clone(), &sandbox.pod.namespace);
-        let pod =
-            with_api_deadline(async { api.get(&sandbox.pod.name).await.context("cannot read the pod") })
-                .await?;
-        let uid = pod.uid().unwrap_or_default();
-        ensure!(
-            sandbox.pod_uid.as_ref().is_none_or(|given| *given == uid),
-            "the pod has been replaced by another of its name"
-        );
-        let sources = &self.setup.sources;
-        let wish = sources.confirmed_wish(&Candidate::of(&pod, &sources.own_namespace)).await?;
-        match wish.gateway().and_then(|_| residents::obstacle(&pod)) {
-            Some(obstacle) => bail!(obstacle),
-            None => Ok((wish, uid)),
+    pub fn adopt(self: &Arc<Self>) {
+        for attachment in self.setup.store.all() {
+            self.tend(attachment.sandbox_id.clone(), Memory::default());
         }
     }
 
-    async fn first_steering(&self, sandbox: &Sandbox, gateway: &Key) -> anyhow::Result<Steering> {
+    async fn first_steering(&self, sandbox: &Sandbox, choice: &Choice) -> anyhow::Result<Steering> {
+        let gateway = &choice.gateway;
         let address = sandbox.address.context("the pod has no IPv4 address")?;
         let (mut routing, namespace) = (self.setup.routing.clone(), &sandbox.pod.namespace);
         let deadline = Instant::now() + GATEWAY_WAIT;
         loop {
             let why_not = match (routing.refusal(gateway, namespace), routing.ranges(gateway)) {
+                (Some(_), _) if choice.source == Source::DeletedGateway => {
+                    format!("its gateway {gateway} has been deleted. {HOW_TO_LET_GO}")
+                }
                 (Some(refusal), _) => refusal.message,
                 (_, Ok((tunnelled, direct))) if routing.ways(gateway, namespace).is_some() => {
-                    return Ok(Steering { tunnelled, direct, ..Steering::new(address, self.setup.mtu) });
+                    let services = routing.services(namespace).unwrap_or_default();
+                    return Ok(Steering {
+                        tunnelled,
+                        direct,
+                        services,
+                        ..Steering::new(address, self.setup.mtu)
+                    });
                 }
                 (_, Ok(_)) => routing.why_not_ready(gateway),
                 (_, Err(why_not)) => why_not,
@@ -197,7 +201,7 @@ impl Pods {
         memory: &Memory,
         deadline: Instant,
     ) -> anyhow::Result<()> {
-        self.setup.store.save(attachment)?;
+        self.setup.store.save(attachment);
         let network = self.open(attachment).await?;
         let network = network
             .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?
@@ -217,7 +221,8 @@ impl Pods {
             pod::board(&network, &mut steering, || routing.ways(gateway, &attachment.pod.namespace), &save),
         )
         .await
-        .map_err(|_| anyhow!(routing.why_not_ready(gateway)))?
+        .map_err(|_| anyhow!(routing.why_not_ready(gateway)))??;
+        network.let_start().await
     }
 
     async fn undo(&self, attachment: &Attachment) -> anyhow::Result<()> {
@@ -231,7 +236,7 @@ impl Pods {
     async fn forget(&self, sandbox_id: &str) -> anyhow::Result<()> {
         self.tended().remove(sandbox_id);
         pod::discard(&self.setup.host, sandbox_id, &self.setup.wireguard).await?;
-        self.setup.store.remove(sandbox_id)?;
+        self.setup.store.remove(sandbox_id);
         self.setup.endpoints.note_status(sandbox_id, None);
         Ok(())
     }
@@ -257,15 +262,6 @@ impl Pods {
         pod::Sandbox::open(&self.setup.host, &netns, &attachment.sandbox_id, &self.setup.wireguard)
             .await
             .map(Some)
-    }
-
-    /// Work on one sandbox takes turns; different sandboxes go in parallel.
-    fn lock(&self, sandbox_id: &str) -> Arc<tokio::sync::Mutex<()>> {
-        let mut locks = self.locks.lock().unwrap_or_else(PoisonError::into_inner);
-        locks.retain(|_, lock| lock.strong_count() > 0);
-        let lock = locks.get(sandbox_id).and_then(Weak::upgrade).unwrap_or_default();
-        locks.insert(sandbox_id.to_owned(), Arc::downgrade(&lock));
-        lock
     }
 }
 

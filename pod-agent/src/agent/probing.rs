@@ -8,21 +8,23 @@ use egress_datapath::PrivateKey;
 use egress_datapath::probe::{Target, Targets};
 use tokio::sync::watch;
 
-use super::attachment::Store;
 use super::files;
 use super::routing::Routing;
+use super::store::Store;
 
 /// Many pods move at once in a failover, and share one look.
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// Kept on the node, so that gateways know it after a restart of the agent.
-pub fn key(path: &Path) -> anyhow::Result<PrivateKey> {
+pub fn key(path: &Path) -> PrivateKey {
     if let Some(key) = fs::read_to_string(path).ok().and_then(|text| text.parse().ok()) {
-        return Ok(key);
+        return key;
     }
     let key = PrivateKey::generate();
-    files::replace(path, String::from(key.clone()).as_bytes(), 0o600)?;
-    Ok(key)
+    if let Err(error) = files::replace(path, String::from(key.clone()).as_bytes(), 0o600) {
+        tracing::warn!("the probes will get a new key at the next start: {error:#}");
+    }
+    key
 }
 
 pub async fn keep_targets(store: Store, mut routing: Routing, targets: watch::Sender<Targets>) {

@@ -1,8 +1,11 @@
 //! The pods on this node.
 
 use egress_common::cache::Cache;
+use egress_common::coverage::Stage;
+use egress_common::listing::SMALL_PAGE;
 use egress_common::misspelling;
-use egress_common::selection::Candidate;
+use egress_common::names::{GATEWAY_ANNOTATION, SELECTED_ANNOTATION};
+use egress_common::selection::{Candidate, MIRROR_ANNOTATION};
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
@@ -13,10 +16,11 @@ const OWN_NETWORK_STACKS: [&str; 3] = ["kata", "gvisor", "runsc"];
 #[derive(Debug, PartialEq)]
 pub struct Resident {
     pub uid: String,
+    pub sandbox_uid: String,
     pub running: bool,
-    /// Its sandbox has been set up.
-    pub has_address: bool,
-    pub is_ending: bool,
+    pub stage: Stage,
+    /// An annotation shows the plugin that it may have a gateway.
+    pub is_marked: bool,
     pub is_on_host: bool,
     pub candidate: Candidate,
     /// Why no gateway could hold it.
@@ -27,6 +31,8 @@ pub struct Resident {
 
 pub async fn watch(client: &Client, node_name: &str, own_namespace: String) -> Cache<Resident> {
     let here = Config::default().fields(&format!("spec.nodeName={node_name}"));
+    // One pod at a time, since each may be huge. Pages cost the API server a walk through all pods.
+    let here = here.streaming_lists().page_size(SMALL_PAGE);
     Cache::start(Api::all(client.clone()), here, move |pod| read(&pod, &own_namespace)).await
 }
 
@@ -36,14 +42,22 @@ fn read(pod: &Pod, own_namespace: &str) -> Option<Resident> {
     let resident = Resident {
         uid: pod.uid()?,
         running: phase == Some("Running"),
-        has_address: pod.status.as_ref().is_some_and(|status| status.pod_ip.is_some()),
-        is_ending: pod.metadata.deletion_timestamp.is_some(),
+        sandbox_uid: sandbox_uid(pod),
+        stage: Stage::of(pod),
+        is_marked: [GATEWAY_ANNOTATION, SELECTED_ANNOTATION]
+            .iter()
+            .any(|key| pod.annotations().contains_key(*key)),
         is_on_host: pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)),
         candidate: Candidate::of(pod, own_namespace),
         obstacle: obstacle(pod),
         slip: misspelling::find(pod),
     };
     (!matches!(phase, Some("Succeeded" | "Failed"))).then_some(resident)
+}
+
+/// The UID by which the runtime knows the pod. The API server has only a mirror of a static pod, with another.
+pub fn sandbox_uid(pod: &Pod) -> String {
+    pod.annotations().get(MIRROR_ANNOTATION).cloned().or_else(|| pod.uid()).unwrap_or_default()
 }
 
 pub fn obstacle(pod: &Pod) -> Option<String> {

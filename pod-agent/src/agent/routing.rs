@@ -2,16 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use egress_common::api::{DRAINED, DefaultRoute, GatewayNode, StaticGatewayConfiguration};
 use egress_common::cache::{Cache, Key};
+use egress_common::cluster_ranges::{self, Direct};
 use egress_common::conditions::{READY, Verdict};
 use egress_common::names::GATEWAY_ANNOTATION;
+use egress_common::quota::Quota;
 use egress_common::selection::{Candidate, Choice, Offer, Tenant, is_well_formed, parse_reference};
-use egress_common::{cidr, cluster_ranges, routes};
-use egress_datapath::pod::{Duty, Gateway, Node, Steering, Ways};
+use egress_common::{cidr, routes, selector_records};
+use egress_datapath::pod::{Duty, Gateway, Node, ServicePort, Steering, Ways};
 use egress_datapath::probe::Reports;
+use egress_datapath::{PublicKey, Ranges, Shared};
 use ipnet::IpNet;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};
@@ -28,17 +31,32 @@ pub struct Refusal {
 }
 
 /// What is tunnelled, and what is direct even so.
-pub type Ranges = (Vec<IpNet>, Vec<IpNet>);
+pub type Split = (Ranges, Ranges);
+
+/// A gateway's split, and the cluster's ranges that it was made with. All its pods share it.
+#[derive(Debug, Default)]
+struct LastSplit(Mutex<Option<(Arc<Direct>, Split)>>);
+
+/// It follows from the rest, and so is no difference.
+impl PartialEq for LastSplit {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
 
 #[derive(Debug, PartialEq)]
 struct Known {
     default_route: DefaultRoute,
     excluded: Result<Vec<IpNet>, cidr::InvalidCidr>,
+    last_split: LastSplit,
+    generation: Option<i64>,
     server: Option<Gateway>,
     deleting: bool,
     nodes: Vec<KnownNode>,
     ready: Option<Verdict>,
     offer: Offer,
+    /// The limit that it is past.
+    excess: Option<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -55,7 +73,9 @@ struct KnownNode {
 pub struct Routing {
     gateways: Cache<Known>,
     tenants: Cache<Tenant>,
-    cluster: Cache<Vec<IpNet>>,
+    /// The selectors that outlive their gateways.
+    records: Cache<(Key, Offer)>,
+    cluster: Cache<Arc<Direct>>,
     exceptions: Arc<[IpNet]>,
     paths: Paths,
 }
@@ -69,14 +89,17 @@ pub struct Paths {
 
 impl Routing {
     pub async fn watch(client: &Client, namespace: &str, exceptions: Vec<IpNet>, paths: Paths) -> Self {
-        let (gateways, tenants, cluster) = tokio::join!(
-            Cache::start(Api::all(client.clone()), Config::default(), |gateway| Some(read_gateway(gateway))),
+        let (gateways, records, tenants, cluster) = tokio::join!(
+            Cache::start_judging(Quota::of_gateways(), Api::all(client.clone()), |gateway, verdict| {
+                Ok(Some(read_within_quota(gateway, verdict)))
+            }),
+            selector_records::watch(client, namespace),
             Cache::start(Api::all(client.clone()), Config::default(), |namespace| Some(Tenant::of(
                 &namespace
             ))),
             cluster_ranges::watch_direct(client, namespace),
         );
-        Self { gateways, tenants, cluster, exceptions: exceptions.into(), paths }
+        Self { gateways, records, tenants, cluster, exceptions: exceptions.into(), paths }
     }
 
     pub async fn changed(&mut self) {
@@ -93,6 +116,7 @@ impl Routing {
         tokio::select! {
             () = self.gateways.changed() => {}
             () = self.tenants.changed() => {}
+            () = self.records.changed() => {}
         }
     }
 
@@ -100,23 +124,45 @@ impl Routing {
     pub fn choose(&self, pod: &Candidate) -> Option<Option<Choice>> {
         let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
         let tenant = tenants.valid.get(&Tenant::key(&pod.namespace));
-        let is_known =
-            tenant.is_some() && gateways.malformed.keys().all(|key| key.namespace != pod.namespace);
-        let offers = gateways.valid.iter().map(|(key, known)| (key, &known.offer));
-        (is_known || pod.named_gateway.is_some()).then(|| pod.choose(tenant, offers))
+        let is_known = tenant.is_some() && gateways.first_malformed(&pod.namespace).is_none();
+        let records = self.records.read();
+        let offers = gateways.within(&pod.namespace).map(|(key, known)| (key, &known.offer));
+        let offers = offers.chain(records.valid.values().map(|(key, offer)| (key, offer)));
+        (is_known || pod.decides_alone()).then(|| pod.choose(tenant, offers))
     }
 
-    /// The namespaces in which a pod may get a gateway without naming one. One with a malformed gateway
-    /// stays as it was in `old`.
-    pub fn scope(&self, old: &BTreeSet<String>) -> BTreeSet<String> {
-        let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
-        let selecting = gateways.valid.iter().filter(|(_, known)| known.offer.selects_pods());
+    pub fn namespaces_with_a_default(&self) -> BTreeSet<String> {
+        let tenants = self.tenants.read();
         let defaulting = tenants.valid.iter().filter(|(_, tenant)| tenant.default_gateway.is_some());
-        let unknown = gateways.malformed.keys().filter(|key| old.contains(&key.namespace));
-        (selecting.map(|(key, _)| key).chain(unknown))
-            .map(|key| key.namespace.clone())
-            .chain(defaulting.map(|(key, _)| key.name.clone()))
-            .collect()
+        defaulting.map(|(key, _)| key.name.clone()).collect()
+    }
+
+    /// Those in which a selector may choose a pod.
+    pub fn selecting_namespaces(&self) -> BTreeSet<String> {
+        let (gateways, records) = (self.gateways.read(), self.records.read());
+        let selecting =
+            gateways.valid.iter().filter(|(_, known)| known.offer.selects_pods()).map(|(key, _)| key);
+        let all =
+            selecting.chain(gateways.malformed.keys()).chain(records.valid.values().map(|(key, _)| key));
+        all.map(|key| key.namespace.clone()).collect()
+    }
+
+    pub fn gateway_with_key(&self, public_key: PublicKey) -> Option<Key> {
+        let has_it = |known: &Known| known.server.is_some_and(|server| server.public_key == public_key);
+        self.gateways.read().valid.iter().find(|(_, known)| has_it(known)).map(|(key, _)| key.clone())
+    }
+
+    pub fn generation(&self, gateway: &Key) -> Option<i64> {
+        self.gateways.read().valid.get(gateway)?.generation
+    }
+
+    pub fn range_count(&self, gateway: &Key) -> usize {
+        self.gateways
+            .read()
+            .valid
+            .get(gateway)
+            .and_then(|known| known.excluded.as_ref().ok())
+            .map_or(0, Vec::len)
     }
 
     /// Why pods of that namespace cannot use the gateway, whatever its state.
@@ -124,6 +170,9 @@ impl Routing {
         let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
         let refuse = |reason, message| Some(Refusal { reason, message });
         match gateways.valid.get(gateway) {
+            Some(Known { excess: Some(limit), .. }) => {
+                refuse("EgressLimitExceeded", format!("the gateway {gateway} is past a limit: {limit}"))
+            }
             Some(known)
                 if known.offer.consents(gateway, namespace, tenants.valid.get(&Tenant::key(namespace))) =>
             {
@@ -150,30 +199,54 @@ impl Routing {
     }
 
     /// Or why they cannot be told.
-    pub fn ranges(&self, gateway: &Key) -> Result<Ranges, String> {
+    pub fn ranges(&self, gateway: &Key) -> Result<Split, String> {
         let gateways = self.gateways.read();
         if let Some(error) = gateways.malformed.get(gateway) {
-            return Err(format!("the gateway {gateway} is malformed: {error}"));
+            return Err(format!("the gateway {gateway} cannot be read: {error}"));
         }
         let known =
             gateways.valid.get(gateway).ok_or_else(|| format!("the gateway {gateway} does not exist"))?;
         let excluded = known.excluded.as_ref();
         let excluded = excluded
             .map_err(|error| format!("the gateway {gateway} has an invalid excludeCidrs entry: {error}"))?;
-        self.split(known.default_route, excluded)
+        let (cluster, mut last) =
+            (self.cluster()?, known.last_split.0.lock().unwrap_or_else(PoisonError::into_inner));
+        last.take_if(|(made_with, _)| !Arc::ptr_eq(made_with, &cluster));
+        let (_, split) = last.get_or_insert_with(|| {
+            (Arc::clone(&cluster), self.split(known.default_route, excluded, &cluster))
+        });
+        Ok(split.clone())
     }
 
     /// For a running pod that is given a gateway. If that cannot be read, anything may be meant for it.
-    pub fn ranges_or_everything(&self, gateway: &Key) -> Result<Ranges, String> {
-        self.ranges(gateway).or_else(|_| self.split(DefaultRoute::StaticEgressGateway, &[]))
+    pub fn ranges_or_everything(&self, gateway: &Key) -> Result<Split, String> {
+        self.ranges(gateway).or_else(|_| self.everything())
     }
 
-    fn split(&self, default_route: DefaultRoute, excluded: &[IpNet]) -> Result<Ranges, String> {
-        let cluster = self.cluster.read();
-        let cluster = cluster.valid.values().next();
-        let cluster =
-            cluster.ok_or("the static-egress controller has not published the cluster's address ranges")?;
-        Ok(routes::split(default_route, excluded, &[cluster.as_slice(), &self.exceptions].concat()))
+    pub fn everything(&self) -> Result<Split, String> {
+        Ok(self.split(DefaultRoute::StaticEgressGateway, &[], &*self.cluster()?))
+    }
+
+    fn cluster(&self) -> Result<Arc<Direct>, &'static str> {
+        let published = self.cluster.read().valid.values().next().cloned();
+        published.ok_or("the static-egress controller has not published the cluster's address ranges")
+    }
+
+    fn split(&self, default_route: DefaultRoute, excluded: &[IpNet], cluster: &Direct) -> Split {
+        let (tunnelled, direct) =
+            routes::split(default_route, excluded, &[&*cluster.ranges, &self.exceptions].concat());
+        (tunnelled.into(), direct.into())
+    }
+
+    /// `None` while they are not known.
+    pub fn services(&self, namespace: &str) -> Option<Shared<ServicePort>> {
+        let cluster = self.cluster().ok()?;
+        let ports = cluster.services.iter().filter(|port| port.is_for(namespace));
+        Some(
+            BTreeSet::from_iter(ports.map(|port| (port.address, port.protocol, port.port)))
+                .into_iter()
+                .collect(),
+        )
     }
 
     /// A running pod keeps whatever cannot be told. If its gateway has gone, or no longer allows it,
@@ -191,6 +264,7 @@ impl Routing {
             if let Ok(ranges) = self.ranges(name) {
                 (new.tunnelled, new.direct) = ranges;
             }
+            new.services = self.services(namespace).unwrap_or(new.services);
             new.gateway = new.gateway.and_then(|old| refresh(name, old));
             new.old_lanes.retain(|_, _| new.gateway.is_some());
         }
@@ -240,12 +314,16 @@ impl Routing {
 
     /// For the event of a pod that has to wait.
     pub fn why_not_ready(&self, gateway: &Key) -> String {
+        let ways = self.ways(gateway, &gateway.namespace);
+        let is_reached =
+            ways.is_some_and(|ways| ways.nodes.iter().any(|node| ways.health(node.endpoint).answers()));
         match self.gateways.read().valid.get(gateway).and_then(|known| known.ready.as_ref()) {
-            Some(ready) if ready.holds => {
-                format!(
-                    "the gateway {gateway} is ready but does not answer: check that UDP from this node reaches its nodes"
-                )
-            }
+            Some(ready) if ready.holds && is_reached => format!(
+                "the gateway {gateway} is ready but does not answer this pod, though it answers this node: its agents have not admitted the pod yet. If that lasts, see their logs"
+            ),
+            Some(ready) if ready.holds => format!(
+                "the gateway {gateway} is ready but does not answer: either its agents have not heard of the pod from the API server yet, or this node cannot reach its nodes"
+            ),
             Some(ready) => {
                 format!("the gateway {gateway} is not ready ({}): {}", ready.reason, ready.message)
             }
@@ -256,14 +334,28 @@ impl Routing {
     }
 }
 
+/// One that is past the quota tunnels everything, to no node.
+fn read_within_quota(gateway: StaticGatewayConfiguration, verdict: Result<(), String>) -> Known {
+    let offer = Offer::within_quota(&gateway, &verdict);
+    let Err(limit) = verdict else { return read_gateway(gateway) };
+    Known {
+        offer,
+        excess: Some(limit),
+        ..read_gateway(StaticGatewayConfiguration::new("", Default::default()))
+    }
+}
+
 fn read_gateway(gateway: StaticGatewayConfiguration) -> Known {
     let offer = Offer::of(&gateway);
     let status = gateway.status.unwrap_or_default();
     let profile = &status.gateway_server_profile;
     let server = profile.endpoint().zip(profile.public_key.parse().ok());
     Known {
+        excess: None,
         default_route: gateway.spec.default_route,
         excluded: cidr::parse_list(&gateway.spec.exclude_cidrs),
+        last_split: LastSplit::default(),
+        generation: gateway.metadata.generation,
         server: server
             .filter(|_| gateway.metadata.deletion_timestamp.is_none())
             .map(|(endpoint, public_key)| Gateway { public_key, endpoint }),

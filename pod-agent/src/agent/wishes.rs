@@ -1,38 +1,44 @@
 //! What the cluster wants for each of this node's pods: its gateway, and what it may send through it.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, bail};
-use egress_common::api::StaticGatewayConfiguration;
-use egress_common::cache::{Cache, Key};
-use egress_common::policy::{self, Policy, Restriction};
-use egress_common::selection::{Candidate, Choice, Offer, Tenant};
+use egress_common::cache::{Cache, Key, Objects};
+use egress_common::coverage::Stage;
+use egress_common::policy::{self, Restriction};
+use egress_common::selection::{Candidate, Choice};
 use egress_datapath::pod::Permit;
-use k8s_openapi::api::core::v1::{Namespace, Pod};
-use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::api::ListParams;
-use kube::core::DeserializeGuard;
-use kube::runtime::watcher::Config;
-use kube::{Api, Client};
 use tokio::sync::watch;
-use tokio::time::{Instant, sleep};
 
+use super::policies::{Listing, Policies, Stored, Versions};
 use super::residents::Resident;
 use super::routing::Routing;
-use super::{files, with_api_deadline};
-use crate::scope::{self, Scope};
+use super::store::Store;
 
-/// How long a starting pod waits for the watches to catch up, and how often it looks.
-const LAG: (Duration, Duration) = (Duration::from_secs(3), Duration::from_millis(250));
-const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// Ranges and ports, over one namespace's pods on this node. The kernel takes about 300 bytes for each, and
+/// charges them to the agent.
+const MOST_ENTRIES_PER_NAMESPACE: usize = 1_000_000;
+const POLICIES_NAMED: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wish {
     pub choice: Option<Choice>,
-    /// Whether or not it is enforced. `None` too for a pod with no gateway.
-    pub restriction: Option<Restriction>,
+    pub allowance: Allowance,
+    /// Of all the policies of its namespace.
+    pub versions: Versions,
+}
+
+/// What a pod may send through its gateway.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Allowance {
+    #[default]
+    Everything,
+    Only(Vec<Permit>),
+    /// Everything, because these policies are not enforced.
+    Despite(Vec<String>),
+    /// Its policies cannot be listed.
+    Unknown,
+    /// Nothing, and nothing outside the cluster by its node either, because of this limit.
+    PastLimit(String),
 }
 
 impl Wish {
@@ -40,154 +46,149 @@ impl Wish {
         self.choice.as_ref().map(|choice| &choice.gateway)
     }
 
-    pub fn permits(&self) -> Option<Vec<Permit>> {
-        let convert = |policy::Permit { destinations, ports }| Permit {
-            destinations,
-            ports: ports.map(|ports: policy::Ports| (ports.protocol, ports.numbers)),
-        };
-        Some(self.restriction.clone()?.permits.into_iter().map(convert).collect())
+    /// `None` allows all. `old` is what stays while the policies are unknown.
+    pub fn permits(&self, old: Option<Vec<Permit>>) -> Option<Vec<Permit>> {
+        match &self.allowance {
+            Allowance::Everything | Allowance::Despite(_) => None,
+            Allowance::Only(permits) => Some(permits.clone()),
+            Allowance::Unknown => old,
+            Allowance::PastLimit(_) => Some(Vec::new()),
+        }
     }
 }
 
 /// By the pod's UID. A pod that is absent keeps what it has.
 pub type Wishes = watch::Receiver<BTreeMap<String, Wish>>;
 
-#[derive(Clone)]
-pub struct Sources {
-    client: Client,
-    routing: Routing,
-    policies: Cache<Policy>,
-    pub own_namespace: String,
-    pub enforces_policy: bool,
+pub fn follow(
+    mut routing: Routing,
+    mut residents: Cache<Resident>,
+    policies: Policies,
+    store: Store,
+    enforces: bool,
+) -> Wishes {
+    let mut changes = policies.changes();
+    let mut judge = Judge { policies, store, enforces, merged: BTreeMap::new() };
+    let (sender, wishes) = watch::channel(judge.all(&routing, &residents.read()));
+    tokio::spawn(async move {
+        loop {
+            tokio::select! {
+                () = residents.changed() => {}
+                () = routing.objects_changed() => {}
+                Ok(()) = changes.changed() => {}
+            }
+            let new = judge.all(&routing, &residents.read());
+            sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
+        }
+    });
+    wishes
 }
 
-impl Sources {
-    pub async fn watch(
-        client: &Client,
-        routing: Routing,
-        own_namespace: String,
-        enforces_policy: bool,
-    ) -> Self {
-        let policies =
-            Cache::start(Api::all(client.clone()), Config::default(), |policy| Policy::of(&policy)).await;
-        Self { client: client.clone(), routing, policies, own_namespace, enforces_policy }
-    }
+/// The permits of each set of policies that selects a pod. Pods with the same set share them.
+type Merged = BTreeMap<Versions, Vec<Permit>>;
 
-    /// `None` if it cannot be told.
-    fn wish(&self, pod: &Candidate) -> Option<Wish> {
-        let choice = self.routing.choose(pod)?;
-        let restriction = choice.as_ref().and_then(|_| Restriction::of(pod, &self.policies.read().valid));
-        Some(Wish { choice, restriction })
-    }
+struct Judge {
+    store: Store,
+    policies: Policies,
+    enforces: bool,
+    merged: Merged,
+}
 
-    /// For a pod that is starting. A watch can be half a minute behind after an outage, so whatever
-    /// could let the pod's first packet out wrongly is read afresh.
-    pub async fn confirmed_wish(&self, pod: &Candidate) -> anyhow::Result<Wish> {
-        let deadline = Instant::now() + LAG.0;
-        loop {
-            let Some(gateway) = with_api_deadline(self.read_gateway(pod)).await? else {
-                return Ok(Wish::default());
-            };
-            if let Some(wish) = self.wish(pod).filter(|wish| wish.gateway() == Some(&gateway))
-                && (!self.enforces_policy
-                    || wish.restriction == with_api_deadline(self.read_restriction(pod)).await?)
-            {
-                return Ok(wish);
-            }
-            if Instant::now() > deadline {
-                bail!(
-                    "the pod agent has yet to catch up with the gateways and policies of {}",
-                    pod.namespace
-                );
-            }
-            sleep(LAG.1).await;
-        }
-    }
-
-    /// For a pod that is running. Its own watch and those of gateways and namespaces lag apart, and
-    /// together could show a choice that never held.
-    pub async fn confirms(&self, pod: &Key, uid: &str, gateway: Option<&Key>) -> anyhow::Result<bool> {
-        let pod = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace).get(&pod.name).await?;
-        let chosen = self.read_gateway(&Candidate::of(&pod, &self.own_namespace)).await?;
-        Ok(pod.metadata.uid.as_deref() == Some(uid) && chosen.as_ref() == gateway)
-    }
-
-    async fn read_gateway(&self, pod: &Candidate) -> anyhow::Result<Option<Key>> {
-        if pod.named_gateway.is_some() || pod.is_exempt {
-            return Ok(pod.choose(None, []).map(|choice| choice.gateway));
-        }
-        let gateways = Api::<DeserializeGuard<StaticGatewayConfiguration>>::namespaced(
-            self.client.clone(),
-            &pod.namespace,
-        );
-        let (namespaces, all) = (Api::<Namespace>::all(self.client.clone()), ListParams::default());
-        let (gateways, namespace) = tokio::try_join!(gateways.list(&all), namespaces.get(&pod.namespace))
-            .context("cannot read the pod's namespace and its gateways")?;
-        let mut offers = BTreeMap::new();
-        for gateway in gateways {
-            match gateway.0 {
-                Ok(gateway) => offers.insert(Key::of(&gateway.metadata), Offer::of(&gateway)),
-                Err(invalid) => {
-                    bail!("the gateway {} may select the pod, but is malformed", Key::of(&invalid.metadata))
-                }
-            };
-        }
-        Ok(pod.choose(Some(&Tenant::of(&namespace)), &offers).map(|choice| choice.gateway))
-    }
-
-    async fn read_restriction(&self, pod: &Candidate) -> anyhow::Result<Option<Restriction>> {
-        let api = Api::<NetworkPolicy>::namespaced(self.client.clone(), &pod.namespace);
-        let listed =
-            api.list(&ListParams::default()).await.context("cannot read the pod's network policies")?;
-        let read = |policy: &NetworkPolicy| Some((Key::of(&policy.metadata), Policy::of(policy)?));
-        Ok(Restriction::of(pod, &listed.iter().filter_map(read).collect::<BTreeMap<_, _>>()))
-    }
-
+impl Judge {
     /// A pod that is ending is left out: its selector's gateway may go first, with their namespace.
-    pub fn follow(mut self, mut residents: Cache<Resident>) -> Wishes {
-        let all = |sources: &Self, residents: &Cache<Resident>| -> BTreeMap<String, Wish> {
-            let residents = residents.read();
-            let staying = residents.valid.values().filter(|pod| !pod.is_ending);
-            staying.filter_map(|pod| Some((pod.uid.clone(), sources.wish(&pod.candidate)?))).collect()
-        };
-        let (sender, wishes) = watch::channel(all(&self, &residents));
-        tokio::spawn(async move {
-            loop {
-                tokio::select! {
-                    () = residents.changed() => {}
-                    () = self.routing.objects_changed() => {}
-                    () = self.policies.changed() => {}
+    fn all(&mut self, routing: &Routing, residents: &Objects<Resident>) -> BTreeMap<String, Wish> {
+        let staying = residents.valid.values().filter(|pod| pod.stage != Stage::Ended);
+        let mut chosen =
+            Vec::from_iter(staying.filter_map(|pod| Some((pod, routing.choose(&pod.candidate)?))));
+        let steered = chosen.iter().filter(|(_, choice)| choice.is_some());
+        self.policies.watch_only(&BTreeSet::from_iter(steered.map(|(pod, _)| &*pod.candidate.namespace)));
+
+        // Oldest first, so that a new pod takes no room from one that runs.
+        chosen.sort_by_key(|(pod, _)| (pod.stage != Stage::Started, pod.candidate.created));
+        let (earlier, mut used) = (std::mem::take(&mut self.merged), BTreeMap::<&str, usize>::new());
+        // Pods that get no wish keep their rules, and one that is being deleted may do so for days.
+        let (attachments, judged) =
+            (self.store.all(), BTreeSet::from_iter(chosen.iter().map(|(pod, _)| &pod.uid)));
+        for kept in attachments.iter().filter(|found| !judged.contains(&found.pod_uid)) {
+            *used.entry(&kept.pod.namespace).or_default() += kept.steering.entries();
+        }
+        let mut all = BTreeMap::new();
+        for (pod, choice) in chosen {
+            let wish = match choice {
+                None => Some(Wish::default()),
+                Some(choice) => {
+                    let (ranges, used) = (
+                        routing.range_count(&choice.gateway),
+                        used.entry(&pod.candidate.namespace).or_default(),
+                    );
+                    let judged = self.judge(&pod.candidate, (ranges, used), &earlier);
+                    judged.map(|(allowance, versions)| Wish { choice: Some(choice), allowance, versions })
                 }
-                let new = all(&self, &residents);
-                sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
-            }
-        });
-        wishes
+            };
+            all.extend(wish.map(|wish| (pod.uid.clone(), wish)));
+        }
+        all
     }
 
-    /// Returns after the first write.
-    pub fn keep_scope(&self) -> anyhow::Result<()> {
-        let (mut routing, own_namespace) = (self.routing.clone(), self.own_namespace.clone());
-        let write = move |routing: &Routing| {
-            let path = Path::new(scope::PATH);
-            let old = Scope::read(path).unwrap_or_default();
-            let new =
-                Scope { own_namespace: own_namespace.clone(), namespaces: routing.scope(&old.namespaces) };
-            if old == new {
-                return Ok(());
-            }
-            files::replace(path, &serde_json::to_vec(&new)?, 0o644)
+    /// `ranges` is how many the pod's gateway has, and `used` counts its namespace's entries.
+    fn judge(
+        &mut self,
+        pod: &Candidate,
+        (ranges, used): (usize, &mut usize),
+        earlier: &Merged,
+    ) -> Option<(Allowance, Versions)> {
+        let mut fits = |entries: usize| {
+            let total = Some(*used + ranges + entries).filter(|total| *total <= MOST_ENTRIES_PER_NAMESPACE);
+            total.map(|total| *used = total).ok_or_else(|| {
+                format!("its namespace's pods on this node have more than {MOST_ENTRIES_PER_NAMESPACE} ranges and ports")
+            })
         };
-        write(&routing)?;
-        tokio::spawn(async move {
-            loop {
-                routing.objects_changed().await;
-                while let Err(error) = write(&routing) {
-                    tracing::error!("cannot tell the CNI plugin which namespaces select pods: {error:#}");
-                    sleep(RETRY_INTERVAL).await;
-                }
+        let cache = match self.policies.of(&pod.namespace) {
+            Some(Listing::Complete(cache)) => cache,
+            None if self.enforces => return None,
+            _ => {
+                let allowance = if self.enforces { Allowance::Unknown } else { Allowance::Everything };
+                return Some((
+                    fits(0).map_or_else(Allowance::PastLimit, |()| allowance),
+                    Versions::default(),
+                ));
             }
-        });
-        Ok(())
+        };
+        let policies = cache.read();
+        let egress = policies.valid.iter().filter_map(|(key, stored)| Some((key, stored.egress.as_ref()?)));
+        let allowance = match (Restriction::of(pod, egress), policies.malformed.iter().next()) {
+            (_, Some((key, error))) if self.enforces => {
+                Err(format!("the NetworkPolicy {} is not read: {error}", key.name))
+            }
+            (None, _) => fits(0).map(|()| Allowance::Everything),
+            (Some(restriction), _) if !self.enforces => {
+                let names = restriction.names().into_iter().take(POLICIES_NAMED).map(str::to_owned);
+                fits(0).map(|()| Allowance::Despite(names.collect()))
+            }
+            (Some(restriction), _) => {
+                restriction.excess(pod).map_or_else(|| fits(restriction.entries()), Err).map(|()| {
+                    let names = BTreeSet::from_iter(restriction.names());
+                    let key = versions(&policies, |name| names.contains(name)).with(&pod.namespace, "");
+                    let merge = || {
+                        earlier
+                            .get(&key)
+                            .cloned()
+                            .unwrap_or_else(|| restriction.permits().into_iter().map(convert).collect())
+                    };
+                    Allowance::Only(self.merged.entry(key).or_insert_with(merge).clone())
+                })
+            }
+        };
+        Some((allowance.unwrap_or_else(Allowance::PastLimit), versions(&policies, |_| true)))
     }
+}
+
+fn versions(policies: &Objects<Stored>, counts: impl Fn(&str) -> bool) -> Versions {
+    let counted = policies.valid.iter().filter(|(key, _)| counts(&key.name));
+    counted.fold(Versions::default(), |all, (key, stored)| all.with(&key.name, &stored.version))
+}
+
+fn convert(policy::Permit { destinations, ports }: policy::Permit) -> Permit {
+    let ports = ports.map(|ports| ports.iter().map(|run| (run.protocol, run.first..=run.last)).collect());
+    Permit { destinations: destinations.into_iter().collect(), ports }
 }

@@ -33,6 +33,7 @@ impl World {
 
     fn plan(&self) -> Vec<Step> {
         let key = self.key.map(|key| keys::Stored {
+            private_key: None,
             public_key: Some(key.to_string()),
             labelled: true,
             rotation: self.rotation.clone(),

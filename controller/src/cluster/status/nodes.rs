@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use egress_common::api::{DRAINED, Drain, GatewayNode, GatewayStatusSpec, Machine, ReadyGateway, Tunnel};
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
+use egress_common::names::TRUSTED_NODE_LABEL;
 
+use crate::cluster::node_keys;
 use crate::provision::{DRAINING, PROVISIONING};
 
 /// The node's tunnels outlive its agent, so it may well carry traffic.
@@ -22,6 +24,7 @@ pub struct NodeState {
     pub ready: bool,
     pub cordoned: bool,
     pub ebpf_host_routing: bool,
+    pub is_trusted: bool,
     pub agent_running: bool,
     pub report: GatewayStatusSpec,
 }
@@ -97,6 +100,13 @@ fn node_verdict(
             "The VM has not joined the cluster, or its node lacks the label kubeegressgateway.azure.com/mode=true.",
         );
     };
+    if !node_keys::is_machine(machine, &machine.name, state.is_trusted) {
+        let message = format!(
+            "The node gets no key, because Azure calls its machine {}. If it is that machine, give it the label {TRUSTED_NODE_LABEL}=true.",
+            machine.computer_name
+        );
+        return Verdict::no("NodeNotTrusted", message);
+    }
     if !state.ready {
         return Verdict::no("NodeNotReady", "The node is not ready. Check it with kubectl describe node.");
     }

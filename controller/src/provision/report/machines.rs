@@ -77,8 +77,13 @@ impl Reporter<'_> {
             }
             privates.push(text(private));
             if let Some(vm) = &member.vm {
+                let name = member.node(self.planner.nodes).map_or(&vm.machine.name, |node| &node.name);
                 observed.machines.push(Machine {
-                    name: member.node(self.planner.nodes).map_or(&vm.machine.name, |node| &node.name).clone(),
+                    name: name.clone(),
+                    computer_name: Some(&vm.machine.name)
+                        .filter(|own| *own != name)
+                        .cloned()
+                        .unwrap_or_default(),
                     primary_ip: text(member.primary_ip()),
                     private_ip: text(private),
                     public_ip: text(public),

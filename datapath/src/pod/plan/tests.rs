@@ -11,10 +11,10 @@ fn tunnel() -> TunnelName {
 }
 
 /// Drawn from a small space, so that ranges often nest and coincide.
-fn ranges() -> impl Strategy<Value = Vec<IpNet>> {
+fn ranges() -> impl Strategy<Value = Ranges> {
     let range = (any::<u8>(), 0u8..=8)
         .prop_map(|(top, length)| IpNet::new(Ipv4Addr::new(top, 0, 0, 0).into(), length).unwrap().trunc());
-    prop::collection::vec(range, 0..6)
+    prop::collection::vec(range, 0..6).prop_map(Ranges::from)
 }
 
 fn steering() -> impl Strategy<Value = Steering> {
@@ -32,9 +32,10 @@ fn steering() -> impl Strategy<Value = Steering> {
             other_lanes: BTreeMap::new(),
             spare_lane: Lane::ALL[..3].iter().copied().find(|lane| !lanes.contains(lane)),
             permits: (lanes.len() == 2)
-                .then(|| vec![Permit { destinations: vec![Ipv4Net::default()], ports: None }]),
+                .then(|| vec![Permit { destinations: Ranges::from_iter([Ipv4Net::default()]), ports: None }]),
             tunnelled,
             direct,
+            services: Default::default(),
             gateway: gateway.map(|(key, port)| Gateway {
                 public_key: PublicKey([key; 32]),
                 endpoint: SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 4), port),
@@ -73,12 +74,7 @@ fn exit(pod: &Observed, block: &Steering, destination: Ipv4Addr) -> Option<Optio
 }
 
 fn has_block(pod: &Observed, steering: &Steering) -> bool {
-    let table = rules::table(
-        &IpNet::aggregate(&steering.tunnelled),
-        &IpNet::aggregate(&steering.direct),
-        steering.permits.as_deref(),
-    );
-    pod.set_table(table).is_none()
+    pod.set_table(table(steering, None)).is_none()
 }
 
 fn converge(steering: &Steering, pod: &mut Observed) {
@@ -200,8 +196,8 @@ proptest! {
     #[test]
     fn the_last_addresses_are_steered_like_any_other(length in 24u8..=32, last in 248u8..=255, mut steering in steering()) {
         let destination = Ipv4Addr::new(255, 255, 255, last);
-        steering.tunnelled = vec![IpNet::new(destination.into(), length).unwrap()];
-        steering.direct.clear();
+        steering.tunnelled = vec![IpNet::new(destination.into(), length).unwrap()].into();
+        steering.direct = Ranges::default();
         let mut pod = Observed::default();
         converge(&steering, &mut pod);
         prop_assert!(enters_tunnel(&pod, destination));

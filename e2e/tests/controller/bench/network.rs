@@ -65,7 +65,7 @@ impl Network {
     pub fn create_pod(&self, name: &str, node: &str) -> String {
         let pod = json!({
             "metadata": {"name": name, "annotations": {egress_common::names::GATEWAY_ANNOTATION: "gw"}},
-            "spec": {"nodeName": node, "containers": [{"name": "a", "image": "a"}]},
+            "spec": {"nodeName": node, "initContainers": guard_containers(), "containers": [{"name": "a", "image": "a"}]},
         });
         text(&self.create("/api/v1/namespaces/default/pods", &pod)["metadata"]["uid"]).to_owned()
     }
@@ -75,7 +75,7 @@ impl Network {
         let name = self.cluster.play_node_at(&self.gateway, index);
         let node =
             self.boot(name, text(&self.gateway["status"]["nodes"][index]["primaryIp"]).parse().unwrap());
-        node.shell("mkdir -p /run/static-egress/gateways");
+        node.shell("mkdir -p /run/static-egress/gateways /var/lib/static-egress");
         node
     }
 

@@ -21,7 +21,7 @@ fn bytes_written(network: &Network) -> f64 {
 }
 
 /// Plays the runtime and the cluster's CNI. The ADD ends with a real handshake.
-fn start_pod(network: &Network, worker: &Node, number: u8, index: u8) {
+pub fn start_pod(network: &Network, worker: &Node, number: u8, index: u8) {
     let (name, address) = (format!("pod{number}-{index}"), format!("10.243.{number}.{}", index + 2));
     let uid = network.create_pod(&name, &worker.name);
     let configuration = json!({

@@ -1,65 +1,80 @@
-//! Taking in running pods: those that are given a gateway, that started without the plugin, or that
-//! kube-egress-gateway steered.
+//! Taking in running pods: those that are given a gateway, that started without the plugin, whose record
+//! was lost, or that kube-egress-gateway steered.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail};
-use egress_common::cache::{Cache, Key};
+use anyhow::{Context, anyhow, bail, ensure};
+use egress_common::backoff::Backoff;
+use egress_common::cache::Key;
+use egress_common::coverage::Stage;
+use egress_common::selection::write_reference;
 use egress_datapath::Memory;
 use egress_datapath::pod::{self, Steering};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
-use super::Pods;
+use super::{AFTERMATH, Pods};
 use crate::agent::attachment::Attachment;
 use crate::agent::residents::Resident;
 use crate::agent::runtime;
+use crate::agent::wishes::Wish;
 use crate::protocol::Sandbox;
 
-/// It doubles from the first to the second: some pods can never be taken in.
-const RETRY_INTERVALS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
-
-/// A pod that should have a gateway, and has no attachment.
+/// A pod that has no attachment, and needs something of us.
 struct Stray {
+    pod: Key,
     uid: String,
-    gateway: Key,
+    sandbox_uid: String,
+    wish: Wish,
     obstacle: Option<String>,
 }
 
 impl Pods {
-    /// `records` is the runtime's folder of CNI results. `failures` is told what went wrong, by UID.
+    /// `records` is the runtime's folder of CNI results, and `leftovers` has the UIDs of the pods that had an
+    /// endpoint when the agent started. `failures` is told what went wrong, by UID.
     pub async fn take_in_strays(
         self: Arc<Self>,
-        mut residents: Cache<Resident>,
         records: PathBuf,
+        mut leftovers: BTreeSet<String>,
         failures: watch::Sender<BTreeMap<String, String>>,
     ) {
         let (mut wishes, mut attachments) = (self.setup.wishes.clone(), self.setup.store.changes());
-        let mut pause = RETRY_INTERVALS.0;
+        let mut residents = self.setup.residents.clone();
+        // Some pods can never be taken in.
+        let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
         loop {
-            let strays = self.strays(&residents);
+            let mut strays = self.strays(&mut leftovers);
+            let has_skipped = strays.extract_if(.., |stray| self.has_just_ended(&stray.uid)).count() > 0;
             let sandboxes = if strays.is_empty() { Vec::new() } else { runtime::sandboxes(&records) };
             let mut tasks = JoinSet::new();
             for stray in strays {
                 let is_its = |sandbox: &&Sandbox| {
-                    sandbox.pod_uid.as_ref() == Some(&stray.uid) && sandbox.netns.exists()
+                    sandbox.pod == stray.pod
+                        && sandbox.pod_uid.as_ref() == Some(&stray.sandbox_uid)
+                        && sandbox.netns.exists()
                 };
                 let (pods, sandbox) = (Arc::clone(&self), sandboxes.iter().find(is_its).cloned());
-                tasks.spawn(async move {
-                    let error = pods.take_in(&stray, sandbox).await.err()?;
-                    Some((stray.uid, format!("{error:#}")))
-                });
+                tasks.spawn(async move { (pods.take_in(&stray, sandbox).await, stray.uid) });
             }
-            let failed: BTreeMap<_, _> = tasks.join_all().await.into_iter().flatten().collect();
+            let mut failed = BTreeMap::new();
+            for (outcome, uid) in tasks.join_all().await {
+                match outcome {
+                    Ok(()) => drop(leftovers.remove(&uid)),
+                    Err(error) => drop(failed.insert(uid, format!("{error:#}"))),
+                }
+            }
             let must_retry = !failed.is_empty();
-            let is_news = failures.send_if_modified(|old| std::mem::replace(old, failed) != *old);
-            pause = if is_news { RETRY_INTERVALS.0 } else { RETRY_INTERVALS.1.min(pause * 2) };
+            if failures.send_if_modified(|old| std::mem::replace(old, failed) != *old) {
+                backoff.reset();
+            }
             tokio::select! {
-                () = sleep(pause), if must_retry => {}
+                () = sleep(backoff.next_pause()), if must_retry => {}
+                // Its successor may have come up without the plugin meanwhile.
+                () = sleep(AFTERMATH), if has_skipped => {}
                 Ok(()) = wishes.changed() => {}
                 () = residents.changed() => {}
                 Ok(()) = attachments.changed(), if !must_retry => {}
@@ -67,18 +82,27 @@ impl Pods {
         }
     }
 
-    fn strays(&self, residents: &Cache<Resident>) -> Vec<Stray> {
+    fn strays(&self, leftovers: &mut BTreeSet<String>) -> Vec<Stray> {
         let attached = self.setup.store.all();
         let attached: BTreeSet<_> = attached.iter().map(|attachment| &attachment.pod_uid).collect();
-        let (residents, wishes) = (residents.read(), self.setup.wishes.borrow());
-        let stray = |pod: &Resident| {
-            let gateway = wishes.get(&pod.uid)?.gateway()?.clone();
-            Some(Stray { uid: pod.uid.clone(), gateway, obstacle: pod.obstacle.clone() })
+        leftovers.retain(|uid| !attached.contains(uid));
+        let (residents, wishes) = (self.setup.residents.read(), self.setup.wishes.borrow());
+        let stray = |(key, pod): (&Key, &Resident)| {
+            let wish = wishes.get(&pod.uid)?;
+            let needs_us = match pod.stage {
+                Stage::Held => true,
+                Stage::Started => wish.gateway().is_some() || leftovers.contains(&pod.uid),
+                Stage::Starting | Stage::Ended => false,
+            };
+            (needs_us && !attached.contains(&pod.uid)).then(|| Stray {
+                pod: key.clone(),
+                uid: pod.uid.clone(),
+                sandbox_uid: pod.sandbox_uid.clone(),
+                wish: wish.clone(),
+                obstacle: pod.obstacle.clone(),
+            })
         };
-        let may_be = |pod: &&Resident| {
-            pod.has_address && !attached.contains(&pod.uid) && !self.has_just_ended(&pod.uid)
-        };
-        residents.valid.values().filter(may_be).filter_map(stray).collect()
+        residents.valid.iter().filter_map(stray).collect()
     }
 
     async fn take_in(self: &Arc<Self>, stray: &Stray, sandbox: Option<Sandbox>) -> anyhow::Result<()> {
@@ -86,35 +110,81 @@ impl Pods {
             bail!("{obstacle}");
         }
         let sandbox = sandbox.context("the container runtime keeps no record of its network. Restart it")?;
-        let _turn = self.lock(&sandbox.sandbox_id).lock_owned().await;
-        if self.has_just_ended(&stray.uid)
-            || self.setup.store.load(&sandbox.sandbox_id).is_ok_and(|found| found.is_some())
-        {
+        let _turn = self.turns.take(&sandbox.sandbox_id).await;
+        if self.has_just_ended(&stray.uid) {
+            return Ok(());
+        }
+        if let Some(attached) = self.setup.store.get(&sandbox.sandbox_id) {
+            // A static pod's mirror gets a new UID each time that it is deleted.
+            self.setup.store.save(&Attachment { pod_uid: stray.uid.clone(), ..(*attached).clone() });
+            self.tend(sandbox.sandbox_id.clone(), Memory::default());
             return Ok(());
         }
         let address = sandbox.address.context("it has no IPv4 address")?;
         let mut attachment =
             Attachment::new(&sandbox, stray.uid.clone(), None, Steering::new(address, self.setup.mtu));
         let network = self.open(&attachment).await?.context("its network namespace is gone")?;
-        self.setup.routing.ranges_or_everything(&stray.gateway).map_err(|why| anyhow!(why))?;
-        attachment.gateway = match self.upstreams_tunnel(&network, &attachment).await? {
-            Some((gateway, steering)) => {
-                (attachment.steering, attachment.is_upstreams) = (steering, true);
-                Some(gateway)
+        match (self.recover(&network, &mut attachment, stray.wish.gateway()).await?, stray.wish.gateway()) {
+            (true, _) => {}
+            (false, None) => {
+                let confirmed = self.setup.confirmer.confirms(&stray.pod, &stray.uid, None).await?;
+                ensure!(confirmed, "the pod agent has yet to catch up with the pod's gateway");
+                return network.let_start().await;
             }
-            // It moves to its gateway as any other pod does.
-            None if network.keep_open_connections().await? => None,
-            // Its file was lost, and its block must stay.
-            None => Some(stray.gateway.clone()),
-        };
+            (false, Some(wanted)) => {
+                self.setup.routing.ranges_or_everything(wanted).map_err(|why| anyhow!(why))?;
+                attachment.gateway = match self.upstreams_tunnel(&network, &attachment).await? {
+                    Some((gateway, steering)) => {
+                        (attachment.steering, attachment.is_upstreams) = (steering, true);
+                        Some(gateway)
+                    }
+                    // It moves to its gateway as any other pod does.
+                    None if network.keep_open_connections().await? => None,
+                    // It has lost its tunnel too, and its block must stay.
+                    None => Some(wanted.clone()),
+                };
+            }
+        }
         if let Some(gateway) = &attachment.gateway {
             let steering = &mut attachment.steering;
             (steering.tunnelled, steering.direct) =
                 self.setup.routing.ranges_or_everything(gateway).map_err(|why| anyhow!(why))?;
+            steering.permits = stray.wish.permits(Some(Vec::new()));
         }
-        self.setup.store.save(&attachment)?;
+        self.setup.store.save(&attachment);
         self.tend(attachment.sandbox_id, Memory::default());
         Ok(())
+    }
+
+    /// Fills the attachment in from the pod's own tunnel, and says whether it has one.
+    async fn recover(
+        &self,
+        network: &pod::Sandbox,
+        attachment: &mut Attachment,
+        wanted: Option<&Key>,
+    ) -> anyhow::Result<bool> {
+        let (routing, namespace) = (&self.setup.routing, &attachment.pod.namespace);
+        let name_of = |key| Some(write_reference(namespace, &routing.gateway_with_key(key)?));
+        let Some(mut steering) = network.recover(attachment.steering.address, name_of).await? else {
+            return Ok(false);
+        };
+        let by_key = steering.gateway.and_then(|gateway| routing.gateway_with_key(gateway.public_key));
+        if by_key.is_none() {
+            // Its peer may be any gateway's.
+            (steering.gateway, steering.old_lanes) = Default::default();
+        }
+        attachment.gateway = by_key.or(wanted.cloned());
+        if attachment.gateway.is_none() {
+            // Without a gateway its block would be lifted.
+            let confirmed = self.setup.confirmer.confirms(&attachment.pod, &attachment.pod_uid, None).await?;
+            ensure!(confirmed, "the pod agent has yet to catch up with the pod's gateway");
+        } else {
+            steering.other_lanes.remove(&steering.lane);
+        }
+        steering.spare_lane.take_if(|spare| *spare == steering.lane);
+        tracing::info!(pod = %attachment.pod, "read a pod's tunnel back from the kernel");
+        attachment.steering = steering;
+        Ok(true)
     }
 
     /// With the gateway that it leads to.

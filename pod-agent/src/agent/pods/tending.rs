@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use egress_common::backoff::Backoff;
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 use egress_common::selection::write_reference;
@@ -15,11 +16,12 @@ use super::Pods;
 use crate::agent::attachment::Attachment;
 use crate::agent::endpoints::Status;
 use crate::agent::routing::{Routing, UNAVAILABLE};
-use crate::agent::wishes::Wishes;
+use crate::agent::wishes::{Allowance, Wishes};
 use crate::agent::{metrics, with_api_deadline};
 
 const REPAIR_PAUSE: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const LONGEST_RETRY_INTERVAL: Duration = Duration::from_secs(8);
 /// Finds a sandbox that went without a DEL.
 const IDLE_TICK: Duration = Duration::from_secs(15);
 /// Finds what raises no event and stops no traffic.
@@ -44,6 +46,7 @@ struct Tender {
     wishes: Wishes,
     memory: Memory,
     post: Option<Post>,
+    has_let_start: bool,
 }
 
 impl Pods {
@@ -52,7 +55,15 @@ impl Pods {
         let (held, released) = oneshot::channel();
         self.tended().insert(sandbox_id.clone(), held);
         let (routing, wishes) = (self.setup.routing.clone(), self.setup.wishes.clone());
-        let tender = Tender { pods: Arc::clone(self), sandbox_id, routing, wishes, memory, post: None };
+        let tender = Tender {
+            pods: Arc::clone(self),
+            sandbox_id,
+            routing,
+            wishes,
+            memory,
+            post: None,
+            has_let_start: false,
+        };
         tokio::spawn(tender.keep_right(released));
     }
 }
@@ -60,17 +71,24 @@ impl Pods {
 impl Tender {
     async fn keep_right(mut self, mut released: oneshot::Receiver<()>) {
         let mut complaint = None;
+        let mut backoff = Backoff::new(RETRY_INTERVAL / 2, LONGEST_RETRY_INTERVAL);
         loop {
             let outcome = self.take_turn().await;
             let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
             if let Some(error) = error.as_ref().filter(|_| error != complaint) {
                 tracing::warn!(self.sandbox_id, "cannot bring a pod up to date: {error}");
             }
+            // One failure may be only a race with someone else's change.
+            match &error {
+                Some(error) if complaint.is_some() => self.note_failure(error),
+                Some(_) => {}
+                None => backoff.reset(),
+            }
             complaint = error;
             let wait = async {
                 match &outcome {
                     Ok(Some(attachment)) => self.await_work(attachment).await,
-                    _ => sleep(RETRY_INTERVAL).await,
+                    _ => sleep(backoff.next_pause()).await,
                 }
             };
             tokio::select! {
@@ -81,12 +99,21 @@ impl Tender {
         }
     }
 
+    fn note_failure(&self, error: &str) {
+        let (setup, id) = (&self.pods.setup, &self.sandbox_id);
+        let message =
+            format!("The pod's network cannot be brought up to date, and it cannot fail over: {error}.");
+        let status =
+            Status { ready: Verdict::no("RepairFailed", message), backend: None, node: String::new() };
+        setup.endpoints.note_status(id, setup.store.get(id).map(|_| status));
+    }
+
     /// `None` if the pod has gone, or needs us no more.
     async fn take_turn(&mut self) -> anyhow::Result<Option<Attachment>> {
         let pods = Arc::clone(&self.pods);
         let (setup, id) = (&pods.setup, &self.sandbox_id.clone());
-        let _turn = pods.lock(id).lock_owned().await;
-        let stored = setup.store.load(id)?;
+        let _turn = pods.turns.take(id).await;
+        let stored = setup.store.get(id).map(Arc::unwrap_or_clone);
         let netns = stored.as_ref().map(|stored| Netns::open(&stored.netns)).transpose()?.flatten();
         let (Some(mut attachment), Some(netns)) = (stored, netns) else {
             return pods.forget(id).await.map(|()| None);
@@ -122,14 +149,19 @@ impl Tender {
             pilot.steer(&network, &mut steering, ways, &save).await?;
             metrics::FAILOVERS.add([], pilot.take_failovers());
         } else {
-            save(&steering)?;
+            save(&steering);
             network.converge(&steering).await?;
             if attachment.steering.gateway.is_some() && steering.gateway.is_none() {
                 network.reset_connections(steering.lane).await?;
             }
         }
         attachment.steering = steering;
-        setup.endpoints.note_status(id, Some(self.status(&network, &attachment, ways).await?));
+        let status = self.status(&network, &attachment, ways).await?;
+        if status.ready.holds && !is_behind && !self.has_let_start {
+            network.let_start().await?;
+            self.has_let_start = true;
+        }
+        setup.endpoints.note_status(id, Some(status));
         Ok(Some(attachment))
     }
 
@@ -138,7 +170,8 @@ impl Tender {
         with_api_deadline(self.pods.setup.endpoints.publish(attachment)).await?;
         attachment.is_upstreams = false;
         tracing::info!(pod = %attachment.pod, "took a pod over from kube-egress-gateway");
-        self.pods.setup.store.save(attachment)
+        self.pods.setup.store.save(attachment);
+        Ok(())
     }
 
     /// The gateway that the pod should have, if that is not the one it has.
@@ -157,7 +190,8 @@ impl Tender {
         let Ok(ranges) = next.as_ref().map(|next| self.routing.ranges_or_everything(next)).transpose() else {
             return Ok(false);
         };
-        let confirmed = self.pods.setup.sources.confirms(&attachment.pod, &attachment.pod_uid, next.as_ref());
+        let confirmed =
+            self.pods.setup.confirmer.confirms(&attachment.pod, &attachment.pod_uid, next.as_ref());
         if !matches!(timeout(CONFIRMATION, confirmed).await, Ok(Ok(true))) {
             return Ok(false);
         }
@@ -180,8 +214,14 @@ impl Tender {
         steering.change_gateway(&name(&attachment.gateway).unwrap_or_default(), name(&next).as_deref());
         (steering.tunnelled, steering.direct) = ranges.unwrap_or_default();
         tracing::info!(pod = %attachment.pod, from = name(&attachment.gateway), to = name(&next), "changed gateway");
+        if attachment.gateway.is_none() {
+            // Until its policies are known.
+            attachment.steering.permits = Some(Vec::new());
+        }
         attachment.gateway = next;
-        self.pods.setup.store.save(attachment).map(|()| true)
+        attachment.steering = self.intended(attachment);
+        self.pods.setup.store.save(attachment);
+        Ok(true)
     }
 
     async fn approach(
@@ -193,7 +233,7 @@ impl Tender {
     ) -> anyhow::Result<()> {
         let (setup, deadline) = (&self.pods.setup, Instant::now() + APPROACH);
         let Some((lane, gateway)) = attachment.steering.approach(name, ways) else { return Ok(()) };
-        setup.store.save(attachment)?;
+        setup.store.save(attachment);
         timeout_at(deadline, setup.endpoints.publish(attachment)).await??;
         network.converge(&attachment.steering).await?;
         timeout_at(deadline, network.shake_hands_on(lane, &gateway)).await?
@@ -201,14 +241,20 @@ impl Tender {
 
     fn intended(&self, attachment: &Attachment) -> Steering {
         let mut steering = self.routing.updated(attachment);
-        if !self.pods.setup.sources.enforces_policy {
-            steering.permits = None;
-        } else if let Some(wish) =
-            self.wishes.borrow().get(&attachment.pod_uid).filter(|wish| wish.gateway().is_some())
-        {
-            steering.permits = wish.permits();
+        let wishes = self.wishes.borrow();
+        let wish = wishes.get(&attachment.pod_uid).filter(|wish| wish.gateway().is_some());
+        if let Some(wish) = wish.filter(|_| attachment.gateway.is_some()) {
+            steering.permits = wish.permits(steering.permits);
+            if let Allowance::PastLimit(_) = wish.allowance {
+                let old = (attachment.steering.tunnelled.clone(), attachment.steering.direct.clone());
+                (steering.tunnelled, steering.direct) = self.routing.everything().unwrap_or(old);
+            }
         }
         steering
+    }
+
+    fn allowance(&self, attachment: &Attachment) -> Option<Allowance> {
+        Some(self.wishes.borrow().get(&attachment.pod_uid)?.allowance.clone())
     }
 
     fn ways(&self, attachment: &Attachment) -> Option<Ways> {
@@ -233,6 +279,13 @@ impl Tender {
         let way = steering.gateway.map(|gateway| gateway.endpoint);
         let ready = if let Some(refusal) = self.routing.refusal(gateway, &attachment.pod.namespace) {
             Verdict::no(refusal.reason, format!("Traffic for the gateway is dropped: {}.", refusal.message))
+        } else if let Some(Allowance::PastLimit(limit)) = self.allowance(attachment) {
+            Verdict::no("EgressLimitExceeded", format!("Traffic out of the cluster is dropped: {limit}."))
+        } else if self.allowance(attachment) == Some(Allowance::Unknown) {
+            Verdict::no(
+                "PoliciesUnknown",
+                "The pod's NetworkPolicies cannot be listed. It keeps those it had, or sends nothing.",
+            )
         } else if way.is_none() {
             Verdict::no(UNAVAILABLE, "The gateway is going or has no frontend. Traffic for it is dropped.")
         } else if ways.zip(way).is_some_and(|(ways, way)| ways.health(way).is_silent()) {
@@ -260,6 +313,7 @@ impl Tender {
     async fn await_work(&mut self, attachment: &Attachment) {
         let steering = &attachment.steering;
         let is_behind = self.next_gateway(attachment).is_some();
+        let allowance = self.allowance(attachment);
         let next_look = Instant::now() + if is_behind { RETRY_INTERVAL } else { AUDIT_INTERVAL };
         let rested = Instant::now() + REPAIR_PAUSE;
         loop {
@@ -278,8 +332,9 @@ impl Tender {
                 Ok(()) = self.wishes.changed() => true,
                 () = sleep(tick) => if attachment.netns.exists() { false } else { return },
             };
-            if is_news && (self.next_gateway(attachment).is_some() || self.intended(attachment) != *steering)
-            {
+            let differs =
+                || self.intended(attachment) != *steering || self.allowance(attachment) != allowance;
+            if is_news && (self.next_gateway(attachment).is_some() || differs()) {
                 return;
             }
             let ways = self.ways(attachment);

@@ -1,0 +1,93 @@
+//! The pods that should use a gateway, and whether each does.
+
+use std::collections::BTreeMap;
+
+use egress_common::api::PodEndpoint;
+use egress_common::cache::Key;
+use egress_common::conditions::Verdict;
+use egress_common::coverage::{Gap, Stage, expected_gateway};
+use egress_common::listing::for_each;
+use egress_common::names::GUARD_CONTAINER;
+use egress_common::review::Finding;
+use egress_common::selection::{Candidate, Current};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use kube::api::ListParams;
+
+use crate::cluster::{Cluster, node_of};
+use crate::output::some_of;
+
+pub const PODS: &str = "pods";
+const PAGE: u32 = 500;
+
+pub struct Member {
+    pub key: Key,
+    pub node: Option<String>,
+    pub gateway: Key,
+    pub gap: Option<Gap>,
+    pub has_endpoint: bool,
+    pub has_guard: bool,
+    pub candidate: Candidate,
+}
+
+/// Those of one namespace, or of all. `home` is the chart's namespace.
+pub async fn find(cluster: &Cluster, home: &str, namespace: Option<&str>) -> anyhow::Result<Vec<Member>> {
+    let current = Current::read(&cluster.client, home, namespace).await?;
+    let mut pods = Vec::new();
+    let keep = |pod: Pod| {
+        let (candidate, stage) = (Candidate::of(&pod, home), Stage::of(&pod));
+        // A gateway that cannot be read has a finding of its own.
+        let choice = current.choose(&candidate).ok().flatten();
+        if let Some(gateway) = expected_gateway(&candidate, choice.as_ref()).filter(|_| stage != Stage::Ended)
+        {
+            let mut init_containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
+            let has_guard = init_containers.any(|container| container.name == GUARD_CONTAINER);
+            let (key, node) = (Key::of(&pod.metadata), node_of(&pod).map(str::to_owned));
+            let member = Member { key, node, gateway, gap: None, has_endpoint: false, has_guard, candidate };
+            pods.push((member, pod.uid().unwrap_or_default(), stage));
+        }
+        Ok(())
+    };
+    for_each(&cluster.within(namespace), ListParams::default().limit(PAGE), keep).await?;
+
+    // After the pods, so that one which has just started is not found without its endpoint.
+    let mut endpoints = BTreeMap::new();
+    let keep = |endpoint: PodEndpoint| {
+        endpoints.insert(Key::of(&endpoint.metadata), endpoint);
+        Ok(())
+    };
+    for_each(&cluster.within(namespace), ListParams::default().limit(PAGE), keep).await?;
+    let judge = |(member, uid, stage): (Member, String, Stage)| {
+        let endpoint = endpoints.get(&member.key);
+        let gap = Gap::by_endpoint((&uid, stage), &member.gateway, endpoint);
+        Member { gap, has_endpoint: endpoint.is_some(), ..member }
+    };
+    Ok(pods.into_iter().map(judge).collect())
+}
+
+/// One for each gateway that some pod bypasses.
+pub fn bypassing(members: &[Member]) -> Vec<Finding> {
+    let finding = |(gateway, pods): (&Key, Vec<String>)| {
+        let message = format!(
+            "{} of its pods leave by their node or by another gateway: {}.",
+            pods.len(),
+            some_of(pods)
+        );
+        Finding::failed(PODS, Verdict::no("PodsBypassGateway", message)).about(gateway)
+    };
+    by_gateway(members.iter().filter(|member| member.gap == Some(Gap::Bypassing)))
+        .into_iter()
+        .map(finding)
+        .collect()
+}
+
+/// Each gateway's pods, with their nodes.
+pub fn by_gateway<'a>(members: impl Iterator<Item = &'a Member>) -> BTreeMap<&'a Key, Vec<String>> {
+    let mut all = BTreeMap::<_, Vec<_>>::new();
+    for Member { key, node, gateway, .. } in members {
+        all.entry(gateway)
+            .or_default()
+            .push(node.as_ref().map_or(key.to_string(), |node| format!("{key} on {node}")));
+    }
+    all
+}

@@ -1,0 +1,65 @@
+//! Keeps the file from which the plugin tells which pods need the agent.
+
+use std::path::Path;
+use std::time::Duration;
+
+use egress_common::backoff::Backoff;
+use egress_common::cache::Cache;
+use egress_common::coverage::Stage;
+use tokio::time::sleep;
+
+use super::files;
+use super::residents::Resident;
+use super::routing::Routing;
+use crate::scope::{PATH, Scope};
+
+pub struct Keeper {
+    pub routing: Routing,
+    pub residents: Cache<Resident>,
+    pub own_namespace: String,
+    /// Whether pods that a selector matches are marked when they are created.
+    pub is_guarded: bool,
+}
+
+impl Keeper {
+    /// Returns after the first attempt.
+    pub fn start(mut self) {
+        let mut written = self.write();
+        tokio::spawn(async move {
+            let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
+            loop {
+                if let Err(error) = written {
+                    tracing::error!("cannot tell the CNI plugin which pods may have a gateway: {error:#}");
+                    sleep(backoff.next_pause()).await;
+                } else {
+                    backoff.reset();
+                    tokio::select! {
+                        () = self.routing.objects_changed() => {}
+                        () = self.residents.changed() => {}
+                    }
+                }
+                written = self.write();
+            }
+        });
+    }
+
+    fn write(&self) -> anyhow::Result<()> {
+        let old = Scope::read(Path::new(PATH)).unwrap_or_default();
+        let is_chosen = |pod: &&Resident| {
+            let choice = self.routing.choose(&pod.candidate);
+            choice.map_or(old.pods.contains(&pod.uid), |choice| choice.is_some())
+        };
+        let residents = self.residents.read();
+        let unmarked = residents.valid.values().filter(|pod| !pod.is_marked && pod.stage != Stage::Ended);
+        let mut new = Scope {
+            own_namespace: self.own_namespace.clone(),
+            namespaces: self.routing.namespaces_with_a_default(),
+            selecting: self.routing.selecting_namespaces(),
+            pods: unmarked.filter(is_chosen).map(|pod| pod.uid.clone()).collect(),
+        };
+        if !self.is_guarded {
+            new.namespaces.append(&mut new.selecting);
+        }
+        if old == new { Ok(()) } else { files::replace(Path::new(PATH), &serde_json::to_vec(&new)?, 0o644) }
+    }
+}

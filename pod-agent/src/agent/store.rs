@@ -1,0 +1,174 @@
+//! The node's attachments. Memory has the truth, and files a copy for the next agent. No work waits for a file.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use egress_datapath::pod::Steering;
+use tokio::sync::watch;
+
+use super::attachment::Attachment;
+use super::{files, metrics};
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+
+/// By sandbox id.
+pub type Attachments = BTreeMap<String, Arc<Attachment>>;
+
+/// Its folder is root's alone and under `/var/run`: the files hold private keys, and go when the node restarts.
+#[derive(Clone)]
+pub struct Store {
+    folder: PathBuf,
+    all: watch::Sender<Attachments>,
+}
+
+impl Store {
+    /// A pod whose file is missing or damaged is read back from the kernel later.
+    pub fn open(folder: PathBuf) -> Self {
+        let store = Self { folder, all: watch::Sender::default() };
+        let _ = files::remove_unfinished(&store.folder);
+        let read = |id: String| {
+            let attachment = serde_json::from_slice(&fs::read(store.path(&id)).ok()?);
+            // Without the error, which would quote the offending value, and that may be the key.
+            if attachment.is_err() {
+                tracing::warn!(sandbox_id = id, "ignoring a damaged file");
+                let _ = files::remove(&store.path(&id));
+            }
+            Some((id, Arc::new(attachment.ok()?)))
+        };
+        store.all.send_replace(store.ids_of_files().into_iter().filter_map(read).collect());
+        store
+    }
+
+    pub fn get(&self, sandbox_id: &str) -> Option<Arc<Attachment>> {
+        self.all.borrow().get(sandbox_id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Attachment>> {
+        self.all.borrow().values().cloned().collect()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<Attachments> {
+        self.all.subscribe()
+    }
+
+    pub fn save(&self, attachment: &Attachment) {
+        // Even if it is equal: its long lists are shared with other pods, and those read from a file are not.
+        let is_new = self.all.send_if_modified(|all| {
+            let old = all.insert(attachment.sandbox_id.clone(), Arc::new(attachment.clone()));
+            old.is_none_or(|old| *old != *attachment)
+        });
+        if is_new {
+            // `keep_files` tries again, and complains.
+            let _ = self.write(attachment);
+        }
+    }
+
+    pub fn save_steering(&self, attachment: &Attachment, steering: &Steering) {
+        self.save(&Attachment { steering: steering.clone(), ..attachment.clone() });
+    }
+
+    pub fn remove(&self, sandbox_id: &str) {
+        self.all.send_modify(|all| drop(all.remove(sandbox_id)));
+        if let Err(error) = files::remove(&self.path(sandbox_id)) {
+            tracing::warn!("{error:#}");
+        }
+    }
+
+    /// Writes the files that have been lost, or could not be written.
+    pub async fn keep_files(self) {
+        let mut was_failing = false;
+        loop {
+            let written = self.write_missing();
+            if let Some(error) = written.as_ref().err().filter(|_| !was_failing) {
+                tracing::warn!(
+                    "pods work on, but a restart would have to read them back from the kernel: {error:#}"
+                );
+            }
+            was_failing = written.is_err();
+            metrics::STATE_SAVED.set([], !was_failing);
+            tokio::time::sleep(CHECK_INTERVAL).await;
+        }
+    }
+
+    fn write_missing(&self) -> anyhow::Result<()> {
+        let present = self.ids_of_files();
+        self.all()
+            .iter()
+            .filter(|found| !present.contains(&found.sandbox_id))
+            .try_for_each(|found| self.write(found))
+    }
+
+    /// After a failure there is no file, because the next agent would steer the pod by an old one.
+    fn write(&self, attachment: &Attachment) -> anyhow::Result<()> {
+        let path = self.path(&attachment.sandbox_id);
+        let write = || {
+            let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
+            created.with_context(|| format!("cannot create {}", self.folder.display()))?;
+            files::replace_until_restart(&path, &serde_json::to_vec(attachment)?, 0o600)
+        };
+        write().inspect_err(|_| drop(files::remove(&path)))
+    }
+
+    fn path(&self, sandbox_id: &str) -> PathBuf {
+        self.folder.join(format!("{sandbox_id}.json"))
+    }
+
+    fn ids_of_files(&self) -> BTreeSet<String> {
+        let entries = fs::read_dir(&self.folder).into_iter().flatten();
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        names.filter_map(|name| name.strip_suffix(".json").map(str::to_owned)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use egress_common::cache::Key;
+
+    use super::*;
+
+    const FIRST_FORMAT: &str = r#"{"sandboxId": "abc", "netns": "/var/run/netns/cni-1", "podUid": "u",
+        "pod": {"namespace": "team", "name": "web"}, "gateway": {"namespace": "team", "name": "gw"},
+        "steering": {"address": "10.244.0.5", "key": "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=",
+            "mtu": 1340, "tunnelled": ["0.0.0.0/0"], "direct": ["10.0.0.0/8"],
+            "permits": [{"destinations": ["192.0.2.0/24"], "ports": [6, {"start": 80, "end": 90}]},
+                {"destinations": ["198.51.100.0/24"], "ports": null}],
+            "gateway": {"publicKey": "CQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQk=", "endpoint": "10.0.0.4:6000"}}}"#;
+
+    #[test]
+    fn reads_the_first_format() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("abc.json"), FIRST_FORMAT).unwrap();
+        let store = Store::open(folder.path().to_owned());
+        let attachment = store.get("abc").unwrap();
+        assert_eq!(attachment.steering.gateway.unwrap().endpoint.port(), 6000);
+        assert_eq!(attachment.gateway, Some(Key::new("team", "gw")));
+        let ports = attachment.steering.permits.iter().flatten().map(|permit| permit.ports.as_deref());
+        assert_eq!(Vec::from_iter(ports), [Some(&[(6, 80..=90)][..]), None]);
+        store.remove("abc");
+        store.save(&attachment);
+        assert_eq!(Store::open(folder.path().to_owned()).all(), [attachment]);
+    }
+
+    #[test]
+    fn nothing_is_lost_with_the_folder_and_no_old_file_outlives_a_failed_write() {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = parent.path().join("pods");
+        let (store, old) =
+            (Store::open(folder.clone()), serde_json::from_str::<Attachment>(FIRST_FORMAT).unwrap());
+        store.save(&old);
+        fs::create_dir(folder.join("abc.json.static-egress-unfinished")).unwrap();
+        let new = Arc::new(Attachment { gateway: None, ..old });
+        store.save(&new);
+        assert!(store.write_missing().is_err() && Store::open(folder.clone()).all().is_empty());
+
+        fs::remove_dir_all(&folder).unwrap();
+        assert_eq!(store.get("abc").as_ref(), Some(&new));
+        store.write_missing().unwrap();
+        assert_eq!(Store::open(folder).all(), [new]);
+    }
+}
