@@ -3,10 +3,15 @@
 use egress_common::names::{GUARD_CONTAINER, SELECTED_ANNOTATION};
 use serde_json::{Value, json};
 
+/// Names the container that `kubectl exec` and `kubectl logs` take. Without it they say which they chose.
+pub const DEFAULT_CONTAINER_ANNOTATION: &str = "kubectl.kubernetes.io/default-container";
+
 /// What the patch depends on.
 pub struct Shape<'a> {
     pub init_containers: Vec<&'a str>,
     pub has_annotations: bool,
+    /// It has one container, and does not yet name that as kubectl's default.
+    pub needs_default_container: bool,
     /// The plugin cannot see labels, so such a pod is given an annotation that says so.
     pub is_selected: bool,
 }
@@ -29,13 +34,21 @@ pub fn patch(pod: &Shape, image: &str) -> Vec<Value> {
     if pod.is_selected {
         patch.extend(mark_as_selected(pod.has_annotations));
     }
+    // Every pod has annotations by now: it names its gateway, or has been marked.
+    if pod.needs_default_container {
+        let path = annotation_path(DEFAULT_CONTAINER_ANNOTATION);
+        patch.push(json!({"op": "copy", "from": "/spec/containers/0/name", "path": path}));
+    }
     patch
 }
 
 pub fn mark_as_selected(has_annotations: bool) -> Vec<Value> {
-    let path = format!("/metadata/annotations/{}", SELECTED_ANNOTATION.replace('/', "~1"));
     let room = (!has_annotations).then(|| add("/metadata/annotations", json!({})));
-    room.into_iter().chain([add(&path, json!("true"))]).collect()
+    room.into_iter().chain([add(&annotation_path(SELECTED_ANNOTATION), json!("true"))]).collect()
+}
+
+fn annotation_path(key: &str) -> String {
+    format!("/metadata/annotations/{}", key.replace('/', "~1"))
 }
 
 fn add(path: &str, value: Value) -> Value {

@@ -16,6 +16,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::core::ObjectMeta;
 use kube::{Api, Client, ResourceExt};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -70,6 +71,7 @@ struct Object {
 struct Spec {
     node_name: String,
     init_containers: Vec<Named>,
+    containers: Vec<IgnoredAny>,
 }
 
 #[derive(Default, Deserialize)]
@@ -167,6 +169,8 @@ impl Reviewer {
         let shape = Shape {
             init_containers: object.spec.init_containers.iter().map(|container| &*container.name).collect(),
             has_annotations: !pod.annotations().is_empty(),
+            needs_default_container: object.spec.containers.len() == 1
+                && !pod.annotations().contains_key(guard::DEFAULT_CONTAINER_ANNOTATION),
             is_selected: candidate.named_gateway.is_none(),
         };
         Answer::Patch(guard::patch(&shape, &self.guard_image))

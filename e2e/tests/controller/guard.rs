@@ -21,6 +21,7 @@ fn a_gateways_pod_gets_its_guard_or_is_refused_and_other_pods_never_wait_for_us(
 
     let webhook = cluster.admission();
     the_guard_comes_first_and_changes_nothing_else(&cluster);
+    kubectl_still_knows_a_pods_only_container(&cluster);
     other_pods_are_untouched(&cluster);
     a_pod_is_given_a_gateway_only_where_it_can_have_one(&cluster);
     selectors_and_defaults_are_guarded_like_the_annotation(&cluster);
@@ -87,6 +88,18 @@ fn the_guard_comes_first_and_changes_nothing_else(cluster: &Cluster) {
     let spec = json!({"spec": {"initContainers": [container(GUARD_CONTAINER)]}});
     let stored = admitted(cluster, &with(&gateway_pod(), &spec)).unwrap();
     assert_eq!(stored["status"]["qosClass"], "BestEffort");
+}
+
+fn kubectl_still_knows_a_pods_only_container(cluster: &Cluster) {
+    let key = "kubectl.kubernetes.io/default-container";
+    let default_of = |names: &[&str], given: Option<&str>| {
+        let containers = Value::from_iter(names.iter().map(|name| json!({"name": name, "image": "a"})));
+        let change = json!({"metadata": {"annotations": {key: given}}, "spec": {"containers": containers}});
+        admitted(cluster, &with(&gateway_pod(), &change)).unwrap()["metadata"]["annotations"][key].clone()
+    };
+    assert_eq!(default_of(&["only"], None), "only");
+    assert_eq!(default_of(&["only"], Some("sidecar")), "sidecar");
+    assert_eq!(default_of(&["one", "two"], None), Value::Null);
 }
 
 fn other_pods_are_untouched(cluster: &Cluster) {
