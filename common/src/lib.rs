@@ -3,6 +3,7 @@
 
 pub mod addresses;
 pub mod api;
+pub mod api_server;
 pub mod backoff;
 pub mod cache;
 pub mod cidr;

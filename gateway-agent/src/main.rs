@@ -88,7 +88,7 @@ async fn main() -> ExitCode {
 async fn run(options: Options) -> anyhow::Result<()> {
     let exceptions = cidr::parse_list(&options.exception_cidrs).context("invalid --exception-cidrs")?;
     let health = Health::serve(options.health_probe_bind_port).await?;
-    let client = Client::try_default().await?;
+    let client = egress_common::api_server::connect(kube::Config::infer().await?)?;
     let node = own_node(&client, &options.node_name).await;
     let (key, node_key) =
         (Key::new(&options.namespace, &options.node_name), keys::node_key(&options.node_key_file));

@@ -29,7 +29,6 @@ use egress_common::api::NodeProbe;
 use egress_common::cidr;
 use egress_common::process::Health;
 use egress_datapath::{Netns, WireGuard, probe};
-use kube::Client;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -131,7 +130,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let reporter = Reporter::default();
     let health = Health::serve_with(options.health_probe_bind_port, reporter.clone().routes()).await?;
     metrics::serve(options.metrics_bind_port, &options.node_name, reporter.clone())?;
-    let client = Client::try_default().await?;
+    let client = egress_common::api_server::connect(kube::Config::infer().await?)?;
     // First of all: until the plugin is in place, a gateway's pod would start without a tunnel.
     let (want, wanted) =
         watch::channel(uninstall::is_wanted_at_start(client.clone(), &options.namespace).await);

@@ -131,9 +131,10 @@ fn with_the_pod_agent_down_selected_pods_wait_consent_is_enforced_and_changes_ar
 /// Long enough for every retry to have backed off as far as it will.
 #[test]
 #[ignore = "make soak"]
-fn after_the_api_server_has_been_away_a_new_pod_starts_and_is_given_no_false_reason() {
+fn after_the_api_server_has_been_away_a_new_pod_starts_at_its_first_attempt() {
     let test = Test::start("away");
     test.start_pods(&[test.gateway("gw", json!({})), test.pod("old", Some("gw"))]);
+    let prefix = test.prefix("gw");
     let manifest = "/etc/kubernetes/manifests/kube-apiserver.yaml";
     on(CONTROL_PLANE, &format!("mv {manifest} /tmp; sleep 70; mv /tmp/kube-apiserver.yaml {manifest}"));
     let pod = test.pod_running("new", Some("gw"), &test.first_act());
@@ -144,11 +145,12 @@ fn after_the_api_server_has_been_away_a_new_pod_starts_and_is_given_no_false_rea
     }
     test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=120s"]);
     let plain_started = std::time::Instant::now();
-    assert!(test.prefix("gw").contains(&test.first_seen_from("new")));
+    assert!(prefix.contains(&test.first_seen_from("new")));
     println!(
         "after an outage, a gateway's pod had connected {:.1?} after a plain one started",
         plain_started.elapsed()
     );
     let events = test.kubectl(&["get", "events"]);
-    assert!(!events.contains("UDP"), "{events}");
+    assert!(!events.contains("UDP") && !events.contains("FailedCreatePodSandBox"), "{events}");
+    test.await_rollouts(&["controller"]);
 }
