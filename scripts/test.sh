@@ -143,7 +143,9 @@ tier_upgrade() {
 
 tier_soak() {
   export LAB_OPTIMISED=yes
-  start_lab
+  start_lab --workers 2
+  # The second takes only the pods that test its joining.
+  quietly e2e/lab run kubectl drain "$(e2e/lab info | jq -r '.workers[1]')" --ignore-daemonsets --delete-emptydir-data
   run_tests kind --test-threads=1 --ignored --nocapture soak:: outages::
 }
 

@@ -7,16 +7,16 @@ use crate::lab::*;
 use crate::nodes::*;
 
 /// One that the scheduler puts on the node, whatever its taints, and one that names the node itself.
-fn pods_on(test: &Test, node: &str, prefix: &str) -> [Value; 2] {
+pub fn pods_on(test: &Test, node: &str, gateway: &str, prefix: &str) -> [Value; 2] {
     let [mut scheduled, mut pinned] = ["scheduled", "pinned"]
-        .map(|way| test.pod_running(&format!("{prefix}-{way}"), Some("gw"), &test.first_act()));
+        .map(|way| test.pod_running(&format!("{prefix}-{way}"), Some(gateway), &test.first_act()));
     scheduled["spec"]["tolerations"] = json!([{"operator": "Exists"}]);
     scheduled["spec"]["nodeSelector"] = json!({"kubernetes.io/hostname": node});
     pinned["spec"]["nodeName"] = json!(node);
     [scheduled, pinned]
 }
 
-fn names(pods: &[Value]) -> impl Iterator<Item = &str> {
+pub fn names(pods: &[Value]) -> impl Iterator<Item = &str> {
     pods.iter().map(|pod| pod["metadata"]["name"].as_str().unwrap())
 }
 
@@ -44,8 +44,8 @@ fn on_a_new_or_reimaged_node_a_gateways_pod_sends_nothing_until_it_has_its_tunne
     test.kubectl(&["label", "--overwrite", "node", reimaged, &format!("{CNI_READY_LABEL}=true")]);
     test.kubectl(&["taint", "node", new, &format!("{CNI_NOT_READY_TAINT}=true:NoSchedule")]);
 
-    let held = [pods_on(&test, new, "new"), pods_on(&test, reimaged, "reimaged")].concat();
-    let [mut by_label, _] = pods_on(&test, new, "old-label");
+    let held = [pods_on(&test, new, "gw", "new"), pods_on(&test, reimaged, "gw", "reimaged")].concat();
+    let [mut by_label, _] = pods_on(&test, new, "gw", "old-label");
     by_label["spec"]["nodeSelector"][CNI_READY_LABEL] = json!("true");
     test.apply(&[&held[..], &[by_label, test.pod("plain", None)]].concat());
     test.kubectl(&["wait", "pod/plain", "--for=condition=Ready", "--timeout=60s"]);
@@ -70,7 +70,7 @@ fn on_a_new_or_reimaged_node_a_gateways_pod_sends_nothing_until_it_has_its_tunne
     let frozen =
         Undo::after(&["run", "docker", "exec", reimaged, "kill", "-STOP", agent.trim()], ("-STOP", "-CONT"));
     on(reimaged, &format!("rm {CONFIGURATION}"));
-    let held = pods_on(&test, reimaged, "no-file");
+    let held = pods_on(&test, reimaged, "gw", "no-file");
     test.apply(&held);
     names(&held).for_each(|pod| await_held(&test, pod));
     drop(frozen);

@@ -1,5 +1,7 @@
 //! Too long for every run: `make soak`.
 
+mod joining;
+
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
@@ -15,6 +17,7 @@ use crate::nodes::*;
 use crate::policy::large_policy;
 
 const BATCH: u64 = 100;
+const BATCHES_PER_JOIN: u64 = 3;
 const BATCH_DEADLINE: Duration = Duration::from_secs(900);
 const HEAP_TRIM_INTERVAL: Duration = Duration::from_secs(10);
 const REPAIR_TRIALS: usize = 20;
@@ -40,6 +43,9 @@ fn pods_come_and_go_while_everything_is_killed_at_random() {
         let killer = scope.spawn(|| cause_accidents(&test, seed, stop));
         for batch in 0..pods.div_ceil(BATCH) {
             run_batch(&test, &prefixes, &format!("killed{batch}"));
+            if batch % BATCHES_PER_JOIN == 0 {
+                joining::join_with_pods_waiting(&test, prefixes[1].0, prefixes[1].1);
+            }
             // Between batches, because the runtime can start no pod meanwhile.
             let _full = fill_run(test.worker());
             let (address, in_pod) = (format!("192.0.2.{}", batch % 250), &idle_namespace);
@@ -160,7 +166,7 @@ fn cause_accidents(test: &Test, seed: u64, stop: Receiver<()>) -> BTreeMap<&'sta
         let deleted = test.try_kubectl(&["delete", "-f", "-", "--timeout=20s"], &object.to_string());
         deleted.or_else(|_| test.try_kubectl(&["create", "-f", "-"], &object.to_string()))
     };
-    // What a node that has just joined, or been reimaged, looks like to the pods that land on it.
+    // What a reimaged node looks like to the pods that land on it.
     let start_afresh = format!(
         "agent=$(pidof egress-pod-agent); kill -STOP $agent; rm -f {CONFIGURATION}; sleep 4; kill -KILL $agent"
     );
