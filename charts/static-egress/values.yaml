@@ -82,7 +82,7 @@ schedulingGuard:
   replicas: 2
   # The webhook's requests and limits.
   resources:
-    requests: {cpu: 10m, memory: 16Mi}
+    requests: {cpu: 50m, memory: 16Mi}
     limits: {memory: 512Mi}
 
 # See docs/metrics.md.
@@ -140,9 +140,9 @@ gatewayControllerManager:
   tolerations: []
   # Here and below, the pods' PriorityClass.
   priorityClassName: system-cluster-critical
-  # Here and below, the container's requests and limits.
+  # Here and below, the container's requests and limits. On a busy node it gets no more CPU than it requests.
   resources:
-    requests: {cpu: 10m, memory: 64Mi}
+    requests: {cpu: 100m, memory: 64Mi}
     limits: {memory: 512Mi}
 
 # The gateway agent, on gateway nodes.
@@ -159,7 +159,7 @@ gatewayDaemonManager:
   extraEnv: []
   priorityClassName: system-node-critical
   resources:
-    requests: {cpu: 10m, memory: 48Mi}
+    requests: {cpu: 50m, memory: 48Mi}
     limits: {memory: 256Mi}
   # The requests and limits of the process beside it that answers the load balancer's probe.
   probeResources:

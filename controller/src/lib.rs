@@ -158,7 +158,7 @@ impl Options {
     }
 }
 
-/// Returns when told to stop, and fails if it loses the lead.
+/// Returns when told to stop.
 pub async fn run(options: Options) -> anyhow::Result<()> {
     anyhow::ensure!(options.dry_run || !options.once, "--once needs --dry-run");
     let environment = azure_variables();
@@ -187,10 +187,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let Some(lease) = &lease else {
             return lead(&options, &settings, client.clone(), arm).await;
         };
-        lease.acquire().await;
-        tokio::select! {
-            result = lead(&options, &settings, client.clone(), arm) => result,
-            lost = lease.hold() => Err(lost),
+        // To exit would cost the kubelet's backoff of up to five minutes, and then the wait for our own Lease.
+        loop {
+            lease.acquire().await;
+            tokio::select! {
+                result = lead(&options, &settings, client.clone(), arm.clone()) => return result,
+                lost = lease.hold() => tracing::warn!("no longer reconciling: {lost}"),
+            }
+            metrics::step_down();
         }
     };
     tokio::select! {

@@ -88,6 +88,14 @@ pub(crate) fn serve(port: u16, namespace: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Removes what only the leader reports.
+pub(crate) fn step_down() {
+    LEADING.set([], false);
+    show_gateways(&Objects::default());
+    show_retained(Vec::new());
+    show_gaps(&BTreeMap::new());
+}
+
 /// Also removes the series of gateways that have gone.
 pub(crate) fn show_gateways(gateways: &Objects<StaticGatewayConfiguration>) {
     GATEWAY_READY.clear();

@@ -37,7 +37,32 @@ fn only_the_holder_of_upstreams_lease_works() {
     leader.terminate();
     cluster.apply(&[on_the_pool("b")]);
     cluster.await_provisioned("b");
+}
 
-    cluster.patch(&[LEASE, "-n", SYSTEM], json!({"spec": {"holderIdentity": "usurper"}}));
-    eventually(|| require(replicas[0].has_failed(), "it goes on without the Lease"));
+#[test]
+fn a_leader_that_loses_the_lease_stops_working_and_leads_again_without_a_restart() {
+    let cluster = Cluster::start(1);
+    let mut controller = cluster.controller(&["--leader-elect"], &[("RUST_LOG", "info,kube_client=debug")]);
+    cluster.apply(&[on_the_pool("a")]);
+    cluster.await_provisioned("a");
+
+    let give_to = |holder: &str| {
+        let spec = json!({"holderIdentity": holder, "leaseDurationSeconds": 3600});
+        cluster.patch(&[LEASE, "-n", SYSTEM], json!({"spec": spec}));
+    };
+    give_to("usurper");
+    let requests_since_loss = || {
+        let log = controller.log();
+        log.split_once("taken the leader's Lease").map(|(_, since)| since.matches("requesting").count())
+    };
+    eventually(|| require(requests_since_loss().is_some(), "it goes on without the Lease"));
+    cluster.apply(&[on_the_pool("b")]);
+    let (calls, requests) = (cluster.calls(), requests_since_loss().unwrap());
+    eventually(|| require(requests_since_loss() >= Some(requests + 2), "it has not asked twice"));
+    assert_eq!(cluster.calls(), calls);
+    assert!(cluster.try_get(&["gwlb/b"]).is_err());
+
+    give_to("");
+    cluster.await_provisioned("b");
+    assert!(!controller.has_failed());
 }

@@ -313,25 +313,25 @@ impl Test {
     }
 }
 
+impl Test {
+    /// Prints our pods with their restarts, and the end of each one's log before and since its last.
+    fn show_components(&self) {
+        let selector = format!("app.kubernetes.io/instance={}", text(&self.info["release"]));
+        let ours = ["--namespace", text(&self.info["namespace"]), "--selector", &selector];
+        let logs = ["logs", "--prefix", "--tail=15", "--ignore-errors"];
+        for command in [&["get", "pods"][..], &[&logs[..], &["--previous"]].concat(), &logs] {
+            let shown = try_lab(&[&["run", "kubectl"], command, &ours].concat(), "");
+            let shown = shown.unwrap_or_else(|error| error);
+            let is_news = |line: &&str| !line.starts_with("error: previous terminated container");
+            shown.lines().filter(is_news).for_each(|line| eprintln!("{line}"));
+        }
+    }
+}
+
 impl Drop for Test {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            let selector = format!("app.kubernetes.io/instance={}", text(&self.info["release"]));
-            let logs = try_lab(
-                &[
-                    "run",
-                    "kubectl",
-                    "logs",
-                    "-n",
-                    text(&self.info["namespace"]),
-                    "-l",
-                    &selector,
-                    "--prefix",
-                    "--tail=15",
-                ],
-                "",
-            );
-            eprintln!("{}", logs.unwrap_or_else(|error| error));
+            self.show_components();
             let _ = self.try_kubectl(&["delete", "pods,sgc", "--all", "--timeout=60s"], "");
             let _ = self.release_all();
         } else {
