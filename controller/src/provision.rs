@@ -30,6 +30,7 @@ mod routes;
 mod settings;
 mod tags;
 mod tenant;
+mod unrecorded_pools;
 mod worker;
 mod world;
 

@@ -14,6 +14,7 @@ use super::binding::{Binder, Step};
 use super::ledger::{Edit, Outcome, State};
 use super::lookups::{Lookups, Question};
 use super::placement::Placement;
+use super::unrecorded_pools::PoolListing;
 use super::worker::{self, Assignment, Order};
 use super::{Intent, Shared, owner, retained};
 
@@ -36,13 +37,19 @@ pub struct Work {
 }
 
 pub async fn run(shared: Arc<Shared>, mut intent: watch::Receiver<Intent>) {
-    let mut lookups = Lookups::default();
+    let (mut lookups, mut listing) = (Lookups::default(), PoolListing::default());
     let mut workers: BTreeMap<PoolReference, watch::Sender<Assignment>> = BTreeMap::new();
     let mut tasks = JoinSet::new();
     let unplaced = watch::Sender::default();
     loop {
         let current = intent.borrow_and_update().clone();
-        let work = dispatch(&shared, &current, &mut lookups).await;
+        let mut work = dispatch(&shared, &current, &mut lookups).await;
+        let unrecorded = shared.ledger.lock().await.unrecorded_pools.clone();
+        for pool in listing.find(&shared.arm, &unrecorded).await {
+            if work.pools.keys().all(|other| other.id != pool.id) {
+                work.pools.insert(pool, Assignment { orders: Vec::new(), nodes: current.nodes.clone() });
+            }
+        }
         while let Some(ended) = tasks.try_join_next() {
             if let Err(error) = ended {
                 tracing::error!(%error, "a worker has crashed");

@@ -22,6 +22,8 @@ pub struct State {
     unsure: BTreeSet<String>,
     /// By UID.
     pub gateways: BTreeMap<String, Entry>,
+    /// The ids of the pools that had a note when the load balancer was last read, and no placement.
+    pub unrecorded_pools: BTreeSet<String>,
 }
 
 pub struct Entry {
@@ -61,7 +63,8 @@ impl Ledger {
     pub fn new(records: Arc<dyn Records>) -> Self {
         let placements = records.placements().into_iter().map(|placement| (placement.id.clone(), placement));
         let placements = Placements(placements.collect());
-        let state = State { records, placements, unsure: BTreeSet::new(), gateways: BTreeMap::new() };
+        let (unsure, gateways, unrecorded_pools) = Default::default();
+        let state = State { records, placements, unsure, gateways, unrecorded_pools };
         Self { state: Mutex::new(state), changed: Notify::new() }
     }
 

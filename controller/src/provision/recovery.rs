@@ -3,6 +3,8 @@
 //! Private addresses cannot be tagged, so each placement leaves a note in the load balancer: a probe that
 //! no rule uses, whose path says what the placement is.
 
+use std::collections::BTreeSet;
+
 use egress_common::api::{AzureNames, PoolReference};
 use egress_common::cache::Key;
 use egress_common::names;
@@ -34,6 +36,15 @@ pub fn note(placement: &Placement, site: &Site, is_due: bool) -> Note {
 /// A placement that this pool holds and the ledger lacks. It comes back as retained.
 pub fn find(world: &World, pool: &PoolReference, state: &State, settings: &Settings) -> Option<Placement> {
     find_configured(world, pool, state, settings).or_else(|| find_half_removed(world, pool, state, settings))
+}
+
+/// The ids of all pools that have a note.
+pub fn noted_pools(world: &World) -> BTreeSet<String> {
+    probes(world).iter().filter_map(read_note).map(|(pool, _)| pool.to_owned()).collect()
+}
+
+fn probes(world: &World) -> &[Value] {
+    world.balancer().map_or(&[], |found| items(&found["properties"]["probes"]))
 }
 
 /// One that had left the NICs, but whose public IPs still draw on its prefix.
@@ -79,8 +90,8 @@ fn find_configured(
         let unimported = state.gateways.values().filter_map(|entry| Some(&entry.unimported.as_ref()?.names));
         admitted.chain(unimported).any(|names| names.ip_configuration.eq_ignore_ascii_case(name))
     };
-    let probes = world.balancer().map_or(&[][..], |found| items(&found["properties"]["probes"]));
-    let noted = probes.iter().filter_map(|probe| read_note(probe, pool));
+    let probes = probes(world);
+    let noted = probes.iter().filter_map(read_note).filter(|(id, _)| *id == pool.id).map(|(_, noted)| noted);
     // What kube-egress-gateway made has no note, but it draws on a prefix that is known.
     let configured = world
         .pool
@@ -149,16 +160,14 @@ struct Noted<'a> {
     owner: Key,
 }
 
-fn read_note<'a>(probe: &'a Value, pool: &PoolReference) -> Option<Noted<'a>> {
+/// With the id of its pool.
+fn read_note(probe: &Value) -> Option<(&str, Noted<'_>)> {
     let rule = text(&probe["name"]).strip_suffix(balancer::NOTE_NAME_END)?;
     let path = text(&probe["properties"]["requestPath"]).strip_prefix(NOTE_PATH_START)?;
     let [in_pool, kind, ip_configuration, namespace, name] = Vec::from_iter(path.split('/'))[..] else {
         return None;
     };
-    (in_pool == pool.id && ip_configuration.starts_with(NAME_START)).then(|| Noted {
-        rule,
-        is_private: kind == "private",
-        ip_configuration,
-        owner: Key::new(namespace, name),
-    })
+    let owner = Key::new(namespace, name);
+    let noted = Noted { rule, is_private: kind == "private", ip_configuration, owner };
+    ip_configuration.starts_with(NAME_START).then_some((in_pool, noted))
 }

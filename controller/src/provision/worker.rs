@@ -251,6 +251,13 @@ impl Worker {
             }
         }
 
+        let mut unrecorded = recovery::noted_pools(world);
+        unrecorded.retain(|id| state.placements.sites().all(|site| site.pool.id != *id));
+        if state.unrecorded_pools != unrecorded {
+            state.unrecorded_pools = unrecorded;
+            shared.ledger.changed.notify_one();
+        }
+
         let mut room = admission::Room::measure(world);
         let mut tenants = Vec::new();
         for order in &assignment.orders {

@@ -425,3 +425,24 @@ fn a_new_cluster_id_is_put_only_on_prefixes_that_are_this_clusters_alone() {
         assert_eq!(green.retained(), []);
     });
 }
+
+#[test]
+fn after_losing_its_records_a_gateway_gets_its_prefix_out_of_a_pool_that_has_no_gateway_any_more() {
+    for kind in [PoolKind::Uniform, PoolKind::Flex, PoolKind::Vms] {
+        both_ways(async |rig| {
+            rig.add_pool(Pool::for_lab(kind, 4));
+            rig.add_pool(Pool::new(PoolKind::Uniform, "other", 4));
+            rig.apply("gw", json!({}));
+            let addresses = rig.serving("gw", 4).await.addresses;
+
+            rig.stop();
+            rig.lose_objects();
+            rig.apply("gw", json!({"gatewayNodepoolName": "other"}));
+            rig.restart();
+            let moved = rig.serving("gw", 4).await;
+            assert!(moved.machines.iter().all(|machine| machine.name.contains("other")));
+            assert_eq!(moved.addresses, addresses);
+            rig.assert_idle_soon().await;
+        });
+    }
+}

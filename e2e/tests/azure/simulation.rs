@@ -322,7 +322,7 @@ impl Simulation {
         self.rig.ids(kind).iter().filter(|id| id.contains(&format!("aks-{}-", pool.name))).count()
     }
 
-    /// A pool is looked at only while it has a gateway, and lost records may have left things in it.
+    /// Lost records may have left things in a pool that has no note, and only a gateway has it looked at.
     fn use_every_pool(&mut self) {
         for pool in self.pools.clone() {
             // Only its machines make such a pool exist.
