@@ -33,7 +33,7 @@ tier_lint() {
   "$CARGO_TARGET_DIR/debug/examples/docgen" charts/static-egress "$generated"
   cp docs/performance.* "$generated"
   "$CARGO_TARGET_DIR/debug/bench-report" "$generated" </dev/null
-  for page in api.md values.md performance.{md,svg}; do
+  for page in api.md troubleshooting.md values.md performance.{md,svg}; do
     diff "$generated/$page" "docs/$page" || die "docs/$page is out of date: run make docs"
   done
   rm -r "$generated"

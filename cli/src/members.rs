@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use egress_common::api::PodEndpoint;
+use egress_common::api::{PodEndpoint, Reason};
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 use egress_common::coverage::{Gap, Stage, expected_gateway};
@@ -73,7 +73,7 @@ pub fn bypassing(members: &[Member]) -> Vec<Finding> {
             pods.len(),
             some_of(pods)
         );
-        Finding::failed(PODS, Verdict::no("PodsBypassGateway", message)).about(gateway)
+        Finding::failed(PODS, Verdict::no(Reason::PodsBypassGateway, message)).about(gateway)
     };
     by_gateway(members.iter().filter(|member| member.gap == Some(Gap::Bypassing)))
         .into_iter()

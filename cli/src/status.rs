@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use egress_common::api::{GatewayNode, PodEndpoint, StaticGatewayConfiguration};
+use egress_common::api::{GatewayNode, PodEndpoint, Reason, StaticGatewayConfiguration};
 use egress_common::cache::Key;
 use egress_common::conditions::{DEGRADED, READY, Verdict};
 use egress_common::coverage::Gap;
@@ -72,7 +72,8 @@ pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report
             pods.len(),
             output::some_of(pods)
         );
-        findings.push(Finding::warning(members::PODS, Verdict::no("PodsBlocked", message)).about(gateway));
+        findings
+            .push(Finding::warning(members::PODS, Verdict::no(Reason::PodsBlocked, message)).about(gateway));
     }
     // Pods of other namespaces may use a gateway too, but not everyone may look there.
     let endpoints = match list::<PodEndpoint>(cluster.all(), ListParams::default()).await {
@@ -88,7 +89,8 @@ pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report
         let pods = endpoints.as_ref().map(|endpoints| count(&key, endpoints, agents.as_ref()));
         if let Some(Pods { connected, total }) = pods.as_ref().filter(|pods| pods.connected < pods.total) {
             let message = format!("{} of {total} pods are not known to be connected.", total - connected);
-            findings.push(Finding::warning("pods", Verdict::no("PodsNotConnected", message)).about(&key));
+            findings
+                .push(Finding::warning("pods", Verdict::no(Reason::PodsNotConnected, message)).about(&key));
         }
         let without_tunnel =
             members.iter().filter(|member| member.gateway == key && !member.has_endpoint).count();
@@ -147,12 +149,13 @@ async fn components(
     findings: &mut Vec<Finding>,
 ) -> anyhow::Result<Option<(String, BTreeSet<String>)>> {
     let Some(installation) = Installation::find(cluster).await?.filter(|found| !found.is_dry_run()) else {
-        let why = Verdict::no("NotInstalled", "static-egress is not installed, or only as a dry run.");
+        let why = Verdict::no(Reason::NotInstalled, "static-egress is not installed, or only as a dry run.");
         findings.push(Finding::warning("installation", why));
         return Ok(None);
     };
     if installation.ready_on(cluster, CONTROLLER).await?.is_empty() {
-        let why = Verdict::no("ControllerNotRunning", "No controller is ready, so this may be out of date.");
+        let why =
+            Verdict::no(Reason::ControllerNotRunning, "No controller is ready, so this may be out of date.");
         findings.push(Finding::warning("installation", why));
     }
     installation.ready_on(cluster, POD_AGENT).await.map(|nodes| Some((installation.namespace, nodes)))
@@ -162,10 +165,12 @@ fn judge(gateway: &Result<StaticGatewayConfiguration, String>) -> (Health, Optio
     let not_ready = |why| (Health::NotReady, Some(Finding::failed("gateway", why)));
     let conditions = match gateway {
         Ok(gateway) => gateway.status.as_ref().map_or(&[][..], |status| &status.conditions),
-        Err(error) => return not_ready(Verdict::no("InvalidSpec", format!("It cannot be read: {error}"))),
+        Err(error) => {
+            return not_ready(Verdict::no(Reason::InvalidSpec, format!("It cannot be read: {error}")));
+        }
     };
     match (Verdict::find(conditions, READY), Verdict::find(conditions, DEGRADED)) {
-        (None, _) => not_ready(Verdict::no("NoStatus", "The controller has not described it.")),
+        (None, _) => not_ready(Verdict::no(Reason::NoStatus, "The controller has not described it.")),
         (Some(ready), _) if !ready.holds => not_ready(ready),
         (_, Some(degraded)) if degraded.holds => {
             (Health::Degraded, Some(Finding::warning("gateway", degraded)))
@@ -216,7 +221,7 @@ fn tables(cluster: &Cluster, summaries: &[Summary]) -> Vec<String> {
         gateways
             .push(row(namespace, [name.clone(), health, clean(&summary.addresses.join(",")), serving, pods]));
         for GatewayNode { machine, ready, reason, .. } in &summary.nodes {
-            let state = paint(if *ready { Outcome::Ok } else { Outcome::Warning }, reason);
+            let state = paint(if *ready { Outcome::Ok } else { Outcome::Warning }, &reason.to_string());
             let address = if machine.public_ip.is_empty() { &machine.private_ip } else { &machine.public_ip };
             nodes.push(row(
                 namespace,

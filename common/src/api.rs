@@ -8,6 +8,7 @@ mod egress_spec;
 mod gateway;
 mod gateway_status;
 mod pod_endpoint;
+mod reason;
 mod validation;
 
 pub use children::*;
@@ -17,6 +18,7 @@ pub use gateway_status::*;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 pub use pod_endpoint::*;
+pub use reason::Reason;
 
 /// The definitions that the chart installs.
 pub fn definitions() -> [CustomResourceDefinition; 5] {

@@ -4,6 +4,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::api::Reason;
+
 /// A pod started now gets working egress.
 pub const READY: &str = "Ready";
 /// Something needs attention, whether or not traffic flows.
@@ -13,16 +15,16 @@ pub const DEGRADED: &str = "Degraded";
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Verdict {
     pub holds: bool,
-    pub reason: String,
+    pub reason: Reason,
     pub message: String,
 }
 
 impl Verdict {
-    pub fn yes(reason: &str, message: impl Into<String>) -> Self {
-        Self { holds: true, reason: reason.to_owned(), message: message.into() }
+    pub fn yes(reason: Reason, message: impl Into<String>) -> Self {
+        Self { holds: true, reason, message: message.into() }
     }
 
-    pub fn no(reason: &str, message: impl Into<String>) -> Self {
+    pub fn no(reason: Reason, message: impl Into<String>) -> Self {
         Self { holds: false, ..Self::yes(reason, message) }
     }
 
@@ -31,7 +33,7 @@ impl Verdict {
         let condition = conditions.iter().find(|condition| condition.type_ == kind)?;
         Some(Self {
             holds: condition.status == "True",
-            reason: condition.reason.clone(),
+            reason: condition.reason.clone().into(),
             message: condition.message.clone(),
         })
     }
@@ -49,7 +51,7 @@ impl Verdict {
         Condition {
             type_: kind.to_owned(),
             status: status.to_owned(),
-            reason: self.reason.clone(),
+            reason: self.reason.to_string(),
             message: self.message.clone(),
             observed_generation: generation,
             last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
@@ -64,9 +66,9 @@ mod tests {
     #[test]
     fn the_transition_time_moves_only_with_the_status() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let first = [Verdict::no("A", "").to_condition(READY, None, &[], at(1))];
-        let reworded = Verdict::no("B", "").to_condition(READY, None, &first, at(2));
-        let flipped = Verdict::yes("C", "").to_condition(READY, None, &first, at(3));
+        let first = [Verdict::no(Reason::Provisioning, "").to_condition(READY, None, &[], at(1))];
+        let reworded = Verdict::no(Reason::NoMachines, "").to_condition(READY, None, &first, at(2));
+        let flipped = Verdict::yes(Reason::Serving, "").to_condition(READY, None, &first, at(3));
         assert_eq!(reworded.last_transition_time.0, at(1));
         assert_eq!(flipped.last_transition_time.0, at(3));
     }

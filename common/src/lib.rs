@@ -18,6 +18,7 @@ pub mod node;
 pub mod policy;
 pub mod process;
 pub mod quota;
+pub mod remedies;
 pub mod review;
 pub mod routes;
 pub mod sealing;

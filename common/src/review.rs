@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::api::Reason;
 use crate::conditions::Verdict;
 
 pub const PATH: &str = "/review";
@@ -44,8 +45,8 @@ pub struct Finding {
     pub name: String,
     pub outcome: Outcome,
     /// One word, which docs/troubleshooting.md explains.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub reason: String,
+    #[serde(default, skip_serializing_if = "Reason::is_unstated")]
+    pub reason: Reason,
     pub message: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub remedy: String,
@@ -76,8 +77,8 @@ impl Finding {
 
     /// The message and the reason.
     pub fn text(&self) -> String {
-        match self.reason.as_str() {
-            "" => self.message.clone(),
+        match &self.reason {
+            Reason::Unstated => self.message.clone(),
             reason => format!("{} [{reason}]", self.message),
         }
     }
@@ -114,7 +115,7 @@ pub enum Verb {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unplanned {
     pub gateway: String,
-    pub reason: String,
+    pub reason: Reason,
     pub message: String,
 }
 

@@ -244,7 +244,7 @@ impl Cluster {
         let view = |facts: &NodeFacts| {
             let node = facts.gateway.as_ref()?;
             let report = reports.valid.get(&Key::new(&self.namespace, &node.name));
-            let state = status::NodeState {
+            let state = status::NodeView {
                 ready: facts.ready,
                 cordoned: facts.cordoned,
                 ebpf_host_routing: facts.ebpf_host_routing,

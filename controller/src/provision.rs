@@ -42,7 +42,7 @@ pub(crate) use placement::{NAME_START, Placement};
 pub use policy::ClaimPolicy;
 pub(crate) use preview::preview;
 pub use record::Stage;
-pub(crate) use record::{DRAINING, MOVING, PROVISIONING, Record, Records};
+pub(crate) use record::{Record, Records};
 pub use settings::{Clock, ClusterIdentity, Settings};
 pub use tags::Tags;
 use tokio::sync::watch;

@@ -34,7 +34,7 @@ use crate::netlink::Netlink;
 use crate::nft::Listing;
 use crate::state::{Observed, Step, TunnelName};
 use crate::{Backend, Memory, Netns, WireGuard, conntrack, hash};
-pub use choice::{Duty, Node, Ways};
+pub use choice::{Node, Ways};
 use counters::Counters;
 pub use lane::Lane;
 pub use pilot::{Pilot, Save, board};

@@ -4,13 +4,13 @@
 //! gateway's kernel answers it, so it needs no agent there, and fails if the tunnel has been lost.
 //! One session serves all the pods of a worker.
 
-mod liveness;
-
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use egress_model::liveness::Liveness;
+pub use egress_model::liveness::{Health, Report};
 use gotatun::noise::index_table::IndexTable;
 use gotatun::noise::rate_limiter::RateLimiter;
 use gotatun::noise::{Tunn, TunnResult};
@@ -21,8 +21,6 @@ use tokio::net::UdpSocket;
 use tokio::sync::watch;
 
 use crate::{Netns, PrivateKey, PublicKey, packets};
-use liveness::Liveness;
-pub use liveness::{Health, Report};
 
 /// Probes use these reserved addresses, which exist only inside tunnels.
 pub const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 4);

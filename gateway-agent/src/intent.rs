@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use egress_common::addresses::{self, Summary};
-use egress_common::api::{DRAINED, GatewayVMConfiguration, StaticGatewayConfiguration, VmProfile};
+use egress_common::api::{GatewayVMConfiguration, Reason, StaticGatewayConfiguration, VmProfile};
 use egress_common::cache::{Cache, Key, Objects};
 use egress_common::cluster_ranges;
 use egress_common::quota::Quota;
@@ -214,7 +214,7 @@ fn read_gateway(gateway: StaticGatewayConfiguration, node: &Node) -> Option<Gate
         uid,
         endpoint,
         public_key: status.gateway_server_profile.public_key.parse().ok(),
-        drain: drain.map(|own| (own.port.unwrap_or(endpoint.port()), own.reason == DRAINED)),
+        drain: drain.map(|own| (own.port.unwrap_or(endpoint.port()), own.reason == Reason::Drained)),
         offer,
     })
 }

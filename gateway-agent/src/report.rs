@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use egress_common::api::{GatewayStatus, GatewayStatusSpec};
+use egress_common::api::{GatewayStatus, GatewayStatusSpec, Reason};
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{READY, Verdict};
 use egress_datapath::gateway;
@@ -106,10 +106,11 @@ async fn write(
     let api = Api::<GatewayStatus>::namespaced(client.clone(), &key.namespace);
     let failures = &spec.failed_gateway_configurations;
     let verdict = match failures.first() {
-        None => Verdict::yes("Serving", "The node serves every gateway that is assigned to it."),
-        Some(first) => {
-            Verdict::no("SetupFailed", format!("{}: {}", first.static_gateway_configuration, first.message))
-        }
+        None => Verdict::yes(Reason::Serving, "The node serves every gateway that is assigned to it."),
+        Some(first) => Verdict::no(
+            Reason::SetupFailed,
+            format!("{}: {}", first.static_gateway_configuration, first.message),
+        ),
     };
     let written = match current {
         Some(current) if current.spec == spec => current,

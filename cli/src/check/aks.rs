@@ -1,5 +1,6 @@
 //! Features of AKS that static-egress cannot work beside.
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use egress_common::review::Finding;
 use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicy;
@@ -59,7 +60,7 @@ async fn automatic(cluster: &Cluster, nodes: &[Node]) -> Findings {
     let message = format!(
         "The cluster has {sign}, as AKS Automatic does, which locks the node resource group and enforces deployment safeguards."
     );
-    Ok(vec![Finding::warning(AUTOMATIC, Verdict::no("AksAutomatic", message))])
+    Ok(vec![Finding::warning(AUTOMATIC, Verdict::no(Reason::AksAutomatic, message))])
 }
 
 /// The spec of Gatekeeper's constraint on edits of nodes.
@@ -114,7 +115,10 @@ async fn safeguards(cluster: &Cluster, namespace: &str) -> Findings {
                     "Deployment safeguards are enforced, so the pod agent cannot label its node ({}).",
                     found.name_any()
                 );
-                return Ok(vec![Finding::failed(SAFEGUARDS, Verdict::no("DeploymentSafeguards", message))]);
+                return Ok(vec![Finding::failed(
+                    SAFEGUARDS,
+                    Verdict::no(Reason::DeploymentSafeguards, message),
+                )]);
             }
         }
     }
@@ -128,7 +132,7 @@ fn host_routing(nodes: &[Node]) -> Finding {
         return Finding::ok(HOST_ROUTING, "No node uses eBPF host routing.");
     }
     let message = format!("eBPF host routing bypasses the firewall rules of {names}.");
-    Finding::failed(HOST_ROUTING, Verdict::no("EbpfHostRouting", message))
+    Finding::failed(HOST_ROUTING, Verdict::no(Reason::EbpfHostRouting, message))
 }
 
 async fn add_on(cluster: &Cluster) -> Findings {
@@ -138,5 +142,5 @@ async fn add_on(cluster: &Cluster) -> Findings {
     let message = format!(
         "AKS's own Static Egress Gateway runs in {ADD_ON_NAMESPACE}, and manages the same objects and CNI file."
     );
-    Ok(vec![Finding::failed(ADD_ON, Verdict::no("ManagedAddOn", message))])
+    Ok(vec![Finding::failed(ADD_ON, Verdict::no(Reason::ManagedAddOn, message))])
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use egress_common::api::StaticGatewayConfiguration;
+use egress_common::api::{Reason, StaticGatewayConfiguration};
 use egress_common::conditions::Verdict;
 use egress_common::review::Finding;
 use kube::api::ListParams;
@@ -35,7 +35,7 @@ pub async fn all(cluster: &Cluster, installation: Option<&Installation>, home: &
     if installation.has_guard() {
         if installation.ready_on(cluster, ADMISSION).await?.is_empty() {
             let message = "No admission pod is ready, so no pod with a gateway can be created.";
-            findings.push(Finding::failed(GUARD, Verdict::no("AdmissionNotRunning", message)));
+            findings.push(Finding::failed(GUARD, Verdict::no(Reason::AdmissionNotRunning, message)));
         }
         let unguarded = members.iter().filter(|member| !member.has_guard && !member.candidate.is_exempt);
         let unguarded = some_of(unguarded.map(|member| &member.key));
@@ -43,7 +43,8 @@ pub async fn all(cluster: &Cluster, installation: Option<&Installation>, home: &
             "These have no guard, and would start without a tunnel if their node were reimaged under them: {unguarded}."
         );
         findings.extend(
-            (!unguarded.is_empty()).then(|| Finding::warning(GUARD, Verdict::no("PodsUnguarded", message))),
+            (!unguarded.is_empty())
+                .then(|| Finding::warning(GUARD, Verdict::no(Reason::PodsUnguarded, message))),
         );
     }
     Ok(findings)
@@ -68,11 +69,11 @@ async fn restricted(cluster: &Cluster, members: &[Member], is_enforced: bool) ->
             (Ok(names), pods) if is_enforced => Finding::ok(POLICY, format!("{names} restricts what these send through their gateway: {pods}.")),
             (Ok(names), pods) => {
                 let message = format!("Once policies are enforced, {names} restricts what these send through their gateway: {pods}.");
-                Finding::warning(POLICY, Verdict::no("PolicyWillApply", message))
+                Finding::warning(POLICY, Verdict::no(Reason::PolicyWillApply, message))
             }
             (Err(limit), pods) => {
                 let message = format!("While policies are enforced, these can send nothing out of the cluster: {pods}. For each, {limit}.");
-                Finding::failed(POLICY, Verdict::no("EgressLimitExceeded", message))
+                Finding::failed(POLICY, Verdict::no(Reason::EgressLimitExceeded, message))
             }
         }));
     }

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use egress_common::api::GatewayNode;
+use egress_common::api::{GatewayNode, Reason};
 use egress_common::conditions::{DEGRADED, READY, Verdict};
 use egress_common::review::Finding;
 use ipnet::Ipv4Net;
@@ -23,7 +23,7 @@ fn azure_problem(chosen: &Chosen) -> Option<Verdict> {
     let stages =
         conditions.iter().filter(|found| ![READY, DEGRADED, NODES_READY].contains(&found.type_.as_str()));
     let verdicts = stages.filter_map(|found| Verdict::find(conditions, &found.type_));
-    verdicts.filter(|verdict| !verdict.holds).min_by_key(|verdict| verdict.reason == "Provisioning")
+    verdicts.filter(|verdict| !verdict.holds).min_by_key(|verdict| verdict.reason == Reason::Provisioning)
 }
 
 /// Also returns the nodes that the pod's new connections may leave by.
@@ -33,10 +33,11 @@ pub fn nodes<'a>(chosen: &'a Chosen, link: &Link) -> (Finding, Vec<&'a GatewayNo
         |node: &&GatewayNode| !matches!(link, Link::Connected(Some(name)) if *name != node.machine.name);
     let candidates: Vec<_> = all.iter().filter(in_use).collect();
     // A node's tunnels outlive its agent.
-    let carries = |node: &&GatewayNode| node.ready || (connected && node.reason == "AgentNotRunning");
+    let carries = |node: &&GatewayNode| node.ready || (connected && node.reason == Reason::AgentNotRunning);
     let carrying: Vec<_> = candidates.iter().copied().filter(carries).collect();
-    let complaint =
-        |node: &GatewayNode| Verdict::no(&node.reason, format!("{}: {}", node.machine.name, node.message));
+    let complaint = |node: &GatewayNode| {
+        Verdict::no(node.reason.clone(), format!("{}: {}", node.machine.name, node.message))
+    };
 
     if !carrying.is_empty() && !matches!(link, Link::Waiting) {
         let finding = match carrying.iter().find(|node| !node.ready || node.drain.is_some()) {
@@ -48,18 +49,18 @@ pub fn nodes<'a>(chosen: &'a Chosen, link: &Link) -> (Finding, Vec<&'a GatewayNo
         };
         return (finding, carrying);
     }
-    let own_fault = candidates.iter().find(|node| !node.ready && node.reason != "NoAddress");
-    let keyless =
-        Verdict::find(&chosen.status.conditions, NODES_READY).filter(|found| found.reason == "InvalidKey");
+    let own_fault = candidates.iter().find(|node| !node.ready && node.reason != Reason::NoAddress);
+    let keyless = Verdict::find(&chosen.status.conditions, NODES_READY)
+        .filter(|found| found.reason == Reason::InvalidKey);
     let finding = match (keyless.or(own_fault.map(|node| complaint(node))), link) {
-        (Some(why), _) if why.reason != "Provisioning" || azure_problem(chosen).is_none() => {
+        (Some(why), _) if why.reason != Reason::Provisioning || azure_problem(chosen).is_none() => {
             Finding::failed(NODE_STEP, why)
         }
         (_, Link::Connected(Some(name))) if candidates.is_empty() => Finding::failed(
             NODE_STEP,
-            Verdict::no("NodeNotFound", format!("{name} is not in the gateway's pool.")),
+            Verdict::no(Reason::NodeNotFound, format!("{name} is not in the gateway's pool.")),
         ),
-        _ => Finding::warning(NODE_STEP, Verdict::no("", "It waits for Azure.")),
+        _ => Finding::warning(NODE_STEP, Verdict::no(Reason::Unstated, "It waits for Azure.")),
     };
     (finding, Vec::new())
 }
@@ -67,7 +68,7 @@ pub fn nodes<'a>(chosen: &'a Chosen, link: &Link) -> (Finding, Vec<&'a GatewayNo
 /// Also returns the addresses that the destination may see.
 pub async fn azure(case: &Case<'_>, chosen: &Chosen, nodes: &[&GatewayNode]) -> (Finding, Vec<String>) {
     let absent = controller_is_absent(case).await.then(|| {
-        Verdict::no("ControllerNotRunning", "No controller is ready, so Azure is as it was last read.")
+        Verdict::no(Reason::ControllerNotRunning, "No controller is ready, so Azure is as it was last read.")
     });
     if nodes.is_empty() {
         let ready = Verdict::find(&chosen.status.conditions, READY).filter(|ready| !ready.holds);
@@ -75,8 +76,10 @@ pub async fn azure(case: &Case<'_>, chosen: &Chosen, nodes: &[&GatewayNode]) -> 
         let why = absent
             .or(azure_problem(chosen))
             .or(ready)
-            .or(lacking.map(|node| Verdict::no(&node.reason, &node.message)))
-            .unwrap_or_else(|| Verdict::no("NoStatus", "The controller has not described the gateway."));
+            .or(lacking.map(|node| Verdict::no(node.reason.clone(), &node.message)))
+            .unwrap_or_else(|| {
+                Verdict::no(Reason::NoStatus, "The controller has not described the gateway.")
+            });
         return (Finding::failed(AZURE_STEP, why), Vec::new());
     }
 
@@ -97,8 +100,8 @@ pub async fn azure(case: &Case<'_>, chosen: &Chosen, nodes: &[&GatewayNode]) -> 
     }
 
     let is_behind = chosen.status.observed_generation != chosen.gateway.metadata.generation;
-    let behind =
-        is_behind.then(|| Verdict::no("Reconfiguring", "The gateway's latest edit has not been looked at."));
+    let behind = is_behind
+        .then(|| Verdict::no(Reason::Reconfiguring, "The gateway's latest edit has not been looked at."));
     let finding = match absent.or(azure_problem(chosen)).or(behind) {
         Some(why) => Finding::warning(AZURE_STEP, why),
         None if has_prefix && is_inside => {

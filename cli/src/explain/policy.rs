@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use egress_common::policy::protocol_number;
 use egress_common::review::Finding;
@@ -20,27 +21,30 @@ pub async fn check(case: &Case<'_>) -> anyhow::Result<Finding> {
         Ok(Some(restriction)) => restriction,
         Err(limit) if is_enforced()? => {
             let message = format!("The pod can send nothing out of the cluster: {limit}.");
-            return Ok(Finding::failed(STEP, Verdict::no("EgressLimitExceeded", message)));
+            return Ok(Finding::failed(STEP, Verdict::no(Reason::EgressLimitExceeded, message)));
         }
         Err(_) => {
             return Ok(Finding::warning(
                 STEP,
-                Verdict::no("PolicyNotEnforced", "No NetworkPolicy is enforced on tunnelled traffic."),
+                Verdict::no(Reason::PolicyNotEnforced, "No NetworkPolicy is enforced on tunnelled traffic."),
             ));
         }
     };
     let (policy, all) = (format!("NetworkPolicy ({})", some_of(restriction.names())), restriction.permits());
     if !is_enforced()? {
         let message = format!("{policy} selects the pod, but is not enforced on tunnelled traffic.");
-        return Ok(Finding::warning(STEP, Verdict::no("PolicyNotEnforced", message)));
+        return Ok(Finding::warning(STEP, Verdict::no(Reason::PolicyNotEnforced, message)));
     }
     let denied = |what: String| {
-        Ok(Finding::failed(STEP, Verdict::no("DeniedByPolicy", format!("{policy} allows nothing {what}."))))
+        Ok(Finding::failed(
+            STEP,
+            Verdict::no(Reason::DeniedByPolicy, format!("{policy} allows nothing {what}.")),
+        ))
     };
     let partly = |what: &str| {
         Ok(Finding::warning(
             STEP,
-            Verdict::no("PolicyRestricts", format!("{policy} allows only some {what}.")),
+            Verdict::no(Reason::PolicyRestricts, format!("{policy} allows only some {what}.")),
         ))
     };
     let Some(destination) = &case.destination else {

@@ -1,6 +1,7 @@
 //! Which gateway the pod has, and whether it may use it.
 
 use anyhow::Context;
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use egress_common::misspelling;
 use egress_common::review::Finding;
@@ -20,7 +21,7 @@ pub async fn check(case: &Case<'_>, chosen: &mut Option<Chosen>) -> anyhow::Resu
     let (cluster, home) = (case.cluster, case.key.namespace.as_str());
     let failed = |why| Ok(Finding::failed(STEP, why));
     if matches!(case.phase(), "Succeeded" | "Failed") {
-        return failed(Verdict::no("PodEnded", "The pod has ended."));
+        return failed(Verdict::no(Reason::PodEnded, "The pod has ended."));
     }
     let mut gateways = cluster.gateways(Some(home), None).await?;
     let mut offers: Vec<_> = gateways
@@ -43,7 +44,7 @@ pub async fn check(case: &Case<'_>, chosen: &mut Option<Chosen>) -> anyhow::Resu
             let gateway = old.static_gateway_configuration;
             let message =
                 format!("Nothing gives the pod a gateway, but it still has its tunnel to {gateway}.");
-            return failed(Verdict::no("TunnelLeftOver", message));
+            return failed(Verdict::no(Reason::TunnelLeftOver, message));
         }
         return failed(why_none(case, namespace.as_ref()));
     };
@@ -55,27 +56,30 @@ pub async fn check(case: &Case<'_>, chosen: &mut Option<Chosen>) -> anyhow::Resu
     let gateway = match gateways.remove(&key) {
         None if source == Source::DeletedGateway => {
             let message = format!("{named} has been deleted. The pod's traffic for it is dropped.");
-            return failed(Verdict::no("GatewayDeleted", message));
+            return failed(Verdict::no(Reason::GatewayDeleted, message));
         }
         None => {
             let message = format!("{named} does not exist. The pod's traffic for it is dropped.");
-            return failed(Verdict::no("GatewayNotFound", message));
+            return failed(Verdict::no(Reason::GatewayNotFound, message));
         }
         Some(Err(error)) => {
-            return failed(Verdict::no("InvalidSpec", format!("{named} cannot be read: {error}")));
+            return failed(Verdict::no(Reason::InvalidSpec, format!("{named} cannot be read: {error}")));
         }
         Some(Ok(gateway)) => gateway,
     };
     if gateway.metadata.deletion_timestamp.is_some() {
         let message = format!("{named} is being deleted. The pod's traffic for it is dropped.");
-        return failed(Verdict::no("GatewayNotFound", message));
+        return failed(Verdict::no(Reason::GatewayNotFound, message));
     }
     if !Offer::of(&gateway).consents(&key, home, tenant.as_ref()) {
         namespace.context("the gateway's consent depends on the namespace's labels")?;
         let message =
             format!("{named} does not allow the namespace {home}. The pod's traffic for it is dropped.");
         let remedy = format!("Have the gateway's owner set allowedNamespaces to match the labels of {home}.");
-        return Ok(Finding { remedy, ..Finding::failed(STEP, Verdict::no("GatewayNotAllowed", message)) });
+        return Ok(Finding {
+            remedy,
+            ..Finding::failed(STEP, Verdict::no(Reason::GatewayNotAllowed, message))
+        });
     }
 
     let mut message = format!("The pod uses the gateway {key}, chosen by {source}.");
@@ -91,18 +95,18 @@ fn why_none(case: &Case, namespace: Option<&Namespace>) -> Verdict {
     let misspelt = misspelt.or_else(|| Some(("namespace", misspelling::find(namespace?)?)));
     if case.pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)) {
         Verdict::no(
-            "GatewayIgnoredOnHostNetwork",
+            Reason::GatewayIgnoredOnHostNetwork,
             "A hostNetwork pod cannot use a gateway. It leaves by its node.",
         )
     } else if case.pod.annotations().contains_key(MIRROR_ANNOTATION) {
-        Verdict::no("NoGateway", "Selectors and defaults pass over static pods. It leaves by its node.")
+        Verdict::no(Reason::NoGateway, "Selectors and defaults pass over static pods. It leaves by its node.")
     } else if case.candidate.is_exempt {
-        Verdict::no("NoGateway", "The pod is part of static-egress, and always leaves by its node.")
+        Verdict::no(Reason::NoGateway, "The pod is part of static-egress, and always leaves by its node.")
     } else if let Some((owner, slip)) = misspelt {
-        Verdict::no("GatewayAnnotationMisspelt", format!("The {owner} names no gateway: {slip}."))
+        Verdict::no(Reason::GatewayAnnotationMisspelt, format!("The {owner} names no gateway: {slip}."))
     } else {
         Verdict::no(
-            "NoGateway",
+            Reason::NoGateway,
             "No annotation and no podSelector gives the pod a gateway. It leaves by its node.",
         )
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use egress_common::api::PodEndpoint;
+use egress_common::api::{PodEndpoint, Reason};
 use egress_common::conditions::{READY, Verdict};
 use egress_common::coverage::{REPORT_PATH, Report, Stage};
 use egress_common::review::Finding;
@@ -33,7 +33,7 @@ pub enum Link {
 pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow::Result<Finding> {
     let Some(node) = cluster::node_of(&case.pod) else {
         let message = format!("The pod is on no node yet.{}", last_warning(case).await);
-        return Ok(Finding::failed(STEP, Verdict::no("NotScheduled", message)));
+        return Ok(Finding::failed(STEP, Verdict::no(Reason::NotScheduled, message)));
     };
     let agent = match find_agent(case, node).await {
         Ok(Err(why)) => return Ok(Finding::failed(STEP, why)),
@@ -47,9 +47,12 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
                 "The pod runs with no tunnel, and so leaves by its node.{}",
                 last_warning(case).await
             );
-            return Ok(Finding::failed(STEP, Verdict::no("GatewayTunnelMissing", message)));
+            return Ok(Finding::failed(STEP, Verdict::no(Reason::GatewayTunnelMissing, message)));
         }
-        None => Verdict::no("PodStarting", format!("The pod has no tunnel yet.{}", last_warning(case).await)),
+        None => Verdict::no(
+            Reason::PodStarting,
+            format!("The pod has no tunnel yet.{}", last_warning(case).await),
+        ),
         Some(endpoint) => {
             let answer = match agent {
                 Ok(agent) => ask(case, &agent).await,
@@ -58,11 +61,14 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
             let report = answer.as_ref().ok().cloned().unwrap_or_else(|| last_report(case, endpoint));
             if report.gateway.as_ref() != Some(&chosen.key) {
                 let old = report.gateway.map_or("no gateway".to_owned(), |gateway| gateway.to_string());
-                Verdict::no("NotMovedYet", format!("The pod's new connections still use {old}."))
+                Verdict::no(Reason::NotMovedYet, format!("The pod's new connections still use {old}."))
             } else if !report.ready.holds {
                 report.ready
             } else if answer.is_ok() && report.generation < chosen.gateway.metadata.generation {
-                Verdict::no("NotMovedYet", "The pod's routes do not follow the gateway's latest edit yet.")
+                Verdict::no(
+                    Reason::NotMovedYet,
+                    "The pod's routes do not follow the gateway's latest edit yet.",
+                )
             } else {
                 let via = Some(report.node).filter(|name| !name.is_empty());
                 let way = via.clone().unwrap_or_else(|| "the load balancer".to_owned());
@@ -80,7 +86,10 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
         return Ok(Finding::failed(STEP, why));
     }
     *link = Link::Waiting;
-    Ok(Finding::warning(STEP, Verdict::no("", format!("It waits for the gateway. {}", why.message))))
+    Ok(Finding::warning(
+        STEP,
+        Verdict::no(Reason::Unstated, format!("It waits for the gateway. {}", why.message)),
+    ))
 }
 
 /// One that an earlier pod of this name left says nothing about this pod.
@@ -110,7 +119,7 @@ async fn ask(case: &Case<'_>, agent: &Pod) -> anyhow::Result<Report> {
 
 fn last_report(case: &Case<'_>, endpoint: PodEndpoint) -> Report {
     let (gateway, status) = (endpoint.spec.static_gateway_configuration, endpoint.status.unwrap_or_default());
-    let unreported = || Verdict::no("NoHandshake", "The pod agent has not reported a handshake yet.");
+    let unreported = || Verdict::no(Reason::NoHandshake, "The pod agent has not reported a handshake yet.");
     Report {
         gateway: (!gateway.is_empty()).then(|| parse_reference(&case.key.namespace, &gateway)),
         generation: None,
@@ -130,7 +139,7 @@ async fn find_agent(case: &Case<'_>, name: &str) -> anyhow::Result<Result<Pod, V
         let node = get::<Node>(case.cluster.all(), name).await.ok().flatten();
         let kind = if node.as_ref().is_some_and(cluster::is_gateway_node) { "gateway node" } else { "node" };
         return Ok(Err(Verdict::no(
-            "NoPodAgent",
+            Reason::NoPodAgent,
             format!("The pod is on the {kind} {name}, which has no pod agent."),
         )));
     };
@@ -139,7 +148,7 @@ async fn find_agent(case: &Case<'_>, name: &str) -> anyhow::Result<Result<Pod, V
         installation.namespace,
         agent.name_any()
     );
-    Ok(Err(Verdict::no("PodAgentNotReady", message)))
+    Ok(Err(Verdict::no(Reason::PodAgentNotReady, message)))
 }
 
 /// A sentence to append, or nothing.

@@ -1,4 +1,4 @@
-//! What both pages make of a JSON schema.
+//! Markdown tables, and the words for a JSON schema.
 
 use serde_json::Value;
 

@@ -1,13 +1,11 @@
+use egress_model::NodeState;
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, LabelSelector, Time};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{EgressSpec, Machine, is_default, validation};
-
-/// The reason of a node whose drain is over. Connections that are still on it are to be reset.
-pub const DRAINED: &str = "Drained";
+use super::{EgressSpec, Machine, Reason, is_default, validation};
 
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -154,7 +152,8 @@ pub struct GatewayNode {
 
     /// Why it does or does not, in one word.
     #[serde(skip_serializing_if = "is_default")]
-    pub reason: String,
+    #[schemars(with = "String")]
+    pub reason: Reason,
 
     /// What to do about it.
     #[serde(skip_serializing_if = "is_default")]
@@ -167,6 +166,20 @@ pub struct GatewayNode {
     /// Set while the node is cordoned or the gateway is leaving it, and new connections go to other nodes.
     #[serde(skip_serializing_if = "is_default")]
     pub drain: Option<Drain>,
+}
+
+impl GatewayNode {
+    /// What the node is fit for.
+    pub fn state(&self) -> NodeState {
+        match self.reason {
+            // Its tunnel may still answer probes, but nothing leaves.
+            Reason::Drained | Reason::NoAddress => NodeState::OutOfService,
+            Reason::SetupFailed => NodeState::Draining,
+            _ if self.drain.is_some() => NodeState::Draining,
+            _ if self.ready => NodeState::Serving,
+            _ => NodeState::Unconfirmed,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

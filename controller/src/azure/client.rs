@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use egress_common::api::Reason;
 use http::{HeaderMap, HeaderValue, Method, header};
 use reqwest::Url;
 use serde_json::Value;
@@ -113,7 +114,7 @@ impl Arm {
     pub(crate) async fn get(&self, id: &ResourceId) -> Result<Option<Value>, Error> {
         match sdk::get(self, id).await {
             Ok(reply) if json::id_of(&reply.body).is_some() => Ok(Some(reply.body)),
-            Ok(_) => Err(Error::new("InvalidReply", format!("the reply for {id} is not a resource"))),
+            Ok(_) => Err(Error::new(Reason::InvalidReply, format!("the reply for {id} is not a resource"))),
             Err(error) if is_absent(&error) => Ok(None),
             Err(error) => Err(error),
         }
@@ -133,7 +134,7 @@ impl Arm {
                 }
                 Ok(_) => {
                     return Err(Error::new(
-                        "InvalidReply",
+                        Reason::InvalidReply,
                         format!("a page of {collection:?} is not a list"),
                     ));
                 }
@@ -149,7 +150,7 @@ impl Arm {
         if write.condition.is_none() {
             let message =
                 format!("Azure gave no etag for {}, so a write could undo someone else's.", write.id.name());
-            return Err(Error::new(super::error::NO_ETAG, message));
+            return Err(Error::new(Reason::EtagMissing, message));
         }
         match sdk::write(self, write).await {
             Ok(reply) => operation::follow(self, &write.id, reply).await,
@@ -178,11 +179,11 @@ impl Arm {
         // Links to pages and operations come from replies, and the token must not follow them away.
         if url.origin() != self.config.endpoint.origin() {
             return Err(Error::new(
-                "InvalidReply",
+                Reason::InvalidReply,
                 format!("refusing a link to {}", url.origin().ascii_serialization()),
             ));
         }
-        let invalid = |error: &dyn std::fmt::Display| Error::new("InvalidRequest", error.to_string());
+        let invalid = |error: &dyn std::fmt::Display| Error::new(Reason::InvalidRequest, error.to_string());
         let token = metrics::SIGN_IN_FAILURES.count_error([], self.tokens.token().await)?;
         let mut authorization =
             HeaderValue::try_from(format!("Bearer {token}")).map_err(|error| invalid(&error))?;
@@ -215,7 +216,7 @@ impl Arm {
     }
 
     fn refusal(&self, reply: &Reply) -> Error {
-        let mut error = Error::from_body(&reply.body, &format!("Http{}", reply.status));
+        let mut error = Error::from_body(&reply.body, format!("Http{}", reply.status));
         error.status = Some(reply.status);
         error.retry_after = reply.retry_after();
         metrics::THROTTLED.add([], error.is_throttling().into());

@@ -13,6 +13,7 @@ use azure_identity::{
     ManagedIdentityCredential, ManagedIdentityCredentialOptions, UserAssignedId, WorkloadIdentityCredential,
     WorkloadIdentityCredentialOptions,
 };
+use egress_common::api::Reason;
 use reqwest::Url;
 
 use super::config::{Identity, Login};
@@ -78,7 +79,10 @@ impl Tokens for Credential {
             // A new source also reads a federated token afresh.
             self.discard();
             let cause = format!("{:#}", anyhow::Error::from(error)).replace('\n', " ");
-            Error::new("AuthenticationFailed", format!("cannot get a token for {}: {cause}", self.identity()))
+            Error::new(
+                Reason::AuthenticationFailed,
+                format!("cannot get a token for {}: {cause}", self.identity()),
+            )
         })
     }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use serde_json::Value;
 
@@ -9,10 +10,6 @@ use super::json::{items, text};
 
 const MAX_MESSAGE_CHARACTERS: usize = 900;
 
-/// What was read has no etag, so it is not written back.
-pub(super) const NO_ETAG: &str = "EtagMissing";
-/// Azure's code for a request that a deny assignment stops.
-pub(crate) const DENIED: &str = "DenyAssignmentAuthorizationFailed";
 pub(crate) const DENIED_REMEDY: &str = "No role overrides a deny assignment. If it is AKS's node resource group lockdown, lift it with `az aks update --nrg-lockdown-restriction-level Unrestricted`; AKS Automatic first needs `az aks update --sku base`.";
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -26,44 +23,45 @@ pub struct Error {
 }
 
 impl Error {
-    pub fn new(code: &str, message: impl AsRef<str>) -> Self {
+    pub fn new(code: impl ToString, message: impl AsRef<str>) -> Self {
         Self {
             status: None,
-            code: code.to_owned(),
+            code: code.to_string(),
             message: message.as_ref().chars().take(MAX_MESSAGE_CHARACTERS).collect(),
             retry_after: None,
         }
     }
 
     /// From an error reply or a failed operation. Compute's 429 has no `error` wrapper.
-    pub(super) fn from_body(body: &Value, fallback_code: &str) -> Self {
+    pub(super) fn from_body(body: &Value, fallback_code: impl ToString) -> Self {
         let error = body.get("error").unwrap_or(body);
         let mut message = text(&error["message"]).to_owned();
         for detail in items(&error["details"]) {
             message += &format!(" [{}: {}]", text(&detail["code"]), text(&detail["message"]));
         }
-        Self::new(error["code"].as_str().unwrap_or(fallback_code), message)
+        Self::new(error["code"].as_str().unwrap_or(&fallback_code.to_string()), message)
     }
 
     /// Azure's code, in the form that a condition's reason must have.
-    pub(crate) fn reason(&self) -> String {
+    pub(crate) fn reason(&self) -> Reason {
         if self.is_throttling() {
-            return "AzureThrottled".to_owned();
+            return Reason::AzureThrottled;
         }
         if self.is_denied() {
-            return DENIED.to_owned();
+            return Reason::DenyAssignmentAuthorizationFailed;
         }
         let code: String = self.code.chars().filter(char::is_ascii_alphanumeric).take(100).collect();
-        if code.starts_with(char::is_alphabetic) { code } else { "AzureError".to_owned() }
+        if code.starts_with(char::is_alphabetic) { code.into() } else { Reason::AzureError }
     }
 
     pub(crate) fn verdict(&self) -> Verdict {
-        Verdict::no(&self.reason(), self.to_string())
+        Verdict::no(self.reason(), self.to_string())
     }
 
     /// A deny assignment on a resource that the body only names comes under the code for a missing role.
     fn is_denied(&self) -> bool {
-        self.code == DENIED || (self.status == Some(403) && self.message.contains("deny assignment"))
+        self.code == "DenyAssignmentAuthorizationFailed"
+            || (self.status == Some(403) && self.message.contains("deny assignment"))
     }
 
     /// What the user can do about a refusal that is not about the request itself.
@@ -95,11 +93,12 @@ impl Error {
             "Canceled",
             "AnotherOperationInProgress",
             "Conflict",
-            NO_ETAG,
             "RetryableError",
             "RetryableErrorDueToAnotherOperation",
         ];
-        self.status == Some(412) || races.contains(&self.code.as_str())
+        self.status == Some(412)
+            || self.code == Reason::EtagMissing.to_string()
+            || races.contains(&self.code.as_str())
     }
 }
 
@@ -129,7 +128,7 @@ mod tests {
         #[test]
         fn any_body_fits_in_a_condition(body in misshapen(json!({"error": body(&"A.b".repeat(99), &"é".repeat(999))}))) {
             let error = Error::from_body(&body, "Http500");
-            let reason = error.reason();
+            let reason = error.reason().to_string();
             prop_assert!(reason.starts_with(|first: char| first.is_ascii_alphabetic()));
             prop_assert!(reason.len() <= 100 && reason.chars().all(|c| c.is_ascii_alphanumeric()));
             prop_assert!(error.message.chars().count() <= MAX_MESSAGE_CHARACTERS);

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use egress_common::api::Reason;
 use http::Method;
 use reqwest::Url;
 use tokio::time::{sleep, timeout};
@@ -23,13 +24,19 @@ pub async fn follow(arm: &Arm, id: &ResourceId, accepted: Reply) -> Result<(), E
         (Some(url), _) => poll(arm, url, &accepted, operation_outcome),
         (None, Some(url)) if accepted.status == 202 => poll(arm, url, &accepted, location_outcome),
         _ if json::state(&accepted.body) == State::Failed => {
-            return Err(Error::new("ProvisioningFailed", format!("{} is in the state Failed", id.name())));
+            return Err(Error::new(
+                Reason::ProvisioningFailed,
+                format!("{} is in the state Failed", id.name()),
+            ));
         }
         // If it is still changing, the next reading shows that.
         _ => return Ok(()),
     };
     timeout(DEADLINE, polling).await.unwrap_or_else(|_| {
-        Err(Error::new("OperationTimedOut", format!("{} is still changing after {DEADLINE:?}", id.name())))
+        Err(Error::new(
+            Reason::OperationTimedOut,
+            format!("{} is still changing after {DEADLINE:?}", id.name()),
+        ))
     })
 }
 
@@ -55,8 +62,8 @@ async fn poll(arm: &Arm, url: Url, accepted: &Reply, outcome: fn(&Reply) -> Outc
 fn operation_outcome(reply: &Reply) -> Outcome {
     match json::text(&reply.body["status"]).to_ascii_lowercase().as_str() {
         "succeeded" => Some(Ok(())),
-        "failed" => Some(Err(Error::from_body(&reply.body, "OperationFailed"))),
-        "canceled" => Some(Err(Error::from_body(&reply.body, "Canceled"))),
+        "failed" => Some(Err(Error::from_body(&reply.body, Reason::OperationFailed))),
+        "canceled" => Some(Err(Error::from_body(&reply.body, Reason::Canceled))),
         _ => None,
     }
 }

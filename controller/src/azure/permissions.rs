@@ -1,5 +1,6 @@
 //! What the identity may do, as Azure itself says. Asking changes nothing.
 
+use egress_common::api::Reason;
 use http::Method;
 use serde_json::Value;
 
@@ -83,7 +84,7 @@ impl DenyAssignments {
 
 /// Every page of one of Microsoft.Authorization's collections.
 async fn list(arm: &Arm, scope: &ResourceId, collection: &str) -> Result<Vec<Value>, Error> {
-    let invalid = || Error::new("InvalidReply", format!("cannot follow the {collection} on {scope}"));
+    let invalid = || Error::new(Reason::InvalidReply, format!("cannot follow the {collection} on {scope}"));
     let mut url = arm.config.endpoint.clone();
     url.set_path(&format!("{scope}/providers/Microsoft.Authorization/{collection}"));
     url.set_query(Some("api-version=2022-04-01"));

@@ -15,6 +15,7 @@ use azure_core_legacy::{
 };
 use azure_mgmt_compute as compute;
 use azure_mgmt_network as network;
+use egress_common::api::Reason;
 use futures::{Stream, StreamExt};
 use serde_json::json;
 
@@ -168,7 +169,10 @@ pub async fn list(arm: &Arm, collection: &Collection) -> Vec<Result<Reply, Error
     };
     let mut pages = exchange.take_replies();
     if !complete {
-        pages.push(Err(Error::new("InvalidReply", format!("cannot follow the pages of {collection:?}"))));
+        pages.push(Err(Error::new(
+            Reason::InvalidReply,
+            format!("cannot follow the pages of {collection:?}"),
+        )));
     }
     pages
 }
@@ -207,7 +211,7 @@ impl Exchange {
     fn only_reply(&self, id: &ResourceId) -> Result<Reply, Error> {
         self.take_replies()
             .pop()
-            .unwrap_or_else(|| Err(Error::new("InvalidRequest", format!("no such call for {id}"))))
+            .unwrap_or_else(|| Err(Error::new(Reason::InvalidRequest, format!("no such call for {id}"))))
     }
 }
 

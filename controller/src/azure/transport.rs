@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use async_trait::async_trait;
+use egress_common::api::Reason;
 
 use super::Error;
 
@@ -25,7 +26,7 @@ pub(super) struct ReadOnly(pub Arc<dyn Transport>);
 impl Transport for ReadOnly {
     async fn send(&self, request: http::Request<Vec<u8>>) -> Result<http::Response<Vec<u8>>, Error> {
         if request.method() != http::Method::GET {
-            return Err(Error::new("InvalidRequest", "a dry run writes nothing"));
+            return Err(Error::new(Reason::InvalidRequest, "a dry run writes nothing"));
         }
         self.0.send(request).await
     }
@@ -67,7 +68,10 @@ impl Transport for Https {
         };
         // Without the URL, because those of operations are signed.
         exchange.await.map_err(|error: reqwest::Error| {
-            Error::new("AzureUnreachable", format!("{host}: {:#}", anyhow::Error::from(error.without_url())))
+            Error::new(
+                Reason::AzureUnreachable,
+                format!("{host}: {:#}", anyhow::Error::from(error.without_url())),
+            )
         })
     }
 }

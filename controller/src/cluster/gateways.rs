@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use egress_common::api::{
     GatewayLBConfiguration, GatewayLBConfigurationSpec, GatewayVMConfiguration, GatewayVMConfigurationSpec,
-    StaticGatewayConfiguration, StaticGatewayConfigurationStatus,
+    Reason, StaticGatewayConfiguration, StaticGatewayConfigurationStatus,
 };
 use egress_common::cache::Key;
 use egress_common::names;
@@ -95,7 +95,7 @@ fn plan_key(
     }
     let rotation = rotation.filter(|wanted| key.rotation.as_ref() != Some(wanted))?;
     // A node without its agent would keep the old key, and so lose its pods.
-    let all_can_follow = status?.nodes.iter().all(|node| node.reason != status::AGENT_NOT_RUNNING);
+    let all_can_follow = status?.nodes.iter().all(|node| node.reason != Reason::AgentNotRunning);
     all_can_follow.then(|| Step::RotateKey { rotation, resource_version: key.resource_version.clone() })
 }
 

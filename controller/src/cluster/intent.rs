@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use egress_common::api::{StaticGatewayConfiguration, Tunnel};
+use egress_common::api::{Reason, StaticGatewayConfiguration, Tunnel};
 use egress_common::cache::Key;
 use egress_common::names::INHERIT_ANNOTATION;
 use egress_common::selection::parse_reference;
@@ -60,7 +60,7 @@ fn reports(family: &Family, states: &status::Nodes) -> BTreeMap<String, Vec<Node
     let of = |tunnel: &Tunnel| {
         let nodes = status::nodes_of(&family.key, tunnel, public_key.map_or("", |key| key), states);
         let report = |node: egress_common::api::GatewayNode| {
-            let state = states.get(&node.machine.name).filter(|_| node.reason != status::NOT_RUNNING)?;
+            let state = states.get(&node.machine.name).filter(|_| node.reason != Reason::NotRunning)?;
             let connections = state.served(&family.key, tunnel.port).and_then(|served| served.connections);
             Some(NodeReport {
                 cordoned: state.cordoned,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use egress_common::api::{GatewayLBConfiguration, GatewayVMConfiguration};
+use egress_common::api::{GatewayLBConfiguration, GatewayVMConfiguration, Reason};
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 use egress_common::names;
@@ -32,8 +32,10 @@ impl Cluster {
         malformed.extend(self.machines.read().malformed.clone());
         malformed.retain(|key, _| intent.gateways.iter().all(|gateway| gateway.key != *key));
         for (key, error) in malformed {
-            let why =
-                Verdict::no("InvalidSpec", format!("It or one of its children cannot be read: {error}"));
+            let why = Verdict::no(
+                Reason::InvalidSpec,
+                format!("It or one of its children cannot be read: {error}"),
+            );
             review.checks.push(Finding::failed("gateway", why.clone()).about(&key));
             review.plan.unplanned.push(Unplanned {
                 gateway: key.to_string(),
@@ -50,7 +52,7 @@ impl Cluster {
         let profile = &gateway.status.as_ref()?.gateway_server_profile;
         let published = Some(&profile.public_key).filter(|key| !key.is_empty())?;
         let secret = Key::new(&self.secret_namespace, &names::key_secret(&gateway.uid()?));
-        let changes = |message: String| Finding::failed(KEY, Verdict::no("KeyWouldChange", message));
+        let changes = |message: String| Finding::failed(KEY, Verdict::no(Reason::KeyWouldChange, message));
         let finding = match self.keys.read().valid.get(&secret) {
             Some(key) if key.public_key.as_ref() == Some(published) => Finding::ok(KEY, "It keeps its key."),
             Some(_) => changes(format!("The Secret {secret} does not hold the key that its pods know.")),

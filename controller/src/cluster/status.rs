@@ -6,19 +6,19 @@ mod nodes;
 mod warnings;
 
 pub use drain::{Clock, is_draining};
-use egress_common::api::{DRAINED, GatewayNode, ServerProfile, StaticGatewayConfigurationStatus, Tunnel};
+use egress_common::api::{GatewayNode, Reason, ServerProfile, StaticGatewayConfigurationStatus, Tunnel};
 use egress_common::cache::Key;
 use egress_common::cidr;
 use egress_common::conditions::{DEGRADED, READY, Verdict};
 pub use events::events;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Resource;
-pub use nodes::{AGENT_NOT_RUNNING, NOT_RUNNING, NodeState, Nodes, SETUP_FAILED, is_changing_key, nodes_of};
+pub use nodes::{NodeView, Nodes, is_changing_key, nodes_of};
 pub use warnings::Warnings;
 
 use super::family::{Family, is_deleted};
 use super::{keys, records};
-use crate::provision::{DRAINING, MOVING, PROVISIONING, Record, Stage};
+use crate::provision::{Record, Stage};
 
 const NODES_READY: &str = "NodesReady";
 
@@ -56,11 +56,12 @@ pub fn compute(
     drain::apply(&family.key, (&profile.public_key, record.port), &mut nodes, &old.nodes, states, clock);
     // Its next source waits for a node that needs attention.
     let next = record.tunnels.iter().filter(|tunnel| tunnel.next);
-    let is_moving = record.verdicts.get(&Stage::UpToDate).is_some_and(|verdict| verdict.reason == MOVING);
+    let is_moving =
+        record.verdicts.get(&Stage::UpToDate).is_some_and(|verdict| verdict.reason == Reason::Moving);
     let stuck =
         next.flat_map(|tunnel| nodes_of(&family.key, tunnel, &profile.public_key, states)).find(|node| {
             is_unready(node)
-                && node.reason != PROVISIONING
+                && node.reason != Reason::Provisioning
                 && states.get(&node.machine.name).is_none_or(|state| !state.cordoned)
         });
     if let Some(node) = stuck.filter(|_| is_moving) {
@@ -68,22 +69,22 @@ pub fn compute(
             "{}: {} Traffic still leaves from {}.",
             node.machine.name, node.message, record.addresses
         );
-        record.verdicts.insert(Stage::UpToDate, Verdict::no(&node.reason, message));
+        record.verdicts.insert(Stage::UpToDate, Verdict::no(node.reason.clone(), message));
     }
 
-    let waiting = || Verdict::no(PROVISIONING, "Waiting for the controller to read Azure.");
+    let waiting = || Verdict::no(Reason::Provisioning, "Waiting for the controller to read Azure.");
     let stage =
         |stage: Stage| (stage.condition_type(), record.verdicts.get(&stage).cloned().unwrap_or_else(waiting));
     let mut verdicts = Vec::from(Stage::ALL.map(stage));
     verdicts.push((NODES_READY, nodes_ready(&nodes, key, secret)));
     let causes = || verdicts.iter().map(|(_, verdict)| verdict).filter(|verdict| !verdict.holds);
     let problem = causes()
-        .find(|verdict| ![PROVISIONING, MOVING, DRAINING].contains(&verdict.reason.as_str()))
+        .find(|verdict| ![Reason::Provisioning, Reason::Moving, Reason::Draining].contains(&verdict.reason))
         .cloned();
     // kube-egress-gateway's definition lets such an entry in.
     let unreadable = cidr::parse_list(&gateway.spec.exclude_cidrs).err().map(|error| {
         Verdict::no(
-            "InvalidSpec",
+            Reason::InvalidSpec,
             format!("No new pod can start, and running ones keep their routes: in excludeCidrs, {error}."),
         )
     });
@@ -91,11 +92,14 @@ pub fn compute(
     let serving = nodes.iter().filter(|node| node.ready).count();
 
     let ready = if is_deleted(gateway.meta()) {
-        Verdict::no("Deleting", problem.clone().unwrap_or_else(waiting).message)
+        Verdict::no(Reason::Deleting, problem.clone().unwrap_or_else(waiting).message)
     } else if let Some(unreadable) = unreadable {
         unreadable
     } else if serving > 0 && record.verdicts.get(&Stage::LoadBalancer).is_some_and(|verdict| verdict.holds) {
-        Verdict::yes("Serving", format!("{serving} of {} nodes carry the gateway's traffic.", nodes.len()))
+        Verdict::yes(
+            Reason::Serving,
+            format!("{serving} of {} nodes carry the gateway's traffic.", nodes.len()),
+        )
     } else {
         problem.clone().or_else(|| causes().next().cloned()).unwrap_or_else(waiting)
     };
@@ -103,7 +107,7 @@ pub fn compute(
     let problem = problem.or_else(|| warnings.first().map(|(_, verdict)| verdict.clone()));
     let degraded = match problem.filter(|_| !is_deleted(gateway.meta())) {
         Some(problem) => Verdict { holds: true, ..problem },
-        None => Verdict::no("AsExpected", ""),
+        None => Verdict::no(Reason::AsExpected, ""),
     };
     verdicts.splice(0..0, [(READY, ready), (DEGRADED, degraded)]);
     verdicts.extend(warnings);
@@ -156,22 +160,22 @@ fn all_nodes(gateway: &Key, record: &Record, public_key: &str, states: &Nodes) -
 
 /// Machines without an address, and drained ones, are other conditions' business or nobody's.
 fn is_unready(node: &GatewayNode) -> bool {
-    !node.ready && !matches!(node.reason.as_str(), nodes::NO_ADDRESS | DRAINED)
+    !node.ready && !matches!(node.reason, Reason::NoAddress | Reason::Drained)
 }
 
 fn nodes_ready(nodes: &[GatewayNode], key: Option<&keys::Stored>, secret: &Key) -> Verdict {
     if key.is_some_and(|key| key.public_key.is_none()) {
         return Verdict::no(
-            "InvalidKey",
+            Reason::InvalidKey,
             format!(
                 "The Secret {secret} has no valid PrivateKey. Restore it, or delete it to get a new key."
             ),
         );
     }
     let unready = || nodes.iter().filter(|node| is_unready(node) && node.port.is_none());
-    match unready().find(|node| node.reason != PROVISIONING).or_else(|| unready().next()) {
-        Some(node) => Verdict::no(&node.reason, format!("{}: {}", node.machine.name, node.message)),
-        None if nodes.iter().any(|node| node.ready) => Verdict::yes("Serving", ""),
-        None => Verdict::no(PROVISIONING, "No node has the gateway's address yet."),
+    match unready().find(|node| node.reason != Reason::Provisioning).or_else(|| unready().next()) {
+        Some(node) => Verdict::no(node.reason.clone(), format!("{}: {}", node.machine.name, node.message)),
+        None if nodes.iter().any(|node| node.ready) => Verdict::yes(Reason::Serving, ""),
+        None => Verdict::no(Reason::Provisioning, "No node has the gateway's address yet."),
     }
 }

@@ -1,6 +1,7 @@
 //! Whether a pool can serve each of its placements. A refusal comes before any write for that
 //! placement, and leaves what it already has.
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use serde_json::Value;
 
@@ -54,7 +55,7 @@ fn check_pool(world: &World, nodes: &[Node], site: &Site) -> Result<(), Verdict>
     let pool = &world.pool;
     if !pool.exists {
         return Err(Verdict::no(
-            "PoolNotFound",
+            Reason::PoolNotFound,
             "The gateway's pool has been deleted. Create it again, or choose another.",
         ));
     }
@@ -66,7 +67,7 @@ fn check_pool(world: &World, nodes: &[Node], site: &Site) -> Result<(), Verdict>
         let message = format!(
             "None of the pool's nodes is labelled kubeegressgateway.azure.com/mode=true, and it has no {PREFIX_SIZE_TAG} tag. Label the pool and give it a node, or choose a gateway pool."
         );
-        return Err(Verdict::no("NotAGatewayPool", message));
+        return Err(Verdict::no(Reason::NotAGatewayPool, message));
     }
     Ok(())
 }
@@ -79,21 +80,21 @@ pub fn check_balancers(world: &World) -> Result<(), Verdict> {
         let internal = frontends.iter().any(|frontend| frontend["properties"]["subnet"].is_object());
         let (reason, message) = if !says(&balancer["sku"]["name"], "Standard") {
             (
-                "BasicLoadBalancer",
+                Reason::BasicLoadBalancer,
                 format!(
                     "The load balancer {name} is not Standard, and gateways need a Standard one on all their machines. Upgrade it."
                 ),
             )
         } else if *id == ours && !internal && !frontends.is_empty() {
             (
-                "PublicLoadBalancer",
+                Reason::PublicLoadBalancer,
                 format!(
                     "The load balancer {name} is public. Give gatewayLoadBalancerName a name of its own."
                 ),
             )
         } else if *id != ours && internal {
             (
-                "AnotherInternalLoadBalancer",
+                Reason::AnotherInternalLoadBalancer,
                 format!(
                     "The pool is in the internal load balancer {name}, and Azure allows only one. Give the pool the node label {EXCLUDE_LABEL}=true, so that the cloud provider leaves it out. If it stays in, replace it with a pool that has the label from the start."
                 ),
@@ -134,10 +135,10 @@ fn check_prefix(
                 placement.addresses
             ),
         };
-        return Err(Verdict::no("PrefixNotFound", message));
+        return Err(Verdict::no(Reason::PrefixNotFound, message));
     };
     let unusable =
-        |why: String| Err(Verdict::no("PrefixUnusable", format!("The prefix {} {why}.", id.name())));
+        |why: String| Err(Verdict::no(Reason::PrefixUnusable, format!("The prefix {} {why}.", id.name())));
     let length = found["properties"]["prefixLength"].as_u64().unwrap_or_default();
     let asked = prefix.asked_size.filter(|size| *size != 0 && prefix.named && placement.is_tentative());
     let (sku, tier) = (text(&found["sku"]["name"]), text(&found["sku"]["tier"]));
@@ -208,7 +209,7 @@ impl Room {
             let message = format!(
                 "The load balancer, which all pools share, has reached its limit of {MAX_RULES_PER_BALANCER} rules. Delete a gateway."
             );
-            return Err(Verdict::no("LimitReached", message));
+            return Err(Verdict::no(Reason::LimitReached, message));
         }
         let limits = [
             (left.is_none(), format!("{MAX_ADDRESSES_PER_NIC} addresses on a NIC")),
@@ -217,7 +218,7 @@ impl Room {
         ];
         if let Some((_, limit)) = limits.iter().find(|(reached, _)| *reached) {
             return Err(Verdict::no(
-                "LimitReached",
+                Reason::LimitReached,
                 format!("The pool has reached its limit of {limit}. Delete a gateway, or use another pool."),
             ));
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use egress_common::api::PoolReference;
+use egress_common::api::{PoolReference, Reason};
 use egress_common::conditions::Verdict;
 use futures::future::join_all;
 use serde_json::Value;
@@ -68,7 +68,7 @@ impl Discovery {
 }
 
 fn not_found(message: String) -> Found {
-    Found::Nothing(Verdict::no("PoolNotFound", message))
+    Found::Nothing(Verdict::no(Reason::PoolNotFound, message))
 }
 
 /// All names share the same listings.
@@ -94,7 +94,7 @@ async fn find_by_name(arm: &Arm, names: &[String]) -> Result<Vec<Found>, Error> 
             let message = format!(
                 "The scale sets {first} and {second} are both tagged {name}. Choose one with gatewayVmssProfile."
             );
-            Found::Nothing(Verdict::no("PoolAmbiguous", message))
+            Found::Nothing(Verdict::no(Reason::PoolAmbiguous, message))
         }
         // A Flexible set's VMs have its tag.
         [] if vms.iter().any(|vm| {
@@ -105,7 +105,10 @@ async fn find_by_name(arm: &Arm, names: &[String]) -> Result<Vec<Found>, Error> 
                 })
         }) =>
         {
-            Found::Unknown(Error::new("InvalidReply", "the listing of scale sets lacks one that a VM is in"))
+            Found::Unknown(Error::new(
+                Reason::InvalidReply,
+                "the listing of scale sets lacks one that a VM is in",
+            ))
         }
         [] if tagged(&vms, name) || tagged(&nics, name) => Found::Pool(pool::vm_pool_reference(name)),
         [] => not_found(format!(

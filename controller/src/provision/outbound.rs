@@ -1,5 +1,6 @@
 //! Whether traffic from a pool's subnet leaves from the machines' own public addresses.
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 
 use super::Stage;
@@ -8,12 +9,9 @@ use super::placement::Observed;
 use super::routes::Routing;
 use super::world::World;
 
-const DEFAULT_ROUTE: &str = "SubnetHasDefaultRoute";
-const NAT_GATEWAY: &str = "SubnetHasNatGateway";
-
 /// Whether it is one of [`obstacle`]'s.
 pub fn stops_traffic(verdict: &Verdict) -> bool {
-    [DEFAULT_ROUTE, NAT_GATEWAY].contains(&verdict.reason.as_str())
+    [Reason::SubnetHasDefaultRoute, Reason::SubnetHasNatGateway].contains(&verdict.reason)
 }
 
 /// Why a public gateway's traffic would leave from another address, and so must not be sent.
@@ -24,7 +22,7 @@ pub fn obstacle(world: &World, observed: &Observed) -> Option<Verdict> {
         observed
             .verdicts
             .get(&Stage::Accepted)
-            .filter(|verdict| is_withheld && verdict.reason == DEFAULT_ROUTE)
+            .filter(|verdict| is_withheld && verdict.reason == Reason::SubnetHasDefaultRoute)
     };
     nat_gateway(world).or_else(|| default_route(world)).or_else(|| last_seen().cloned())
 }
@@ -35,7 +33,7 @@ pub fn nat_gateway(world: &World) -> Option<Verdict> {
         "The subnet {} has a NAT gateway, whose address would replace the gateway's. Put the pool in a subnet without one.",
         id.name()
     );
-    Some(Verdict::no(NAT_GATEWAY, message))
+    Some(Verdict::no(Reason::SubnetHasNatGateway, message))
 }
 
 pub fn default_route(world: &World) -> Option<Verdict> {
@@ -45,7 +43,7 @@ pub fn default_route(world: &World) -> Option<Verdict> {
             "The route table {id} of the pool's subnet sends {}, so traffic would not leave from the gateway's addresses. Put the pool in a subnet whose default route leads to Internet, or set provisionPublicIps to false and let the firewall give the public address.",
             some_of(routes)
         );
-        Some(Verdict::no(DEFAULT_ROUTE, message))
+        Some(Verdict::no(Reason::SubnetHasDefaultRoute, message))
     })
 }
 
@@ -56,7 +54,7 @@ pub fn unreadable_table(world: &World) -> Option<Verdict> {
             id.name(),
             routing.as_ref().err()?
         );
-        Some(Verdict::no("RouteTableUnreadable", message))
+        Some(Verdict::no(Reason::RouteTableUnreadable, message))
     })
 }
 
@@ -68,6 +66,6 @@ pub fn narrower_routes(world: &World) -> Option<Verdict> {
             "The route table {id} of the pool's subnet sends {}. Those destinations do not see the gateway's public addresses.",
             some_of(routes)
         );
-        Some(Verdict::yes("RoutedElsewhere", message))
+        Some(Verdict::yes(Reason::RoutedElsewhere, message))
     })
 }

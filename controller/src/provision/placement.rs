@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use egress_common::addresses::{ReleaseAnswer, State, Summary};
-use egress_common::api::{AzureNames, Machine, PoolReference, TunnelDrain, VmProfile};
+use egress_common::api::{AzureNames, Machine, PoolReference, Reason, TunnelDrain, VmProfile};
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 use ipnet::Ipv4Net;
@@ -198,7 +198,7 @@ impl Placement {
         self.observed.verdicts.get(&stage).is_some_and(|verdict| verdict.holds)
     }
 
-    pub(super) fn is_refused_as(&self, reason: &str) -> bool {
+    pub(super) fn is_refused_as(&self, reason: Reason) -> bool {
         self.observed.verdicts.get(&Stage::Accepted).is_some_and(|verdict| verdict.reason == reason)
     }
 
@@ -251,12 +251,12 @@ impl Site {
                 "The gateway is in the load balancer {old}, and not in {}. {remedy}",
                 config.balancer
             );
-            return Some(Verdict::no("LoadBalancerChanged", message));
+            return Some(Verdict::no(Reason::LoadBalancerChanged, message));
         }
         let new = config.group.group_name();
         let old = self.group.as_ref().filter(|old| !old.eq_ignore_ascii_case(new))?;
         let message = format!("The gateway was set up with the resourceGroup {old}, and not {new}. {remedy}");
-        Some(Verdict::no("ResourceGroupChanged", message))
+        Some(Verdict::no(Reason::ResourceGroupChanged, message))
     }
 }
 

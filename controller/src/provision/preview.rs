@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use changes::Changes;
-use egress_common::api::PoolReference;
+use egress_common::api::{PoolReference, Reason};
 use egress_common::conditions::Verdict;
 use egress_common::review::{Finding, Plan, Review, Unplanned};
 use roles::Needs;
@@ -174,7 +174,7 @@ fn judge(gateway: &Gateway, stored: &Record, record: &Record, state: &State) -> 
     } else if !same_addresses(old, new) {
         let new = if new.is_empty() { "new ones" } else { new };
         let message = format!("Its addresses would change from {old} to {new}.");
-        Finding::failed(GATEWAY, Verdict::no("AddressesWouldChange", message))
+        Finding::failed(GATEWAY, Verdict::no(Reason::AddressesWouldChange, message))
     } else {
         Finding::ok(GATEWAY, format!("It keeps {old}."))
     }

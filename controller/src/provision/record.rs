@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use async_trait::async_trait;
-use egress_common::api::{AzureNames, Machine, PoolReference, Tunnel, VmProfile};
+use egress_common::api::{AzureNames, Machine, PoolReference, Reason, Tunnel, VmProfile};
 use egress_common::conditions::Verdict;
 use serde::{Deserialize, Serialize};
 
@@ -12,19 +12,10 @@ use super::placement::{Placement, Placements, Role};
 use super::{Gateway, outbound};
 use crate::azure::ResourceId;
 
-/// A condition is false only because first-time work is under way.
-pub const PROVISIONING: &str = "Provisioning";
-/// Machines that were set up need work again, because one was added or someone changed one.
-pub(super) const RECONFIGURING: &str = "Reconfiguring";
-/// The gateway's next source is being set up.
-pub const MOVING: &str = "Moving";
-/// Connections are finishing on its last source.
-pub const DRAINING: &str = "Draining";
-pub(super) const DELETING: &str = "Deleting";
-
 /// Whether it waits for Azure rather than for a person.
 pub(super) fn is_passing(verdict: &Verdict) -> bool {
-    [PROVISIONING, RECONFIGURING, MOVING, DRAINING, DELETING].contains(&verdict.reason.as_str())
+    [Reason::Provisioning, Reason::Reconfiguring, Reason::Moving, Reason::Draining, Reason::Deleting]
+        .contains(&verdict.reason)
 }
 
 /// The first thing that waits for a person.
@@ -67,7 +58,8 @@ impl Record {
         let with_role = |role| bound().filter(move |placement| placement.role == role);
         let previous = with_role(Role::Previous).max_by_key(|placement| placement.serial);
         let Some(current) = with_role(Role::Current).next().or(previous) else {
-            let deleting = Verdict::no(DELETING, "Waiting for Azure to release the gateway's addresses.");
+            let deleting =
+                Verdict::no(Reason::Deleting, "Waiting for Azure to release the gateway's addresses.");
             let failure = bound().find_map(|placement| problem(&placement.observed.verdicts));
             let (stage, verdict) = failure.unwrap_or((Stage::Accepted, &deleting));
             let verdicts = gateway.deleting.then(|| (stage, verdict.clone())).into_iter().collect();
@@ -81,14 +73,14 @@ impl Record {
                 let new =
                     next.range().map_or("The gateway's next source".to_owned(), |range| range.to_string());
                 Verdict::no(
-                    MOVING,
+                    Reason::Moving,
                     format!("{new} is being set up. Traffic still leaves from {}.", current.addresses),
                 )
             }
             (None, Some(old)) => {
-                Verdict::no(DRAINING, format!("Connections from {} are finishing.", old.addresses))
+                Verdict::no(Reason::Draining, format!("Connections from {} are finishing.", old.addresses))
             }
-            (None, None) => Verdict::yes("Applied", ""),
+            (None, None) => Verdict::yes(Reason::Applied, ""),
         };
         verdicts.insert(Stage::UpToDate, up_to_date);
 
@@ -131,7 +123,7 @@ impl Record {
         if !self.profiles.is_empty() {
             message += &format!(" Traffic still leaves from {}.", self.addresses);
         }
-        self.verdicts.insert(Stage::UpToDate, Verdict::no(&why.reason, message));
+        self.verdicts.insert(Stage::UpToDate, Verdict::no(why.reason.clone(), message));
     }
 }
 

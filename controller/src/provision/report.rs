@@ -4,6 +4,7 @@ mod machines;
 
 use std::net::Ipv4Addr;
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use k8s_openapi::jiff::Timestamp;
 
@@ -13,7 +14,6 @@ use super::owner::{self, Owner};
 use super::placement::{Observed, Placement, Role};
 use super::plan::{Allocation, Change, Planner};
 use super::pool::Shape;
-use super::record::{DELETING, PROVISIONING};
 use super::tenant::Tenant;
 use super::{Stage, balancer, outbound};
 use crate::azure::json::{self, State, items};
@@ -87,12 +87,14 @@ impl Reporter<'_> {
             is_gone: false,
         };
         let verdicts = &mut report.observed.verdicts;
-        verdicts.insert(Stage::AzureSynced, Verdict::yes("Synced", ""));
+        verdicts.insert(Stage::AzureSynced, Verdict::yes(Reason::Synced, ""));
         match &tenant.fate {
             Fate::Serve | Fate::Keep => self.serving(tenant, &mut report),
             Fate::Release => {
-                let waiting =
-                    Verdict::no(DELETING, "Waiting for Azure to take the addresses off the machines.");
+                let waiting = Verdict::no(
+                    Reason::Deleting,
+                    "Waiting for Azure to take the addresses off the machines.",
+                );
                 *verdicts = [(Stage::Accepted, self.failure(tenant, |_| true).unwrap_or(waiting))].into();
                 self.describe_machines(tenant, &mut report.addresses.clone(), &mut report.observed);
                 (report.observed.profiles, report.observed.public_ips) = Default::default();
@@ -104,7 +106,7 @@ impl Reporter<'_> {
                     if !admission::has_rule(world, &tenant.site) {
                         let message =
                             "The gateway has no load balancer rule, and gets none until it is accepted.";
-                        verdicts.insert(Stage::LoadBalancer, Verdict::no("RuleMissing", message));
+                        verdicts.insert(Stage::LoadBalancer, Verdict::no(Reason::RuleMissing, message));
                     }
                     self.describe_machines(tenant, &mut report.addresses, &mut report.observed);
                 }
@@ -135,16 +137,18 @@ impl Reporter<'_> {
         observed.used_by = owner::describe_users(allocation.foreign.iter().cloned());
         observed.awaits_addresses = allocation.awaits_addresses;
 
-        let was_set_up =
-            before.verdicts.get(&Stage::Machines).is_some_and(|verdict| verdict.reason != PROVISIONING);
+        let was_set_up = before
+            .verdicts
+            .get(&Stage::Machines)
+            .is_some_and(|verdict| verdict.reason != Reason::Provisioning);
         let balancer = self.balancer(tenant);
         let addresses = self.addresses(tenant, &allocation);
         let machines = self.machines(tenant, &allocation, observed, &addresses, was_set_up);
         report.endpoint = balancer.as_ref().ok().copied();
         observed.verdicts = [
-            (Stage::AzureSynced, Verdict::yes("Synced", "")),
-            (Stage::Accepted, Verdict::yes("Accepted", "")),
-            (Stage::LoadBalancer, balancer.err().unwrap_or(Verdict::yes("Configured", ""))),
+            (Stage::AzureSynced, Verdict::yes(Reason::Synced, "")),
+            (Stage::Accepted, Verdict::yes(Reason::Accepted, "")),
+            (Stage::LoadBalancer, balancer.err().unwrap_or(Verdict::yes(Reason::Configured, ""))),
             (Stage::Addresses, addresses),
             (Stage::Machines, machines),
         ]
@@ -166,7 +170,7 @@ impl Reporter<'_> {
         targets.find_map(|target| {
             let error = self.attempts.error(target)?;
             Some(Verdict::no(
-                &error.reason(),
+                error.reason(),
                 format!("Cannot write {}: {error} It will be tried again.", short_name(target)),
             ))
         })
@@ -191,8 +195,10 @@ impl Reporter<'_> {
             _ => false,
         };
         frontend.zip(port).filter(|_| is_applied).ok_or_else(|| {
-            self.failure(tenant, is_balancer)
-                .unwrap_or(Verdict::no(PROVISIONING, "Waiting for Azure to update the load balancer."))
+            self.failure(tenant, is_balancer).unwrap_or(Verdict::no(
+                Reason::Provisioning,
+                "Waiting for Azure to update the load balancer.",
+            ))
         })
     }
 
@@ -203,11 +209,11 @@ impl Reporter<'_> {
             return failure;
         }
         let Some(prefix) = tenant.prefix() else {
-            return Verdict::yes("Private", "");
+            return Verdict::yes(Reason::Private, "");
         };
         let world = self.planner.world;
         let (Some(range), Some(capacity)) = (world.range(&prefix.id), allocation.capacity) else {
-            return Verdict::no(PROVISIONING, "Waiting for Azure to allocate the prefix.");
+            return Verdict::no(Reason::Provisioning, "Waiting for Azure to allocate the prefix.");
         };
         let (machines, foreign) = (world.pool.members.len(), allocation.foreign.len());
         if machines > capacity && foreign > 0 {
@@ -216,12 +222,12 @@ impl Reporter<'_> {
                 capacity + foreign,
                 owner::some_of(&owner::describe_users(allocation.foreign.iter().cloned()))
             );
-            Verdict::no(PREFIX_SHARED, message)
+            Verdict::no(Reason::PrefixShared, message)
         } else if machines > capacity {
             let message = format!(
                 "The pool has {machines} machines, but the prefix {range} has {capacity} addresses for them. Shrink the pool, or use a larger prefix."
             );
-            Verdict::no("PrefixTooSmall", message)
+            Verdict::no(Reason::PrefixTooSmall, message)
         } else if let Some(wanted) =
             tenant.asked_length().filter(|wanted| *wanted != range.prefix_len() && !prefix.named)
         {
@@ -229,16 +235,14 @@ impl Reporter<'_> {
                 "The gateway keeps its prefix {range}, although its size is {wanted}. For other addresses, set the size to {} and then to {wanted} again.",
                 range.prefix_len()
             );
-            Verdict::no("PrefixSizeIsFixed", message)
+            Verdict::no(Reason::PrefixSizeIsFixed, message)
         } else {
             outbound::unreadable_table(world)
                 .or_else(|| outbound::narrower_routes(world))
-                .unwrap_or(Verdict::yes("Allocated", ""))
+                .unwrap_or(Verdict::yes(Reason::Allocated, ""))
         }
     }
 }
-
-const PREFIX_SHARED: &str = "PrefixShared";
 
 fn short_name(id: &ResourceId) -> String {
     match id.kind() {

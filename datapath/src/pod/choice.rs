@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddrV4;
 
+use egress_model::NodeState;
+
 use crate::probe::{Health, Reports};
 use crate::{PublicKey, hash};
 
@@ -20,21 +22,9 @@ pub struct Ways {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Node {
     pub endpoint: SocketAddrV4,
-    pub duty: Duty,
+    pub state: NodeState,
     /// In the pod's own zone.
     pub nearby: bool,
-}
-
-/// What the cluster says about a node, from the least fit for new connections to the most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Duty {
-    /// Its connections are over.
-    Retired,
-    /// Its connections may finish.
-    Draining,
-    /// Its agent or kubelet is away, which is no reason to move a pod that it still serves.
-    Doubtful,
-    Serving,
 }
 
 /// What one pod knows beyond that.
@@ -57,7 +47,7 @@ impl Ways {
     /// Nothing more will come back by this way.
     pub fn is_over(&self, endpoint: SocketAddrV4) -> bool {
         self.health(endpoint) == Health::GivenUp
-            || self.node(endpoint).is_some_and(|node| node.duty == Duty::Retired)
+            || self.node(endpoint).is_some_and(|node| node.state == NodeState::OutOfService)
     }
 
     fn node(&self, endpoint: SocketAddrV4) -> Option<&Node> {
@@ -75,11 +65,11 @@ impl Ways {
                 || self.is_over(endpoint)
         };
         let preference = |node: &Node| (node.nearby, hash::rendezvous(&position.pod.0, *node.endpoint.ip()));
-        let best = |duty: Duty, health: Health| {
+        let best = |state: NodeState, health: Health| {
             let fit = |node: &&Node| {
-                node.duty >= duty && self.health(node.endpoint) >= health && !is_lost(node.endpoint)
+                node.state >= state && self.health(node.endpoint) >= health && !is_lost(node.endpoint)
             };
-            self.nodes.iter().filter(fit).max_by_key(|node| (node.duty, preference(node)))
+            self.nodes.iter().filter(fit).max_by_key(|node| (node.state, preference(node)))
         };
         let endpoint = |node: &Node| node.endpoint;
         let none_answers = || self.nodes.iter().all(|node| !self.health(node.endpoint).answers());
@@ -88,9 +78,10 @@ impl Ways {
             if !self.direct || (self.health(self.balancer).answers() && none_answers()) {
                 return Some(self.balancer);
             }
-            let is_up = self.nodes.is_empty() || self.nodes.iter().any(|node| node.duty == Duty::Serving);
+            let is_up =
+                self.nodes.is_empty() || self.nodes.iter().any(|node| node.state == NodeState::Serving);
             let fallback = (is_up && none_answers() && !is_lost(self.balancer)).then_some(self.balancer);
-            return best(Duty::Draining, Health::Unknown).map(endpoint).or(fallback);
+            return best(NodeState::Draining, Health::Unknown).map(endpoint).or(fallback);
         };
         let chosen = if !self.direct {
             (position.idle || is_lost(current) || self.node(current).is_none()).then_some(self.balancer)
@@ -98,21 +89,22 @@ impl Ways {
             let all_over = self.nodes.iter().all(|node| self.is_over(node.endpoint));
             let fallback =
                 (all_over && self.health(self.balancer) >= Health::Steady).then_some(self.balancer);
-            let untried =
-                || best(Duty::Draining, Health::Unknown).filter(|_| self.health(current) != Health::Silent);
-            best(Duty::Draining, Health::Answering).or_else(untried).map(endpoint).or(fallback)
+            let untried = || {
+                best(NodeState::Draining, Health::Unknown).filter(|_| self.health(current) != Health::Silent)
+            };
+            best(NodeState::Draining, Health::Answering).or_else(untried).map(endpoint).or(fallback)
         } else if current == self.balancer {
-            best(Duty::Serving, Health::Steady).filter(|_| position.idle).map(endpoint)
+            best(NodeState::Serving, Health::Steady).filter(|_| position.idle).map(endpoint)
         } else {
             // The gateway has a new source, which this pod can reach only through the load balancer.
             let is_replaced = self.node(current).is_none() && current.port() != self.balancer.port();
             let fallback = (is_replaced && none_answers() && self.health(self.balancer) >= Health::Steady)
                 .then_some(self.balancer);
-            match self.node(current).filter(|node| node.duty > Duty::Draining) {
-                Some(own) => best(Duty::Serving, Health::Settled)
+            match self.node(current).filter(|node| node.state > NodeState::Draining) {
+                Some(own) => best(NodeState::Serving, Health::Settled)
                     .filter(|node| preference(node) > preference(own))
                     .map(endpoint),
-                None => best(Duty::Doubtful, Health::Answering).map(endpoint).or(fallback),
+                None => best(NodeState::Unconfirmed, Health::Answering).map(endpoint).or(fallback),
             }
         };
         chosen.filter(|chosen| *chosen != current)

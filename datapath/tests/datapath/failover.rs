@@ -6,9 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use egress_datapath::gateway::{self, Intent};
-use egress_datapath::pod::{self, Duty, Lane, Node, Pilot, Steering, Ways};
+use egress_datapath::pod::{self, Lane, Node, Pilot, Steering, Ways};
 use egress_datapath::probe::{self, Health, Reports, Target, Targets};
 use egress_datapath::{Netns, PrivateKey};
+use egress_model::NodeState;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
@@ -31,7 +32,7 @@ struct Pair<'a> {
     second: gateway::Node,
     pod: Pod,
     direct: bool,
-    duties: RefCell<[Duty; 2]>,
+    states: RefCell<[NodeState; 2]>,
     /// The worst that the pilot is told of a node.
     worst_health: RefCell<Health>,
     steering: RefCell<Steering>,
@@ -95,7 +96,7 @@ impl<'a> Pair<'a> {
         let (targets, aimed) = watch::channel(Targets::new());
         let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
         let prober_port = only_udp_port(&rig.worker).await;
-        let (duties, steering) = (RefCell::new([Duty::Serving; 2]), RefCell::new(pod.steering.clone()));
+        let (states, steering) = (RefCell::new([NodeState::Serving; 2]), RefCell::new(pod.steering.clone()));
         let (failovers, restart, starts) = (RefCell::new(0), Notify::new(), RefCell::new(0));
         let worst_health = RefCell::new(Health::GivenUp);
         Self {
@@ -103,7 +104,7 @@ impl<'a> Pair<'a> {
             second,
             pod,
             direct,
-            duties,
+            states,
             worst_health,
             steering,
             failovers,
@@ -131,7 +132,7 @@ impl<'a> Pair<'a> {
     fn ways(&self) -> Ways {
         let node = |index: usize| Node {
             endpoint: at(PRIMARIES[index]),
-            duty: self.duties.borrow()[index],
+            state: self.states.borrow()[index],
             nearby: index == 0,
         };
         let mut reports = self.reports.borrow().clone();
@@ -322,14 +323,14 @@ fn loss_and_a_starved_cpu_break_no_connection_and_move_no_pod_to_and_fro() {
 fn a_restarted_pilot_and_prober_break_no_connection_and_move_no_pod() {
     with_pair(true, "", async |pair| {
         let mut old = pair.stream_by(0).await;
-        pair.duties.borrow_mut()[0] = Duty::Draining;
+        pair.states.borrow_mut()[0] = NodeState::Draining;
         let mut new = pair.stream_by(1).await;
         let place = || (pair.steering.borrow().lane, pair.steering.borrow().gateway);
         let before = place();
 
         pair.targets.send_replace(Targets::new());
         eventually("the prober has forgotten", async || pair.reports.borrow().is_empty()).await;
-        pair.duties.borrow_mut()[0] = Duty::Serving;
+        pair.states.borrow_mut()[0] = NodeState::Serving;
         pair.restart.notify_one();
         eventually("another pilot has steered", async || *pair.starts.borrow() == 2).await;
         assert_eq!(place(), before);
@@ -360,14 +361,14 @@ fn a_pod_leaves_a_node_that_drops_only_its_data() {
 fn a_drain_fails_no_new_connection_and_lets_old_ones_run_until_it_is_over() {
     with_pair(true, "", async |pair| {
         let (mut old, ended) = (pair.stream_by(0).await, pair.stream_by(0).await);
-        pair.duties.borrow_mut()[0] = Duty::Draining;
+        pair.states.borrow_mut()[0] = NodeState::Draining;
         let mut new = pair.stream_by(1).await;
         echo(&mut old, 1 << 16).await;
         drop(ended);
         let left = async || pair.rig.gateway.connections().await.unwrap().get(&SECONDARY_A) == Some(&1);
         eventually("one connection is left", left).await;
 
-        pair.duties.borrow_mut()[0] = Duty::Retired;
+        pair.states.borrow_mut()[0] = NodeState::OutOfService;
         assert!(is_reset(&mut old).await);
         echo(&mut new, 1 << 16).await;
         assert_eq!(*pair.failovers.borrow(), 0);

@@ -241,8 +241,9 @@ impl Simulation {
             let is_refused = record
                 .verdicts
                 .get(&Stage::Accepted)
-                .is_some_and(|verdict| lasting.contains(&verdict.reason.as_str()));
-            let has = |reason: &str| record.verdicts.values().any(|verdict| verdict.reason == reason);
+                .is_some_and(|verdict| lasting.contains(&verdict.reason.to_string().as_str()));
+            let has =
+                |reason: &str| record.verdicts.values().any(|verdict| verdict.reason.to_string() == reason);
             let lasts = |reason: &str| match reason {
                 // Only the records told an edit of the size from a size that merely differs.
                 "PrefixSizeIsFixed" => self.has_lost_records,
@@ -252,7 +253,10 @@ impl Simulation {
             };
             let stages_hold = || {
                 record.verdicts.len() == Stage::ALL.len()
-                    && record.verdicts.values().all(|verdict| verdict.holds || lasts(&verdict.reason))
+                    && record
+                        .verdicts
+                        .values()
+                        .all(|verdict| verdict.holds || lasts(&verdict.reason.to_string()))
             };
             self.rig.is_current(name, record) && (is_refused || stages_hold())
         };

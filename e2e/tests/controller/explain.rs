@@ -116,7 +116,10 @@ impl Scene {
         let report = Report {
             gateway: Some(Key::new("default", "gw")),
             generation: Some(i64::MAX),
-            ready: Verdict { holds: reason == "Connected", ..Verdict::no(reason, "As played.") },
+            ready: Verdict {
+                holds: reason == "Connected",
+                ..Verdict::no(reason.to_owned().into(), "As played.")
+            },
             node: via.to_owned(),
         };
         self.reports.lock().unwrap().insert(format!("{REPORT_PATH}{}", text(&uid)), report);

@@ -70,7 +70,7 @@ fn a_gateway_that_cannot_be_read_is_unknown_and_the_other_is_served() {
 fn a_node_follows_only_its_own_drain_and_keeps_the_tunnel() {
     let node: Node = serde_json::from_value(json!({"metadata": {"name": "own"}})).unwrap();
     for (cordoned, reason, expected) in
-        [("own", "Draining", (1, 0)), ("own", DRAINED, (0, 1)), ("other", DRAINED, (0, 0))]
+        [("own", "Draining", (1, 0)), ("own", "Drained", (0, 1)), ("other", "Drained", (0, 0))]
     {
         let entry =
             json!({"name": cordoned, "reason": reason, "drain": {"startedAt": "2026-01-01T00:00:00Z"}});

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use egress_common::api::Reason;
 use egress_common::backoff::Backoff;
 use egress_common::cache::{Cache, Key};
 use egress_common::coverage::Stage;
@@ -23,9 +24,9 @@ use super::with_api_deadline;
 const PAUSE: Duration = Duration::from_millis(500);
 /// A pod that has ended shows as running for a moment after its tunnel has gone.
 const NO_TUNNEL_GRACE: Duration = Duration::from_secs(10);
-const NO_TUNNEL: &str = "GatewayTunnelMissing";
 /// The reasons in a pod's status that no failover will end.
-const LASTING_FAULTS: [&str; 3] = ["EgressLimitExceeded", "PoliciesUnknown", "RepairFailed"];
+const LASTING_FAULTS: [Reason; 3] =
+    [Reason::EgressLimitExceeded, Reason::PoliciesUnknown, Reason::RepairFailed];
 /// Events expire after an hour.
 const REPEAT_INTERVAL: Duration = Duration::from_secs(45 * 60);
 const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(300));
@@ -46,7 +47,7 @@ pub struct Notices {
 struct Notice {
     pod: Key,
     uid: String,
-    reason: &'static str,
+    reason: Reason,
     note: String,
 }
 
@@ -58,7 +59,11 @@ impl Notices {
             let notices = self.find();
             due.retain(|notice, _| notices.contains(notice));
             for notice in notices {
-                let grace = if notice.reason == NO_TUNNEL { NO_TUNNEL_GRACE } else { Duration::ZERO };
+                let grace = if notice.reason == Reason::GatewayTunnelMissing {
+                    NO_TUNNEL_GRACE
+                } else {
+                    Duration::ZERO
+                };
                 let (at, backoff) =
                     due.entry(notice.clone()).or_insert_with(|| (Instant::now() + grace, RETRIES));
                 if *at <= Instant::now() {
@@ -97,23 +102,26 @@ impl Notices {
     }
 
     /// `sandbox_id` is set if the pod is steered.
-    fn about(&self, pod: &Resident, wish: &Wish, sandbox_id: Option<&str>) -> Vec<(&'static str, String)> {
+    fn about(&self, pod: &Resident, wish: &Wish, sandbox_id: Option<&str>) -> Vec<(Reason, String)> {
         let uncovered = |reason, cause: &str| {
             (reason, format!("The pod's traffic does not leave by a static-egress gateway: {cause}."))
         };
         let Some(choice) = &wish.choice else {
             return match (&pod.candidate.named_gateway, &pod.slip) {
                 (Some(_), _) if pod.is_on_host => {
-                    vec![uncovered("GatewayIgnoredOnHostNetwork", "a hostNetwork pod cannot use a gateway")]
+                    vec![uncovered(
+                        Reason::GatewayIgnoredOnHostNetwork,
+                        "a hostNetwork pod cannot use a gateway",
+                    )]
                 }
-                (None, Some(slip)) => vec![uncovered("GatewayAnnotationMisspelt", slip)],
+                (None, Some(slip)) => vec![uncovered(Reason::GatewayAnnotationMisspelt, slip)],
                 _ => Vec::new(),
             };
         };
         let (gateway, mut notices) = (&choice.gateway, Vec::new());
         if let Some(slip) = &pod.slip {
             let note = format!("The pod uses the gateway {gateway}, by {}: {slip}.", choice.source);
-            notices.push(("GatewayAnnotationMisspelt", note));
+            notices.push((Reason::GatewayAnnotationMisspelt, note));
         }
         if !choice.overruled.is_empty() {
             let others = Vec::from_iter(choice.overruled.iter().map(Key::to_string)).join(", ");
@@ -121,7 +129,7 @@ impl Notices {
                 "The pod uses the gateway {gateway}, by {}. It also matches the podSelector of {others}.",
                 choice.source
             );
-            notices.push(("GatewayConflict", note));
+            notices.push((Reason::GatewayConflict, note));
         }
         if let Allowance::Despite(policies) = &wish.allowance {
             let note = format!(
@@ -129,12 +137,14 @@ impl Notices {
                  The chart value networkPolicy.enforce makes it apply. Policies: {}.",
                 policies.join(", ")
             );
-            notices.push(("NetworkPolicyBypassed", note));
+            notices.push((Reason::NetworkPolicyBypassed, note));
         }
         let Some(sandbox_id) = sandbox_id else {
             notices.extend(self.failures.borrow().get(&pod.uid).map(|cause| match pod.stage {
-                Stage::Held => (NO_TUNNEL, format!("The pod waits for its tunnel: {cause}.")),
-                _ => uncovered(NO_TUNNEL, cause),
+                Stage::Held => {
+                    (Reason::GatewayTunnelMissing, format!("The pod waits for its tunnel: {cause}."))
+                }
+                _ => uncovered(Reason::GatewayTunnelMissing, cause),
             }));
             return notices;
         };
@@ -142,15 +152,16 @@ impl Notices {
             let note = format!(
                 "The pod's gateway {gateway} has been deleted, and its traffic for it is dropped. {HOW_TO_LET_GO}."
             );
-            notices.push(("GatewayDeleted", note));
+            notices.push((Reason::GatewayDeleted, note));
         } else if let Some(refusal) = self.routing.refusal(gateway, &pod.candidate.namespace) {
             notices.push((
                 refusal.reason,
                 format!("The pod's traffic for its gateway is dropped: {}.", refusal.message),
             ));
-        } else if let Some(status) = self.endpoints.status(sandbox_id) {
-            let reason = LASTING_FAULTS.into_iter().find(|reason| *reason == status.ready.reason);
-            notices.extend(reason.map(|reason| (reason, status.ready.message)));
+        } else if let Some(status) = self.endpoints.status(sandbox_id)
+            && LASTING_FAULTS.contains(&status.ready.reason)
+        {
+            notices.push((status.ready.reason, status.ready.message));
         }
         notices
     }
@@ -160,7 +171,7 @@ async fn tell(client: &Client, Notice { pod, uid, reason, mut note }: Notice) ->
     note.truncate(note.floor_char_boundary(MAX_NOTE_BYTES));
     let event = Event {
         type_: EventType::Warning,
-        reason: reason.to_owned(),
+        reason: reason.to_string(),
         note: Some(note),
         action: "Steer".to_owned(),
         secondary: None,

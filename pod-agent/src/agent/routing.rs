@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use egress_common::api::{DRAINED, DefaultRoute, GatewayNode, StaticGatewayConfiguration};
+use egress_common::api::{DefaultRoute, GatewayNode, Reason, StaticGatewayConfiguration};
 use egress_common::cache::{Cache, Key};
 use egress_common::cluster_ranges::{self, Direct};
 use egress_common::conditions::{READY, Verdict};
@@ -12,9 +12,10 @@ use egress_common::names::GATEWAY_ANNOTATION;
 use egress_common::quota::Quota;
 use egress_common::selection::{Candidate, Choice, Offer, Tenant, is_well_formed, parse_reference};
 use egress_common::{cidr, routes, selector_records};
-use egress_datapath::pod::{Duty, Gateway, Node, ServicePort, Steering, Ways};
+use egress_datapath::pod::{Gateway, Node, ServicePort, Steering, Ways};
 use egress_datapath::probe::Reports;
 use egress_datapath::{PublicKey, Ranges, Shared};
+use egress_model::NodeState;
 use ipnet::IpNet;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};
@@ -23,10 +24,8 @@ use tokio::sync::watch;
 use super::attachment::Attachment;
 use super::place::Place;
 
-pub const UNAVAILABLE: &str = "GatewayUnavailable";
-
 pub struct Refusal {
-    pub reason: &'static str,
+    pub reason: Reason,
     pub message: String,
 }
 
@@ -66,7 +65,7 @@ struct KnownNode {
     /// Set on a node of a pool that the gateway is leaving.
     port: Option<u16>,
     zone: String,
-    duty: Duty,
+    state: NodeState,
 }
 
 #[derive(Clone)]
@@ -171,7 +170,7 @@ impl Routing {
         let refuse = |reason, message| Some(Refusal { reason, message });
         match gateways.valid.get(gateway) {
             Some(Known { excess: Some(limit), .. }) => {
-                refuse("EgressLimitExceeded", format!("the gateway {gateway} is past a limit: {limit}"))
+                refuse(Reason::EgressLimitExceeded, format!("the gateway {gateway} is past a limit: {limit}"))
             }
             Some(known)
                 if known.offer.consents(gateway, namespace, tenants.valid.get(&Tenant::key(namespace))) =>
@@ -179,17 +178,17 @@ impl Routing {
                 None
             }
             Some(_) => refuse(
-                "GatewayNotAllowed",
+                Reason::GatewayNotAllowed,
                 format!(
                     "the gateway {gateway} does not allow the namespace {namespace}: its allowedNamespaces must select it"
                 ),
             ),
             None if gateways.malformed.contains_key(gateway) => None,
             None if is_well_formed(gateway) => {
-                refuse(UNAVAILABLE, format!("the gateway {gateway} does not exist"))
+                refuse(Reason::GatewayUnavailable, format!("the gateway {gateway} does not exist"))
             }
             None => refuse(
-                UNAVAILABLE,
+                Reason::GatewayUnavailable,
                 format!(
                     "the annotation {GATEWAY_ANNOTATION} must be NAME or NAMESPACE/NAME, but reads as {:?}",
                     gateway.to_string()
@@ -288,7 +287,7 @@ impl Routing {
         let zone = places.valid.values().find_map(|place| place.zone.as_ref());
         let way = |node: &KnownNode| Node {
             endpoint: SocketAddrV4::new(node.address, node.port.unwrap_or(balancer.port())),
-            duty: node.duty,
+            state: node.state,
             nearby: zone == Some(&node.zone),
         };
         let reports = self.paths.reports.borrow().clone();
@@ -368,20 +367,12 @@ fn read_gateway(gateway: StaticGatewayConfiguration) -> Known {
 
 /// `None` for a node that has no address.
 fn read_node(node: &GatewayNode) -> Option<KnownNode> {
-    let duty = match node.reason.as_str() {
-        // Its tunnel may still answer probes, but nothing leaves.
-        DRAINED | "NoAddress" => Duty::Retired,
-        "SetupFailed" => Duty::Draining,
-        _ if node.drain.is_some() => Duty::Draining,
-        _ if node.ready => Duty::Serving,
-        _ => Duty::Doubtful,
-    };
     let machine = &node.machine;
     Some(KnownNode {
         name: machine.name.clone(),
         address: machine.primary_ip.parse().ok()?,
         port: node.port,
         zone: machine.zone.clone(),
-        duty,
+        state: node.state(),
     })
 }

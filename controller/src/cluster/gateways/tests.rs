@@ -1,4 +1,4 @@
-use egress_common::api::GatewayNode;
+use egress_common::api::{GatewayNode, Reason};
 use k8s_openapi::jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -39,8 +39,8 @@ impl World {
             rotation: self.rotation.clone(),
             resource_version: key.to_string(),
         });
-        let reason = if self.agent_running { "Serving" } else { status::AGENT_NOT_RUNNING };
-        let nodes = vec![GatewayNode { reason: reason.to_owned(), ..Default::default() }];
+        let reason = if self.agent_running { Reason::Serving } else { Reason::AgentNotRunning };
+        let nodes = vec![GatewayNode { reason, ..Default::default() }];
         plan(
             &self.family,
             key.as_ref(),

@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use egress_common::api::{GatewayNode, StaticGatewayConfigurationStatus};
+use egress_common::api::{GatewayNode, Reason, StaticGatewayConfigurationStatus};
 use egress_common::cache::Key;
 
-use crate::cluster::status::{AGENT_NOT_RUNNING, Nodes, SETUP_FAILED, is_changing_key};
-use crate::provision::PROVISIONING;
+use crate::cluster::status::{Nodes, is_changing_key};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Guard {
@@ -63,11 +62,11 @@ impl Demand {
         let is_known = due.is_some_and(|due| {
             !is_changing_key(gateway, &due.gateway_server_profile.public_key, &due.nodes, states)
         });
-        let carries = |node: &&GatewayNode| node.ready || node.reason == AGENT_NOT_RUNNING;
+        let carries = |node: &&GatewayNode| node.ready || node.reason == Reason::AgentNotRunning;
         let is_in_doubt = |node: &&GatewayNode| {
             !is_known
-                || node.reason == PROVISIONING
-                || (node.reason == SETUP_FAILED
+                || node.reason == Reason::Provisioning
+                || (node.reason == Reason::SetupFailed
                     && states.get(&node.machine.name).is_some_and(|state| state.cordoned))
         };
         self.carrying.extend(listed().filter(carries).map(name));

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use egress_common::api::Reason;
 use egress_common::cache::Objects;
 use egress_common::conditions::Verdict;
 use ipnet::IpNet;
@@ -60,7 +61,7 @@ pub fn plan(
         let message = format!(
             "The cluster's addresses make more than {MAX_RANGES} ranges. Add the nodes' subnet to gatewayCNIManager.exceptionCidrs."
         );
-        Some(Verdict::no("TooManyRanges", message))
+        Some(Verdict::no(Reason::TooManyRanges, message))
     } else if let Some(error) = error {
         Some(unreadable(error))
     } else {
@@ -68,14 +69,14 @@ pub fn plan(
             let message = format!(
                 "No range that the cluster publishes holds the pod address {address}, so traffic to pods would enter the tunnel. Add the pods' range to gatewayCNIManager.exceptionCidrs."
             );
-            Verdict::no("PodRangeUnknown", message)
+            Verdict::no(Reason::PodRangeUnknown, message)
         })
     };
     (new, warning)
 }
 
 pub fn unreadable(cause: &str) -> Verdict {
-    Verdict::no("RangesUnreadable", format!("Traffic within the cluster may enter the tunnel. {cause}"))
+    Verdict::no(Reason::RangesUnreadable, format!("Traffic within the cluster may enter the tunnel. {cause}"))
 }
 
 /// Never wider than what was read: an address between two pods' may be a host that expects a gateway's.
@@ -103,7 +104,7 @@ mod tests {
         Reading { ranges, ..Reading::default() }
     }
 
-    fn outcome(old: &str, cluster: &[Reading], exceptions: &str) -> (Vec<IpNet>, Option<String>) {
+    fn outcome(old: &str, cluster: &[Reading], exceptions: &str) -> (Vec<IpNet>, Option<Reason>) {
         let old = Published { ranges: list(old), api_server: Vec::new() };
         let network = PodNetwork { sample: Some([10, 0, 0, 8].into()), exceptions: list(exceptions) };
         let (new, warning) = plan(Some(&old), cluster, &Reading::default(), &network);
@@ -116,14 +117,14 @@ mod tests {
         assert_eq!(outcome(old, &[read(list(found))], ""), (list(found), None));
         assert_eq!(
             outcome(old, &[read(list(found)), Reading::failed("No.".to_owned())], ""),
-            (list("10.0.0.0/24 10.2.0.0/24 10.4.0.0/24"), Some("RangesUnreadable".to_owned()))
+            (list("10.0.0.0/24 10.2.0.0/24 10.4.0.0/24"), Some(Reason::RangesUnreadable))
         );
     }
 
     #[test]
     fn a_pod_range_that_nobody_gives_is_reported() {
         let services = [read(list("10.96.0.0/16"))];
-        assert_eq!(outcome("", &services, "169.254.169.254").1.as_deref(), Some("PodRangeUnknown"));
+        assert_eq!(outcome("", &services, "169.254.169.254").1, Some(Reason::PodRangeUnknown));
         assert_eq!(outcome("", &services, "10.0.0.0/16").1, None);
     }
 
@@ -138,6 +139,6 @@ mod tests {
         assert!(!ranges.iter().any(|range| range.contains(&address(49 * 31))));
 
         let scattered = (0..9000).map(|index| address(index * 2).into());
-        assert_eq!(outcome("", &[read(scattered.collect())], "").1.as_deref(), Some("TooManyRanges"));
+        assert_eq!(outcome("", &[read(scattered.collect())], "").1, Some(Reason::TooManyRanges));
     }
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use egress_common::api::{DRAINED, Drain, GatewayNode};
+use egress_common::api::{Drain, GatewayNode, Reason};
 use egress_common::cache::Key;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 
-use super::nodes::{AGENT_NOT_RUNNING, Nodes, SETUP_FAILED, is_changing_key};
-use crate::provision::{DRAINING, NOTICE, PROVISIONING};
+use super::nodes::{Nodes, is_changing_key};
+use crate::provision::NOTICE;
 
 const DRAINING_MESSAGE: &str = "The node is cordoned. New connections go to other nodes.";
 const DRAINED_MESSAGE: &str = "The node is cordoned, and carries no traffic until it is uncordoned.";
@@ -29,7 +29,7 @@ impl Clock {
 }
 
 pub fn is_draining(node: &GatewayNode) -> bool {
-    node.drain.is_some() && node.reason != DRAINED
+    node.drain.is_some() && node.reason != Reason::Drained
 }
 
 /// `nodes` come as they would be if none were cordoned. One that the gateway is leaving anyway stays as it is.
@@ -44,23 +44,23 @@ pub fn apply(
     let is_cordoned = |node: &GatewayNode| states.get(&node.machine.name).is_some_and(|state| state.cordoned);
     let has_successor = nodes.iter().any(|node| node.ready && node.drain.is_none() && !is_cordoned(node));
     // Such a node still carries the pods that have moved to it.
-    let has_heir = nodes
-        .iter()
-        .any(|node| matches!(node.reason.as_str(), AGENT_NOT_RUNNING | PROVISIONING) && !is_cordoned(node));
+    let has_heir = nodes.iter().any(|node| {
+        matches!(node.reason, Reason::AgentNotRunning | Reason::Provisioning) && !is_cordoned(node)
+    });
     let changing_key = is_changing_key(gateway, public_key, nodes, states);
 
     for node in nodes.iter_mut().filter(|node| is_cordoned(node) && node.drain.is_none()) {
         let before = old.iter().find(|old| old.machine.name == node.machine.name);
         let begun = before.and_then(|before| before.drain.as_ref());
-        let may_carry =
-            node.ready || matches!(node.reason.as_str(), AGENT_NOT_RUNNING | PROVISIONING | SETUP_FAILED);
+        let may_carry = node.ready
+            || matches!(node.reason, Reason::AgentNotRunning | Reason::Provisioning | Reason::SetupFailed);
         let started_at = match begun {
             // A new key or a restart makes other nodes unready for a moment, which must not undo a drain.
             Some(drain) if has_successor || has_heir || changing_key => drain.started_at.clone(),
             None if has_successor && may_carry => Time(clock.now),
             _ => {
                 if node.ready && !has_successor {
-                    explain(node, "LastNode", LAST_NODE_MESSAGE);
+                    explain(node, Reason::LastNode, LAST_NODE_MESSAGE);
                 }
                 continue;
             }
@@ -70,21 +70,21 @@ pub fn apply(
         let connections = served.and_then(|served| served.connections);
         let is_due = (connections == Some(0) && clock.has_passed(NOTICE, &started_at))
             || clock.has_passed(clock.drain_deadline, &started_at);
-        let is_over = before.is_some_and(|before| before.reason == DRAINED)
+        let is_over = before.is_some_and(|before| before.reason == Reason::Drained)
             || (is_due && has_successor && !changing_key);
 
         node.drain = Some(Drain { started_at, connections: connections.filter(|_| !is_over) });
         if is_over {
             node.ready = false;
-            explain(node, DRAINED, DRAINED_MESSAGE);
+            explain(node, Reason::Drained, DRAINED_MESSAGE);
         } else if node.ready {
-            explain(node, DRAINING, DRAINING_MESSAGE);
+            explain(node, Reason::Draining, DRAINING_MESSAGE);
         }
     }
 }
 
-fn explain(node: &mut GatewayNode, reason: &str, message: &str) {
-    (node.reason, node.message) = (reason.to_owned(), message.to_owned());
+fn explain(node: &mut GatewayNode, reason: Reason, message: &str) {
+    (node.reason, node.message) = (reason, message.to_owned());
 }
 
 #[cfg(test)]

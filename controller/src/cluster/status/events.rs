@@ -1,6 +1,6 @@
 //! A gateway's events.
 
-use egress_common::api::StaticGatewayConfigurationStatus;
+use egress_common::api::{Reason, StaticGatewayConfigurationStatus};
 use egress_common::conditions::{DEGRADED, READY, Verdict};
 use kube::runtime::events::{Event, EventType};
 
@@ -11,11 +11,11 @@ pub fn events(
     old: Option<&StaticGatewayConfigurationStatus>,
     new: &StaticGatewayConfigurationStatus,
 ) -> Vec<Event> {
-    let event = |type_, reason: &str, mut note: String| {
+    let event = |type_, reason: Reason, mut note: String| {
         note.truncate(note.floor_char_boundary(MAX_EVENT_NOTE_BYTES));
         Event {
             type_,
-            reason: reason.to_owned(),
+            reason: reason.to_string(),
             note: Some(note),
             action: "Reconcile".to_owned(),
             secondary: None,
@@ -35,19 +35,20 @@ pub fn events(
     if new.egress_ip_prefix != before && !new.egress_ip_prefix.is_empty() {
         let note = format!("Traffic leaves from {}.", new.egress_ip_prefix);
         events.push(match before {
-            "" => event(EventType::Normal, "AddressesAssigned", note),
-            _ => event(EventType::Warning, "AddressesChanged", format!("{note} It left from {before}.")),
+            "" => event(EventType::Normal, Reason::AddressesAssigned, note),
+            _ => {
+                event(EventType::Warning, Reason::AddressesChanged, format!("{note} It left from {before}."))
+            }
         });
     }
     let old_key = old.map_or("", |old| &old.gateway_server_profile.public_key);
     let new_key = new.gateway_server_profile.public_key.as_str();
     if new_key != old_key && !new_key.is_empty() && !old_key.is_empty() {
         let note = "The gateway has a new WireGuard key. Nodes and pods follow by themselves.";
-        events.push(event(EventType::Normal, "KeyRotated", note.to_owned()));
+        events.push(event(EventType::Normal, Reason::KeyRotated, note.to_owned()));
     }
-    events.extend(newly(READY).map(|ready| event(EventType::Normal, READY, ready.message)));
-    events.extend(
-        newly(DEGRADED).map(|degraded| event(EventType::Warning, &degraded.reason, degraded.message)),
-    );
+    events.extend(newly(READY).map(|ready| event(EventType::Normal, Reason::Ready, ready.message)));
+    events
+        .extend(newly(DEGRADED).map(|degraded| event(EventType::Warning, degraded.reason, degraded.message)));
     events
 }

@@ -2,25 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use egress_common::api::{DRAINED, Drain, GatewayNode, GatewayStatusSpec, Machine, ReadyGateway, Tunnel};
+use egress_common::api::{Drain, GatewayNode, GatewayStatusSpec, Machine, ReadyGateway, Reason, Tunnel};
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 use egress_common::names::TRUSTED_NODE_LABEL;
 
 use crate::cluster::node_keys;
-use crate::provision::{DRAINING, PROVISIONING};
-
-/// The node's tunnels outlive its agent, so it may well carry traffic.
-pub const AGENT_NOT_RUNNING: &str = "AgentNotRunning";
-pub const NOT_RUNNING: &str = "NotRunning";
-pub const NO_ADDRESS: &str = "NoAddress";
-pub const SETUP_FAILED: &str = "SetupFailed";
 
 /// The gateway nodes, by name.
-pub type Nodes = BTreeMap<String, NodeState>;
+pub type Nodes = BTreeMap<String, NodeView>;
 
+/// What Kubernetes shows of a gateway node and its agent.
 #[derive(Default)]
-pub struct NodeState {
+pub struct NodeView {
     pub ready: bool,
     pub cordoned: bool,
     pub ebpf_host_routing: bool,
@@ -29,7 +23,7 @@ pub struct NodeState {
     pub report: GatewayStatusSpec,
 }
 
-impl NodeState {
+impl NodeView {
     /// What the node's agent says of a gateway's tunnels, unless nothing keeps that up to date.
     fn tunnels(&self, gateway: &Key) -> impl Iterator<Item = &ReadyGateway> + use<'_> {
         let name = gateway.to_string();
@@ -57,10 +51,11 @@ pub fn nodes_of(gateway: &Key, tunnel: &Tunnel, public_key: &str, nodes: &Nodes)
         let state = nodes.get(&machine.name);
         let drain = tunnel.drains.iter().find(|drain| drain.primary_ip == machine.primary_ip);
         let verdict = match (node_verdict(gateway, tunnel, public_key, machine, state), drain) {
-            (_, Some(drain)) if drain.done => Verdict::no(DRAINED, "The gateway has left this node."),
-            (verdict, Some(_)) if verdict.holds => {
-                Verdict::yes(DRAINING, "The gateway is leaving this node. New connections go to others.")
-            }
+            (_, Some(drain)) if drain.done => Verdict::no(Reason::Drained, "The gateway has left this node."),
+            (verdict, Some(_)) if verdict.holds => Verdict::yes(
+                Reason::Draining,
+                "The gateway is leaving this node. New connections go to others.",
+            ),
             (verdict, _) => verdict,
         };
         let connections = state.and_then(|state| state.served(gateway, tunnel.port)?.connections);
@@ -82,21 +77,21 @@ fn node_verdict(
     tunnel: &Tunnel,
     public_key: &str,
     machine: &Machine,
-    state: Option<&NodeState>,
+    state: Option<&NodeView>,
 ) -> Verdict {
     let name = gateway.to_string();
     if !matches!(machine.power_state.as_str(), "running" | "") {
-        return Verdict::no(NOT_RUNNING, format!("The VM is {}.", machine.power_state));
+        return Verdict::no(Reason::NotRunning, format!("The VM is {}.", machine.power_state));
     }
     if !tunnel.profiles.iter().any(|profile| profile.secondary_ip == machine.private_ip) {
         return Verdict::no(
-            NO_ADDRESS,
+            Reason::NoAddress,
             "The VM lacks the gateway's address. See the conditions AddressesReady and MachinesReady.",
         );
     }
     let Some(state) = state else {
         return Verdict::no(
-            "NodeNotFound",
+            Reason::NodeNotFound,
             "The VM has not joined the cluster, or its node lacks the label kubeegressgateway.azure.com/mode=true.",
         );
     };
@@ -105,31 +100,34 @@ fn node_verdict(
             "The node gets no key, because Azure calls its machine {}. If it is that machine, give it the label {TRUSTED_NODE_LABEL}=true.",
             machine.computer_name
         );
-        return Verdict::no("NodeNotTrusted", message);
+        return Verdict::no(Reason::NodeNotTrusted, message);
     }
     if !state.ready {
-        return Verdict::no("NodeNotReady", "The node is not ready. Check it with kubectl describe node.");
+        return Verdict::no(
+            Reason::NodeNotReady,
+            "The node is not ready. Check it with kubectl describe node.",
+        );
     }
     if state.ebpf_host_routing {
         return Verdict::no(
-            "EbpfHostRouting",
+            Reason::EbpfHostRouting,
             "AKS's eBPF host routing bypasses the node's rules. Turn it off: az aks update --enable-acns --acns-datapath-acceleration-mode None",
         );
     }
     if !state.agent_running {
-        return Verdict::no(AGENT_NOT_RUNNING, "The node has no ready gateway agent. Check its pod.");
+        return Verdict::no(Reason::AgentNotRunning, "The node has no ready gateway agent. Check its pod.");
     }
     let served = state.served(gateway, tunnel.port);
     let mut failures = state.report.failed_gateway_configurations.iter().filter(|_| served.is_none());
     if let Some(failed) = failures.find(|failed| failed.static_gateway_configuration == name) {
-        return Verdict::no(SETUP_FAILED, &failed.message);
+        return Verdict::no(Reason::SetupFailed, &failed.message);
     }
     let is_current = served
         .is_some_and(|ready| ready.secondary_ip == machine.private_ip && ready.public_key == public_key);
     match is_current {
-        true => Verdict::yes("Serving", ""),
+        true => Verdict::yes(Reason::Serving, ""),
         false => Verdict::no(
-            PROVISIONING,
+            Reason::Provisioning,
             "Waiting for the gateway agent, and for the load balancer's first probe. If this lasts, check that probes reach the node.",
         ),
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use egress_common::api::GatewayNode;
+use egress_common::api::{GatewayNode, Reason};
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 
@@ -32,14 +32,14 @@ impl Warnings {
             let message = format!(
                 "The pod {pod} on {node} was given the gateway's address {address}. Delete it, and keep pods without hostNetwork off the gateway pool, with a taint or their node affinity."
             );
-            Some(Verdict::no("AddressTakenByPod", message))
+            Some(Verdict::no(Reason::AddressTakenByPod, message))
         });
         let unguarded = nodes.iter().find_map(|GatewayNode { machine, .. }| {
             let (node, cause) = self.unguarded.get_key_value(&machine.name)?;
             let message = format!("A drain of {node} would not wait for its connections: {cause}");
-            Some(Verdict::no("DrainGuardMissing", message))
+            Some(Verdict::no(Reason::DrainGuardMissing, message))
         });
-        let add_on = self.has_add_on.then(|| Verdict::no("ManagedAddOn", ADD_ON_MESSAGE));
+        let add_on = self.has_add_on.then(|| Verdict::no(Reason::ManagedAddOn, ADD_ON_MESSAGE));
         [
             ("SoleController", add_on),
             ("AddressesExclusive", taken),

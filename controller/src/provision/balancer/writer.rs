@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use egress_common::api::Reason;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
@@ -65,7 +66,7 @@ impl Writer {
     pub async fn write(&self, share: Share) -> Result<(), Error> {
         let (answer, answered) = oneshot::channel();
         let _ = self.requests.send((share, answer));
-        answered.await.unwrap_or_else(|_| Err(Error::new("Canceled", "the controller is stopping")))
+        answered.await.unwrap_or_else(|_| Err(Error::new(Reason::Canceled, "the controller is stopping")))
     }
 }
 
@@ -73,7 +74,10 @@ async fn write(arm: &Arm, shares: &[&Share]) -> Result<(), Error> {
     let existing = arm.get(&arm.config.balancer).await?;
     if existing.as_ref().is_some_and(|found| matches!(json::state(found), State::Changing | State::Deleting))
     {
-        return Err(Error::new("AnotherOperationInProgress", "someone else is changing the load balancer"));
+        return Err(Error::new(
+            Reason::AnotherOperationInProgress,
+            "someone else is changing the load balancer",
+        ));
     }
     let plan = |scope| plan(&arm.config, existing.as_ref(), shares, scope);
     let Some(write) = plan(PortScope::Frontend) else { return Ok(()) };

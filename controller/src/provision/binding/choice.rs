@@ -1,6 +1,6 @@
 //! The pool and the source that a gateway's spec comes to.
 
-use egress_common::api::PoolReference;
+use egress_common::api::{PoolReference, Reason};
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 use serde_json::Value;
@@ -17,9 +17,10 @@ use crate::provision::{Gateway, Stage};
 
 impl<'a> Binder<'a> {
     pub(super) fn choose(&self, gateway: &'a Gateway) -> Flow<Choice<'a>> {
-        let request = gateway.request(self.config).or_else(|why| refuse(Verdict::no("InvalidSpec", why)))?;
+        let request =
+            gateway.request(self.config).or_else(|why| refuse(Verdict::no(Reason::InvalidSpec, why)))?;
         let allowed = self.settings.policy.check(&gateway.key.namespace, &request);
-        allowed.or_else(|why| refuse(Verdict::no("NotAllowed", why)))?;
+        allowed.or_else(|why| refuse(Verdict::no(Reason::NotAllowed, why)))?;
 
         // A pool that has accepted this very spec needs no lookup: its worker notices if it goes.
         let is_accepted = |placement: &&Placement| {
@@ -82,16 +83,16 @@ impl<'a> Binder<'a> {
         if holders.any(|holder| holder.role == Role::Released && holder.is_managed()) {
             let message =
                 format!("The prefix {} is being released. It is kept if that is not too late.", id.name());
-            return refuse(Verdict::no("PrefixInUse", message));
+            return refuse(Verdict::no(Reason::PrefixInUse, message));
         }
         let subscription = self.config.group.subscription();
         if !id.subscription().eq_ignore_ascii_case(subscription) {
             let message = format!("The prefix {} must be in the subscription {subscription}.", id.name());
-            return refuse(Verdict::no("PrefixUnusable", message));
+            return refuse(Verdict::no(Reason::PrefixUnusable, message));
         }
         let Some(found) = self.find_prefix(id)? else {
             return refuse(Verdict::no(
-                "PrefixNotFound",
+                Reason::PrefixNotFound,
                 format!("There is no prefix {id}. Check publicIpPrefixId."),
             ));
         };
@@ -121,7 +122,7 @@ impl<'a> Binder<'a> {
                 "The prefix {} belongs to the gateway {owner}{cluster}. To hand it over, give it the tag {CONSENT_TAG}={namespace}, or list it in claimPolicy.",
                 id.name()
             );
-            return refuse(Verdict::no("PrefixNotAllowed", message));
+            return refuse(Verdict::no(Reason::PrefixNotAllowed, message));
         }
         let users = Prefix::of_the_user(id.clone());
         Ok(keeper.and_then(|keeper| keeper.prefix.clone()).unwrap_or(users))
@@ -196,8 +197,9 @@ impl<'a> Binder<'a> {
 
     /// A prefix that was moved to another resource group has a new id, but its tags and range.
     pub(super) fn follow_moved_prefix(&self, gateway: &'a Gateway) -> Flow<()> {
-        let is_lost =
-            |placement: &&Placement| placement.is_managed() && placement.is_refused_as("PrefixNotFound");
+        let is_lost = |placement: &&Placement| {
+            placement.is_managed() && placement.is_refused_as(Reason::PrefixNotFound)
+        };
         for lost in self.live(gateway).filter(is_lost).filter(|placement| !placement.is_tentative()) {
             self.survey()?;
             let is_it = |other: &&Placement| {
@@ -234,17 +236,18 @@ impl<'a> Binder<'a> {
             let message = format!(
                 "To take the addresses of {donor}, the namespace {namespace} needs a rule in claimPolicy that lists it under prefixes."
             );
-            return refuse(Verdict::no("NotAllowed", message));
+            return refuse(Verdict::no(Reason::NotAllowed, message));
         }
         match of(donor).find(|placement| placement.pool() == Some(pool)) {
             Some(placement) if placement.role == Role::Retained && !self.is_returning(donor) => {
                 Ok(Some(placement))
             }
-            Some(_) => {
-                refuse(Verdict::no("AddressesInUse", format!("The gateway {donor} still has its addresses.")))
-            }
+            Some(_) => refuse(Verdict::no(
+                Reason::AddressesInUse,
+                format!("The gateway {donor} still has its addresses."),
+            )),
             None => refuse(Verdict::no(
-                "NothingToInherit",
+                Reason::NothingToInherit,
                 format!(
                     "No private addresses of {donor} are retained in this pool. For new ones, remove the annotation."
                 ),
@@ -258,5 +261,5 @@ fn in_use(holder: &Key, prefix: &ResourceId) -> Verdict {
         "The gateway {holder} holds the prefix {}. Delete that gateway to hand it over, or choose another publicIpPrefixId.",
         prefix.name()
     );
-    Verdict::no("PrefixInUse", message)
+    Verdict::no(Reason::PrefixInUse, message)
 }

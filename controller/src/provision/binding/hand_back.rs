@@ -1,10 +1,10 @@
 //! Going back to kube-egress-gateway, which finds a gateway's resources only by the UIDs of its children.
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 
 use super::{Binder, Flow, put, refuse};
 use crate::provision::placement::{Placement, Role};
-use crate::provision::record::MOVING;
 use crate::provision::{Gateway, Stage};
 
 impl<'a> Binder<'a> {
@@ -23,16 +23,16 @@ impl<'a> Binder<'a> {
                 "Its retained addresses {} have the name that kube-egress-gateway needs. Release them.",
                 holder.addresses
             );
-            refuse(Verdict::no("ReleaseNeeded", message))
+            refuse(Verdict::no(Reason::ReleaseNeeded, message))
         } else if holder.role == Role::Retained && !holder.is_leaving() {
             put(holder.with_site(|site| site.leaving = true))
         } else if holder.is_live() && holder.role != Role::Previous {
             refuse(Verdict::no(
-                "HandBackLast",
+                Reason::HandBackLast,
                 "Remove the hand-back annotation until the edit to the spec has been applied.",
             ))
         } else {
-            refuse(Verdict::no(MOVING, "Waiting for an earlier source to leave the machines."))
+            refuse(Verdict::no(Reason::Moving, "Waiting for an earlier source to leave the machines."))
         }
     }
 
@@ -54,22 +54,22 @@ impl<'a> Binder<'a> {
         let doomed = self.placements.keeper(&upstreams).filter(|_| wanted.prefix_id() != Some(&upstreams));
         match &wanted.prefix {
             None if !wanted.site.as_ref().is_some_and(has_its_name) => Verdict::no(
-                "PrivateAddressesWouldChange",
+                Reason::PrivateAddressesWouldChange,
                 "Its private addresses have another name than kube-egress-gateway looks for, and Azure cannot rename them.",
             ),
             Some(prefix) if prefix.id == upstreams && prefix.named => {
-                Verdict::no("SpecChangeNeeded", "Remove publicIpPrefixId: kube-egress-gateway would delete the prefix that it names.")
+                Verdict::no(Reason::SpecChangeNeeded, "Remove publicIpPrefixId: kube-egress-gateway would delete the prefix that it names.")
             }
             Some(prefix) if prefix.id != upstreams && !prefix.named => {
-                Verdict::no("SpecChangeNeeded", format!("Set publicIpPrefixId to {}.", prefix.id))
+                Verdict::no(Reason::SpecChangeNeeded, format!("Set publicIpPrefixId to {}.", prefix.id))
             }
-            _ if !is_settled => Verdict::no(MOVING, "Its resources are getting kube-egress-gateway's names."),
-            _ => doomed.map_or(Verdict::yes("Compatible", ""), |doomed| {
+            _ if !is_settled => Verdict::no(Reason::Moving, "Its resources are getting kube-egress-gateway's names."),
+            _ => doomed.map_or(Verdict::yes(Reason::Compatible, ""), |doomed| {
                 let message = format!(
                     "kube-egress-gateway would delete {}, which the gateway had before. Move {upstreams} to another resource group, or release it.",
                     doomed.addresses
                 );
-                Verdict::no("ReleaseNeeded", message)
+                Verdict::no(Reason::ReleaseNeeded, message)
             }),
         }
     }

@@ -1,6 +1,7 @@
 //! What becomes of placements that have no gateway.
 
 use egress_common::addresses::ReleaseAnswer;
+use egress_common::api::Reason;
 use k8s_openapi::jiff::Timestamp;
 
 use super::Binder;
@@ -56,7 +57,7 @@ impl Binder<'_> {
             return Some(Placement { site: None, observed: Observed::default(), ..placement.clone() }.into());
         }
         let needs_its_room =
-            |other: &Placement| other.pool() == Some(&site.pool) && other.is_refused_as("LimitReached");
+            |other: &Placement| other.pool() == Some(&site.pool) && other.is_refused_as(Reason::LimitReached);
         let must_leave = is_public
             && !placement.is_leaving()
             && (self.now >= after(placement.since, self.settings.undo_period)

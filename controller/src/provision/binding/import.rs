@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use egress_common::api::PoolReference;
+use egress_common::api::{PoolReference, Reason};
 use egress_common::conditions::Verdict;
 use serde_json::Value;
 
@@ -111,7 +111,11 @@ impl<'a> Binder<'a> {
                 "Its status shows {}, which is tagged for the cluster {}. Set clusterId to that, or publicIpPrefixId to that prefix.",
                 record.addresses, owner.cluster
             );
-            return if gateway.deleting { Ok(()) } else { refuse(Verdict::no("PrefixNotAllowed", message)) };
+            return if gateway.deleting {
+                Ok(())
+            } else {
+                refuse(Verdict::no(Reason::PrefixNotAllowed, message))
+            };
         }
         if let Some(stale) = namesake {
             return forget(stale);
@@ -143,7 +147,8 @@ impl<'a> Binder<'a> {
         if let Some(pool) = &record.pool {
             return Ok(pool.clone());
         }
-        let request = gateway.request(self.config).or_else(|why| refuse(Verdict::no("InvalidSpec", why)));
+        let request =
+            gateway.request(self.config).or_else(|why| refuse(Verdict::no(Reason::InvalidSpec, why)));
         match request.and_then(|request| self.find_pool(&request.pool)) {
             // The pool went first. The worker for no pool clears what was outside it.
             Err(Step::Refuse(Stage::Accepted, _)) if gateway.deleting => Ok(PoolReference::default()),

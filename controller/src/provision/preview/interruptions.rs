@@ -1,6 +1,6 @@
 //! Whether a plan stops traffic that flows now. It judges the writes themselves, not why they were planned.
 
-use egress_common::api::VmProfile;
+use egress_common::api::{Reason, VmProfile};
 use egress_common::conditions::Verdict;
 use egress_common::review::Finding;
 use serde_json::json;
@@ -35,7 +35,10 @@ pub fn check(world: &World, tenant: &Tenant, after: &Observed, changes: &[Change
         return None;
     }
     let message = format!("These machines carry its traffic now, and would stop: {}.", stopped.join(", "));
-    Some(Finding::failed(TRAFFIC, Verdict::no("TrafficWouldStop", message)).about(&tenant.placement.owner))
+    Some(
+        Finding::failed(TRAFFIC, Verdict::no(Reason::TrafficWouldStop, message))
+            .about(&tenant.placement.owner),
+    )
 }
 
 /// The carrier as its planned write would leave it, if it has one.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use egress_common::review::Finding;
 
@@ -10,7 +11,6 @@ use crate::provision::Settings;
 use crate::provision::placement::{Placements, Role};
 
 const LASTING: &str = "lasting prefixes";
-const REASON: &str = "PrefixNotLasting";
 
 pub fn check(config: &Config, settings: &Settings, placements: &Placements) -> Vec<Finding> {
     let kept =
@@ -23,14 +23,19 @@ pub fn check(config: &Config, settings: &Settings, placements: &Placements) -> V
             "Its prefix {} is {id}, whose resource group is deleted with the cluster.",
             placement.addresses
         );
-        findings.push(Finding::failed(LASTING, Verdict::no(REASON, message)).about(&placement.owner));
+        findings.push(
+            Finding::failed(LASTING, Verdict::no(Reason::PrefixNotLasting, message)).about(&placement.owner),
+        );
     }
     let group = settings.prefix_group(config);
     let name = group.group_name();
     findings.push(match settings.cluster.takes_along(&group) {
         true => Finding::warning(
             LASTING,
-            Verdict::no(REASON, format!("New prefixes go to {name}, which is deleted with the cluster.")),
+            Verdict::no(
+                Reason::PrefixNotLasting,
+                format!("New prefixes go to {name}, which is deleted with the cluster."),
+            ),
         ),
         false => Finding::ok(
             LASTING,

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use egress_common::review::Finding;
 
-use crate::azure::{Arm, DENIED, DENIED_REMEDY, DenyAssignments, ResourceId};
+use crate::azure::{Arm, DENIED_REMEDY, DenyAssignments, ResourceId};
 
 const LOCKDOWN: &str = "lockdown";
 
@@ -41,7 +42,7 @@ pub async fn check(arm: &Arm, needs: &BTreeMap<ResourceId, BTreeSet<String>>) ->
             denial.name, denial.scope
         );
         let finding = if denial.is_certain { Finding::failed } else { Finding::warning };
-        findings.push(finding(LOCKDOWN, Verdict::no(DENIED, message)));
+        findings.push(finding(LOCKDOWN, Verdict::no(Reason::DenyAssignmentAuthorizationFailed, message)));
     }
     findings
         .extend(unreadable.into_iter().map(|(group, error)| Finding::unknown(LOCKDOWN, error).about(group)));

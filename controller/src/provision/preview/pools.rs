@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use egress_common::api::PoolReference;
+use egress_common::api::{PoolReference, Reason};
 use egress_common::conditions::Verdict;
 use egress_common::review::Finding;
 
@@ -48,11 +48,11 @@ fn labels(world: &World, nodes: &[Node]) -> Finding {
     let names: Vec<_> =
         strangers.filter_map(|member| Some(member.vm.as_ref()?.machine.name.as_str())).collect();
     let why = Verdict::no(
-        "NodeNotFound",
+        Reason::NodeNotFound,
         format!("These machines have not joined the cluster as gateway nodes: {}.", names.join(", ")),
     );
     match (running().count(), names.len()) {
-        (0, _) => Finding::failed(POOL, Verdict::no("NoMachines", "It has no running machine.")),
+        (0, _) => Finding::failed(POOL, Verdict::no(Reason::NoMachines, "It has no running machine.")),
         (all, 0) => Finding::ok(POOL, format!("Each running machine is a gateway node ({all}).")),
         (all, missing) if missing < all => Finding::warning(POOL, why),
         _ => Finding::failed(POOL, why),
@@ -86,8 +86,8 @@ fn prefix_size(world: &World, tenants: &[Tenant]) -> Finding {
     let (addresses, machines) = (1u64 << 32u8.saturating_sub(length), world.pool.members.len() as u64);
     let message = format!("A /{length} has {addresses} addresses, and the pool needs {machines}.");
     match addresses.cmp(&machines) {
-        std::cmp::Ordering::Less => Finding::failed(SIZE, Verdict::no("PrefixTooSmall", message)),
-        std::cmp::Ordering::Equal => Finding::warning(SIZE, Verdict::no("PrefixFull", message)),
+        std::cmp::Ordering::Less => Finding::failed(SIZE, Verdict::no(Reason::PrefixTooSmall, message)),
+        std::cmp::Ordering::Equal => Finding::warning(SIZE, Verdict::no(Reason::PrefixFull, message)),
         std::cmp::Ordering::Greater => Finding::ok(SIZE, message),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use egress_common::api::Reason;
 use egress_common::conditions::Verdict;
 use egress_common::review::Finding;
 use serde_json::Value;
@@ -117,7 +118,7 @@ pub async fn check(arm: &Arm, mut needs: Needs) -> Vec<Finding> {
         findings.push(match arm.get(&subnet).await {
             Ok(Some(_)) => Finding::ok(SUBNET, format!("{} exists.", subnet.name())),
             Ok(None) => {
-                Finding::failed(SUBNET, Verdict::no("SubnetNotFound", format!("There is no {subnet}.")))
+                Finding::failed(SUBNET, Verdict::no(Reason::SubnetNotFound, format!("There is no {subnet}.")))
             }
             Err(error) => Finding::failed(SUBNET, error.verdict()),
         });
@@ -135,7 +136,7 @@ pub async fn check(arm: &Arm, mut needs: Needs) -> Vec<Finding> {
             Ok(missing) if missing.is_empty() => {}
             Ok(missing) => {
                 let message = format!("On {scope}, {identity} lacks {}.", Vec::from_iter(missing).join(", "));
-                findings.push(Finding::failed(ROLES, Verdict::no("AuthorizationFailed", message)));
+                findings.push(Finding::failed(ROLES, Verdict::no(Reason::AuthorizationFailed, message)));
             }
             Err(error) => findings.push(Finding::unknown(ROLES, error.to_string()).about(scope)),
         }

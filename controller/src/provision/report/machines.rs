@@ -2,17 +2,16 @@
 
 use std::net::Ipv4Addr;
 
-use egress_common::api::{Machine, VmProfile};
+use egress_common::api::{Machine, Reason, VmProfile};
 use egress_common::conditions::Verdict;
 
-use super::{PREFIX_SHARED, Reporter, short_name};
+use super::{Reporter, short_name};
 use crate::azure::json::{self, State};
 use crate::azure::{Error, Kind};
 use crate::provision::outbound;
 use crate::provision::placement::Observed;
 use crate::provision::plan::Allocation;
 use crate::provision::pool::{Member, Shape};
-use crate::provision::record::{PROVISIONING, RECONFIGURING};
 use crate::provision::tenant::Tenant;
 
 fn text(address: Option<Ipv4Addr>) -> String {
@@ -128,13 +127,13 @@ impl Reporter<'_> {
         let (served, missing): (Vec<_>, Vec<_>) =
             world.pool.members.iter().filter(is_expected).partition(is_served);
         let failed = missing.iter().find_map(|member| Some((member, member.vm.as_ref()?.failure.as_ref()?)));
-        let passing = if was_set_up { RECONFIGURING } else { PROVISIONING };
+        let passing = if was_set_up { Reason::Reconfiguring } else { Reason::Provisioning };
         if let Some((member, code)) = failed {
             let message = format!(
                 "Azure reports {code} for {}. It will be tried again.",
                 short_name(&member.carrier.id)
             );
-            Verdict::no(&Error::new(code, "").reason(), message)
+            Verdict::no(Error::new(code, "").reason(), message)
         } else if !world.pool.unclear.is_empty() {
             let unread = Verdict::no(
                 passing,
@@ -156,16 +155,16 @@ impl Reporter<'_> {
                 served.len() + missing.len()
             );
             // A move hands its addresses over one by one, which is no news.
-            Verdict::no(if tenant.siblings.is_empty() { passing } else { PROVISIONING }, message)
+            Verdict::no(if tenant.siblings.is_empty() { passing } else { Reason::Provisioning }, message)
         } else if !served.is_empty() {
-            Verdict::yes("Configured", "")
+            Verdict::yes(Reason::Configured, "")
         } else if allocation.awaits_addresses {
-            Verdict::no(PROVISIONING, "Waiting for the prefix's last pool to free an address.")
-        } else if addresses.reason == PREFIX_SHARED {
+            Verdict::no(Reason::Provisioning, "Waiting for the prefix's last pool to free an address.")
+        } else if addresses.reason == Reason::PrefixShared {
             addresses.clone()
         } else {
             Verdict::no(
-                "NoMachines",
+                Reason::NoMachines,
                 "The pool has no running machine that can serve the gateway. Scale it up, or uncordon a node.",
             )
         }

@@ -7,7 +7,8 @@ use crate::model;
 use crate::probe::Report;
 
 const BALANCER: SocketAddrV4 = at(99);
-const DUTIES: [Duty; 4] = [Duty::Retired, Duty::Draining, Duty::Doubtful, Duty::Serving];
+const DUTIES: [NodeState; 4] =
+    [NodeState::OutOfService, NodeState::Draining, NodeState::Unconfirmed, NodeState::Serving];
 const HEALTHS: [Health; 6] =
     [Health::GivenUp, Health::Silent, Health::Unknown, Health::Answering, Health::Steady, Health::Settled];
 
@@ -15,13 +16,13 @@ const fn at(host: u8) -> SocketAddrV4 {
     SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, host), 6000)
 }
 
-fn ways(nodes: &[(Duty, Health)]) -> Ways {
+fn ways(nodes: &[(NodeState, Health)]) -> Ways {
     let numbered = || nodes.iter().zip(0..);
     Ways {
         public_key: PublicKey([0; 32]),
         balancer: BALANCER,
         nodes: numbered()
-            .map(|((duty, _), host)| Node { endpoint: at(host), duty: *duty, nearby: false })
+            .map(|((state, _), host)| Node { endpoint: at(host), state: *state, nearby: false })
             .collect(),
         direct: true,
         reports: numbered()
@@ -36,7 +37,7 @@ fn choose(ways: &Ways, pod: u8, current: Option<SocketAddrV4>, idle: bool) -> Op
 
 #[test]
 fn pods_spread_evenly_and_a_new_node_takes_only_its_share() {
-    let good = (Duty::Serving, Health::Settled);
+    let good = (NodeState::Serving, Health::Settled);
     let (three, four) = (ways(&[good; 3]), ways(&[good; 4]));
     let before: Vec<_> = (0..=255).map(|pod| choose(&three, pod, None, false)).collect();
     for host in 0..3 {
@@ -49,7 +50,7 @@ fn pods_spread_evenly_and_a_new_node_takes_only_its_share() {
 
 #[test]
 fn a_pod_prefers_its_own_zone_while_that_has_a_node() {
-    let mut ways = ways(&[(Duty::Serving, Health::Settled); 3]);
+    let mut ways = ways(&[(NodeState::Serving, Health::Settled); 3]);
     ways.nodes[1].nearby = true;
     assert!((0..=255).all(|pod| choose(&ways, pod, None, false) == Some(at(1))));
     ways.reports.insert(at(1), Report { health: Health::Silent, returns: 0 });
@@ -59,11 +60,11 @@ fn a_pod_prefers_its_own_zone_while_that_has_a_node() {
 #[test]
 fn the_load_balancer_is_taken_only_when_every_node_is_given_up_and_left_only_when_idle() {
     for (health, expected) in [(Health::Silent, None), (Health::GivenUp, Some(BALANCER))] {
-        let mut ways = ways(&[(Duty::Serving, Health::GivenUp), (Duty::Serving, health)]);
+        let mut ways = ways(&[(NodeState::Serving, Health::GivenUp), (NodeState::Serving, health)]);
         ways.reports.insert(BALANCER, Report { health: Health::Steady, returns: 0 });
         assert_eq!(choose(&ways, 1, Some(at(0)), false), expected);
     }
-    let back = ways(&[(Duty::Serving, Health::Steady)]);
+    let back = ways(&[(NodeState::Serving, Health::Steady)]);
     assert_eq!([false, true].map(|idle| choose(&back, 1, Some(BALANCER), idle)), [None, Some(at(0))]);
 }
 
@@ -71,13 +72,13 @@ fn the_load_balancer_is_taken_only_when_every_node_is_given_up_and_left_only_whe
 fn a_pod_leaves_a_replaced_source_by_the_load_balancer_if_no_new_node_answers() {
     let old = SocketAddrV4::new(*at(0).ip(), 6001);
     for (health, expected) in [(Health::Silent, BALANCER), (Health::Answering, at(0))] {
-        let mut ways = ways(&[(Duty::Serving, health)]);
+        let mut ways = ways(&[(NodeState::Serving, health)]);
         ways.reports.extend([BALANCER, old].map(|way| (way, Report { health: Health::Settled, returns: 0 })));
         assert_eq!(choose(&ways, 1, Some(old), false), Some(expected));
     }
 }
 
-fn any_nodes() -> impl Strategy<Value = Vec<(Duty, Health)>> {
+fn any_nodes() -> impl Strategy<Value = Vec<(NodeState, Health)>> {
     prop::collection::vec((prop::sample::select(&DUTIES[..]), prop::sample::select(&HEALTHS[..])), 1..5)
 }
 
@@ -92,16 +93,16 @@ proptest! {
             current = choose(&ways, pod, Some(current), false).unwrap_or(current);
         }
         prop_assert_eq!(choose(&ways, pod, Some(current), false), None);
-        if nodes.iter().any(|(duty, health)| *duty > Duty::Draining && health.answers()) {
-            prop_assert!(ways.node(current).unwrap().duty > Duty::Draining && !ways.health(current).is_silent());
+        if nodes.iter().any(|(state, health)| *state > NodeState::Draining && health.answers()) {
+            prop_assert!(ways.node(current).unwrap().state > NodeState::Draining && !ways.health(current).is_silent());
         }
     }
 
     #[test]
     fn no_agents_restart_moves_a_pod(count in 1usize..5, pod: u8, away in prop::collection::vec(any::<(bool, bool)>(), 4)) {
-        let current = choose(&ways(&vec![(Duty::Serving, Health::Settled); count]), pod, None, false);
+        let current = choose(&ways(&vec![(NodeState::Serving, Health::Settled); count]), pod, None, false);
         let state = |(agent, probes): &(bool, bool)| {
-            (if *agent { Duty::Doubtful } else { Duty::Serving }, if *probes { Health::Unknown } else { Health::Settled })
+            (if *agent { NodeState::Unconfirmed } else { NodeState::Serving }, if *probes { Health::Unknown } else { Health::Settled })
         };
         prop_assert_eq!(choose(&ways(&Vec::from_iter(away[..count].iter().map(state))), pod, current, true), None);
     }

@@ -53,8 +53,9 @@ impl Rig {
 
     /// Waits for a stage to have this reason, and returns its message.
     pub async fn reason(&self, name: &str, stage: Stage, reason: &str) -> String {
-        let says =
-            |record: &Record| record.verdicts.get(&stage).is_some_and(|verdict| verdict.reason == reason);
+        let says = |record: &Record| {
+            record.verdicts.get(&stage).is_some_and(|verdict| verdict.reason.to_string() == reason)
+        };
         self.until(name, says).await.verdicts[&stage].message.clone()
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use egress_common::api::Reason;
 use egress_common::backoff::Backoff;
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
@@ -15,7 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use super::Pods;
 use crate::agent::attachment::Attachment;
 use crate::agent::endpoints::Status;
-use crate::agent::routing::{Routing, UNAVAILABLE};
+use crate::agent::routing::Routing;
 use crate::agent::wishes::{Allowance, Wishes};
 use crate::agent::{metrics, with_api_deadline};
 
@@ -104,7 +105,7 @@ impl Tender {
         let message =
             format!("The pod's network cannot be brought up to date, and it cannot fail over: {error}.");
         let status =
-            Status { ready: Verdict::no("RepairFailed", message), backend: None, node: String::new() };
+            Status { ready: Verdict::no(Reason::RepairFailed, message), backend: None, node: String::new() };
         setup.endpoints.note_status(id, setup.store.get(id).map(|_| status));
     }
 
@@ -271,7 +272,7 @@ impl Tender {
         let backend = network.backend(steering.lane).await.ok();
         let Some(gateway) = &attachment.gateway else {
             let ready = Verdict::no(
-                "Leaving",
+                Reason::Leaving,
                 "The pod has no gateway. Its last connections through one may finish.",
             );
             return Ok(Status { ready, backend, node: String::new() });
@@ -280,28 +281,34 @@ impl Tender {
         let ready = if let Some(refusal) = self.routing.refusal(gateway, &attachment.pod.namespace) {
             Verdict::no(refusal.reason, format!("Traffic for the gateway is dropped: {}.", refusal.message))
         } else if let Some(Allowance::PastLimit(limit)) = self.allowance(attachment) {
-            Verdict::no("EgressLimitExceeded", format!("Traffic out of the cluster is dropped: {limit}."))
+            Verdict::no(
+                Reason::EgressLimitExceeded,
+                format!("Traffic out of the cluster is dropped: {limit}."),
+            )
         } else if self.allowance(attachment) == Some(Allowance::Unknown) {
             Verdict::no(
-                "PoliciesUnknown",
+                Reason::PoliciesUnknown,
                 "The pod's NetworkPolicies cannot be listed. It keeps those it had, or sends nothing.",
             )
         } else if way.is_none() {
-            Verdict::no(UNAVAILABLE, "The gateway is going or has no frontend. Traffic for it is dropped.")
+            Verdict::no(
+                Reason::GatewayUnavailable,
+                "The gateway is going or has no frontend. Traffic for it is dropped.",
+            )
         } else if ways.zip(way).is_some_and(|(ways, way)| ways.health(way).is_silent()) {
             Verdict::no(
-                "NoNodeAnswers",
+                Reason::NoNodeAnswers,
                 "No node of the gateway answers this worker. Traffic for it is dropped.",
             )
         } else if self.post.as_ref().is_some_and(|post| post.pilot.is_stalled(steering.lane)) {
             Verdict::no(
-                "TunnelStalled",
+                Reason::TunnelStalled,
                 "No data comes back through the tunnel. Its WireGuard peer is being made anew.",
             )
         } else if network.is_connected(steering.lane).await? {
-            Verdict::yes("Connected", "")
+            Verdict::yes(Reason::Connected, "")
         } else {
-            Verdict::no("NoHandshake", "The gateway has not answered yet. Check its Ready condition.")
+            Verdict::no(Reason::NoHandshake, "The gateway has not answered yet. Check its Ready condition.")
         };
         Ok(Status {
             ready,

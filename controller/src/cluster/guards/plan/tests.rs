@@ -1,61 +1,68 @@
-use egress_common::api::{DRAINED, Machine, ReadyGateway};
+use egress_common::api::{Machine, ReadyGateway, Reason};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::cluster::status::NodeState;
-
-const SERVING: &str = "Serving";
+use crate::cluster::status::NodeView;
 
 fn guard() -> Guard {
     Guard { node: "a".to_owned(), revision: "1".to_owned(), ..Default::default() }
 }
 
-fn node(cordoned: bool) -> NodeState {
-    NodeState { ready: true, agent_running: true, cordoned, ..Default::default() }
+fn node(cordoned: bool) -> NodeView {
+    NodeView { ready: true, agent_running: true, cordoned, ..Default::default() }
 }
 
 /// For the node `a`. Each gateway gives the node's reason in its stored status, and in the one that is due.
-fn steps(state: NodeState, gateways: &[(&str, Option<&str>)], guards: &[Guard]) -> Vec<Step> {
-    let status = |reason: &str| {
+fn steps(state: NodeView, gateways: &[(Reason, Option<Reason>)], guards: &[Guard]) -> Vec<Step> {
+    let status = |reason: &Reason| {
         let machine = Machine { name: "a".to_owned(), ..Default::default() };
         let node = GatewayNode {
             machine,
-            ready: reason == SERVING,
-            reason: reason.to_owned(),
+            ready: *reason == Reason::Serving,
+            reason: reason.clone(),
             ..Default::default()
         };
         StaticGatewayConfigurationStatus { nodes: vec![node], ..Default::default() }
     };
     let states = Nodes::from([("a".to_owned(), state)]);
     let mut demand = Demand::default();
-    for &(stored, due) in gateways {
-        demand.add(&Key::new("team", "gw"), Some(&status(stored)), due.map(status).as_ref(), &states);
+    for (stored, due) in gateways {
+        demand.add(
+            &Key::new("team", "gw"),
+            Some(&status(stored)),
+            due.as_ref().map(status).as_ref(),
+            &states,
+        );
     }
     plan(&demand, &states, guards, Some("1"))
 }
 
 #[test]
 fn only_an_uncordoned_node_that_carries_a_gateway_gets_a_guard() {
-    for reason in [SERVING, AGENT_NOT_RUNNING] {
-        let gateways = [(reason, Some(reason))];
+    for reason in [Reason::Serving, Reason::AgentNotRunning] {
+        let gateways = [(reason.clone(), Some(reason.clone()))];
         assert_eq!(steps(node(false), &gateways, &[]), [Step::Create("a".to_owned())]);
         assert!(steps(node(false), &gateways, &[guard()]).is_empty());
         assert!(steps(node(true), &gateways, &[]).is_empty());
     }
-    assert!(steps(node(false), &[(PROVISIONING, Some(PROVISIONING))], &[]).is_empty());
+    assert!(steps(node(false), &[(Reason::Provisioning, Some(Reason::Provisioning))], &[]).is_empty());
 }
 
 #[test]
 fn a_guard_goes_only_when_no_gateway_can_need_its_node() {
-    let drained = (DRAINED, Some(DRAINED));
-    for gateways in [vec![], vec![drained], vec![("NodeNotReady", Some("NodeNotReady"))]] {
+    let drained = (Reason::Drained, Some(Reason::Drained));
+    for gateways in [vec![], vec![drained.clone()], vec![(Reason::NodeNotReady, Some(Reason::NodeNotReady))]]
+    {
         assert_eq!(steps(node(true), &gateways, &[guard()]), [Step::Delete(guard())]);
     }
-    for other in
-        [(SERVING, Some(DRAINED)), (DRAINED, Some(SERVING)), (DRAINED, Some(PROVISIONING)), (DRAINED, None)]
-    {
-        assert!(steps(node(true), &[drained, other], &[guard()]).is_empty(), "{other:?}");
+    for other in [
+        (Reason::Serving, Some(Reason::Drained)),
+        (Reason::Drained, Some(Reason::Serving)),
+        (Reason::Drained, Some(Reason::Provisioning)),
+        (Reason::Drained, None),
+    ] {
+        assert!(steps(node(true), &[drained.clone(), other.clone()], &[guard()]).is_empty(), "{other:?}");
     }
 }
 
@@ -67,12 +74,12 @@ fn no_guard_goes_while_a_node_reports_another_key() {
         public_key: "old".to_owned(),
         ..Default::default()
     });
-    assert!(steps(state, &[(DRAINED, Some(DRAINED))], &[guard()]).is_empty());
+    assert!(steps(state, &[(Reason::Drained, Some(Reason::Drained))], &[guard()]).is_empty());
 }
 
 #[test]
 fn a_failed_evicted_or_outdated_guard_is_replaced_unless_its_node_is_cordoned() {
-    let gateways = [(SERVING, Some(SERVING))];
+    let gateways = [(Reason::Serving, Some(Reason::Serving))];
     for old in [
         Guard { ended: true, ..guard() },
         Guard { evicted: true, ..guard() },
@@ -87,8 +94,10 @@ fn a_failed_evicted_or_outdated_guard_is_replaced_unless_its_node_is_cordoned() 
 #[test]
 fn an_evicted_guard_is_released_once_when_its_node_has_drained_or_died() {
     let evicted = Guard { evicted: true, ..guard() };
-    for reason in [DRAINED, "NodeNotReady"] {
-        let plan = |guard: &Guard| steps(node(true), &[(reason, Some(reason))], std::slice::from_ref(guard));
+    for reason in [Reason::Drained, Reason::NodeNotReady] {
+        let plan = |guard: &Guard| {
+            steps(node(true), &[(reason.clone(), Some(reason.clone()))], std::slice::from_ref(guard))
+        };
         assert_eq!(plan(&evicted), [Step::Delete(evicted.clone())]);
         assert_eq!(plan(&Guard { released: true, ..evicted.clone() }), []);
     }

@@ -1,9 +1,9 @@
-use egress_common::api::{Machine, ReadyGateway, Tunnel, VmProfile};
+use egress_common::api::{Machine, ReadyGateway, Reason, Tunnel, VmProfile};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::cluster::status::nodes::{NodeState, nodes_of};
+use crate::cluster::status::nodes::{NodeView, nodes_of};
 
 const DEADLINE: i64 = 600;
 
@@ -18,7 +18,7 @@ impl Pool {
     fn new() -> Self {
         let state = |name: &str| {
             let mut state =
-                NodeState { ready: true, agent_running: true, cordoned: name == "a", ..Default::default() };
+                NodeView { ready: true, agent_running: true, cordoned: name == "a", ..Default::default() };
             state.report.ready_gateway_configurations.push(ReadyGateway {
                 static_gateway_configuration: "team/gw".to_owned(),
                 interface_name: "wg-6000".to_owned(),
@@ -30,7 +30,7 @@ impl Pool {
         Self { key: "old", states: ["a", "b"].map(state).into(), status: Vec::new() }
     }
 
-    fn state(&mut self, name: &str) -> &mut NodeState {
+    fn state(&mut self, name: &str) -> &mut NodeView {
         self.states.get_mut(name).unwrap()
     }
 
@@ -39,7 +39,7 @@ impl Pool {
     }
 
     /// Whether `a` is ready at this second, why, and the second at which its drain began.
-    fn at(&mut self, second: i64) -> (bool, &str, Option<i64>) {
+    fn at(&mut self, second: i64) -> (bool, Reason, Option<i64>) {
         let gateway = Key::new("team", "gw");
         let machines = ["a", "b"].map(|name| Machine { name: name.to_owned(), ..Default::default() }).into();
         let tunnel =
@@ -52,13 +52,13 @@ impl Pool {
         apply(&gateway, (self.key, tunnel.port), &mut nodes, &self.status, &self.states, clock);
         self.status = nodes;
         let a = &self.status[0];
-        (a.ready, a.reason.as_str(), a.drain.as_ref().map(|drain| drain.started_at.0.as_second()))
+        (a.ready, a.reason.clone(), a.drain.as_ref().map(|drain| drain.started_at.0.as_second()))
     }
 
     fn drained() -> Self {
         let mut pool = Self::new();
         pool.at(0);
-        assert_eq!(pool.at(DEADLINE + 1), (false, DRAINED, Some(0)));
+        assert_eq!(pool.at(DEADLINE + 1), (false, Reason::Drained, Some(0)));
         pool
     }
 }
@@ -67,15 +67,15 @@ impl Pool {
 fn a_drain_ends_once_pods_have_had_notice_and_no_connection_is_left() {
     let mut pool = Pool::new();
     pool.report("a").connections = Some(0);
-    assert_eq!(pool.at(0), (true, "Draining", Some(0)));
-    assert_eq!(pool.at(5), (true, "Draining", Some(0)));
+    assert_eq!(pool.at(0), (true, Reason::Draining, Some(0)));
+    assert_eq!(pool.at(5), (true, Reason::Draining, Some(0)));
     for connections in [None, Some(3)] {
         pool.report("a").connections = connections;
-        assert_eq!(pool.at(6), (true, "Draining", Some(0)));
+        assert_eq!(pool.at(6), (true, Reason::Draining, Some(0)));
         assert_eq!(pool.status[0].drain.as_ref().unwrap().connections, connections);
     }
     pool.report("a").connections = Some(0);
-    assert_eq!(pool.at(6), (false, DRAINED, Some(0)));
+    assert_eq!(pool.at(6), (false, Reason::Drained, Some(0)));
     assert!(pool.status[1].ready && pool.status[1].drain.is_none());
 }
 
@@ -84,25 +84,25 @@ fn without_its_agent_a_node_drains_until_the_deadline() {
     let mut pool = Pool::new();
     pool.report("a").connections = Some(0);
     pool.state("a").agent_running = false;
-    assert_eq!(pool.at(0), (false, AGENT_NOT_RUNNING, Some(0)));
-    assert_eq!(pool.at(DEADLINE), (false, AGENT_NOT_RUNNING, Some(0)));
-    assert_eq!(pool.at(DEADLINE + 1), (false, DRAINED, Some(0)));
+    assert_eq!(pool.at(0), (false, Reason::AgentNotRunning, Some(0)));
+    assert_eq!(pool.at(DEADLINE), (false, Reason::AgentNotRunning, Some(0)));
+    assert_eq!(pool.at(DEADLINE + 1), (false, Reason::Drained, Some(0)));
 }
 
 #[test]
 fn a_dead_node_has_nothing_to_drain() {
     let mut pool = Pool::new();
     pool.state("a").ready = false;
-    assert_eq!(pool.at(0), (false, "NodeNotReady", None));
+    assert_eq!(pool.at(0), (false, Reason::NodeNotReady, None));
 }
 
 #[test]
 fn a_node_stays_drained_while_it_leaves_the_load_balancer_and_restarts() {
     let mut pool = Pool::drained();
     pool.state("a").report = Default::default();
-    assert_eq!(pool.at(700), (false, DRAINED, Some(0)));
+    assert_eq!(pool.at(700), (false, Reason::Drained, Some(0)));
     pool.state("a").ready = false;
-    assert_eq!(pool.at(701), (false, DRAINED, Some(0)));
+    assert_eq!(pool.at(701), (false, Reason::Drained, Some(0)));
 }
 
 #[test]
@@ -110,9 +110,9 @@ fn uncordoning_ends_a_drain_and_the_next_starts_afresh() {
     let mut pool = Pool::drained();
     for second in [700, 800] {
         pool.state("a").cordoned = false;
-        assert_eq!(pool.at(second), (true, "Serving", None));
+        assert_eq!(pool.at(second), (true, Reason::Serving, None));
         pool.state("a").cordoned = true;
-        assert_eq!(pool.at(second), (true, "Draining", Some(second)));
+        assert_eq!(pool.at(second), (true, Reason::Draining, Some(second)));
     }
 }
 
@@ -120,11 +120,11 @@ fn uncordoning_ends_a_drain_and_the_next_starts_afresh() {
 fn the_last_node_serves_even_if_it_was_drained() {
     for mut pool in [Pool::new(), Pool::drained()] {
         pool.state("b").ready = false;
-        assert_eq!(pool.at(700), (true, "LastNode", None));
+        assert_eq!(pool.at(700), (true, Reason::LastNode, None));
         (pool.state("b").ready, pool.state("b").cordoned) = (true, true);
-        assert_eq!(pool.at(701), (true, "LastNode", None));
+        assert_eq!(pool.at(701), (true, Reason::LastNode, None));
         pool.state("b").cordoned = false;
-        assert_eq!(pool.at(702), (true, "Draining", Some(702)));
+        assert_eq!(pool.at(702), (true, Reason::Draining, Some(702)));
     }
 }
 
@@ -135,19 +135,19 @@ fn a_new_key_neither_finishes_nor_undoes_a_drain() {
     pool.key = "new";
     pool.report("a").connections = Some(0);
     for name in ["b", "a"] {
-        assert_eq!(pool.at(700), (false, PROVISIONING, Some(0)));
+        assert_eq!(pool.at(700), (false, Reason::Provisioning, Some(0)));
         pool.report(name).public_key = "new".to_owned();
     }
-    assert_eq!(pool.at(701), (false, DRAINED, Some(0)));
+    assert_eq!(pool.at(701), (false, Reason::Drained, Some(0)));
     pool.key = "newer";
-    assert_eq!(pool.at(702), (false, DRAINED, Some(0)));
+    assert_eq!(pool.at(702), (false, Reason::Drained, Some(0)));
 }
 
 #[test]
 fn a_restart_of_the_successors_agent_does_not_undo_a_drain() {
     let mut pool = Pool::drained();
     pool.state("b").agent_running = false;
-    assert_eq!(pool.at(700), (false, DRAINED, Some(0)));
+    assert_eq!(pool.at(700), (false, Reason::Drained, Some(0)));
 }
 
 proptest! {
@@ -165,7 +165,7 @@ proptest! {
             let b = pool.state("b");
             (b.cordoned, b.ready, b.agent_running) = (!b_open, b_ready, b_has_agent);
             let (_, reason, begun) = pool.at(now);
-            let after = (begun.is_some(), reason == DRAINED);
+            let after = (begun.is_some(), reason == Reason::Drained);
             if (after.0 && !before.0) || (after.1 && !before.1) {
                 prop_assert!(a_cordoned && b_open && b_ready && b_has_agent);
             }

@@ -131,6 +131,7 @@ impl Liveness {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
 
@@ -204,7 +205,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
         /// 5% each way, for about ten hours in all.
         #[test]
