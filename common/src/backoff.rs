@@ -8,23 +8,28 @@ use std::time::Duration;
 pub struct Backoff {
     first: Duration,
     longest: Duration,
-    next: Duration,
+    pauses: u32,
 }
 
 impl Backoff {
     pub const fn new(first: Duration, longest: Duration) -> Self {
-        Self { first, longest, next: first }
+        Self { first, longest, pauses: 0 }
     }
 
-    /// Up to a quarter shorter by chance, so that the nodes of a cluster spread their attempts.
+    /// The pause that follows so many earlier ones, for a caller that counts them and needs no spreading.
+    pub fn pause_after(&self, pauses: u32) -> Duration {
+        self.longest.min(self.first.saturating_mul(2u32.saturating_pow(pauses)))
+    }
+
+    /// The next pause. It is up to a quarter shorter by chance, so that a cluster's nodes spread their attempts.
     pub fn next_pause(&mut self) -> Duration {
-        let pause = self.next;
-        self.next = self.longest.min(pause * 2);
+        let pause = self.pause_after(self.pauses);
+        self.pauses = self.pauses.saturating_add(1);
         pause - pause / 1024 * u32::from(RandomState::new().hash_one(()) as u8)
     }
 
     pub fn reset(&mut self) {
-        self.next = self.first;
+        self.pauses = 0;
     }
 }
 
@@ -41,5 +46,11 @@ mod tests {
             }
             backoff.reset();
         }
+    }
+
+    #[test]
+    fn no_number_of_failures_overflows() {
+        let backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(5));
+        assert_eq!([0, 2, 64, u32::MAX].map(|pauses| backoff.pause_after(pauses).as_secs()), [1, 4, 5, 5]);
     }
 }

@@ -73,7 +73,7 @@ impl Site {
     }
 
     pub async fn observe_with_chains(&self, which: firewall::Which) -> anyhow::Result<Observed> {
-        let forward_chains = self.netns.run(move || firewall::list(which)).await?;
+        let forward_chains = firewall::list(&self.netns, which).await?;
         Ok(Observed { forward_chains, ..self.observe().await? })
     }
 
@@ -175,14 +175,8 @@ impl Site {
                 self.netns.run(move || conntrack::forget(&addresses, &spared)).await
             }
             &Step::Reset { mark, mask } => self.netns.run(move || reset::connections(mark, mask)).await,
-            Step::AddPass(place, direction) => {
-                let (place, direction) = (place.clone(), *direction);
-                self.netns.run(move || firewall::append(&place, direction)).await
-            }
-            Step::RemovePass(place, pass) => {
-                let (place, pass) = (place.clone(), *pass);
-                self.netns.run(move || firewall::delete(&place, pass)).await
-            }
+            Step::AddPass(place, direction) => firewall::append(&self.netns, place.clone(), *direction).await,
+            Step::RemovePass(place, pass) => firewall::delete(&self.netns, place.clone(), *pass).await,
         }
     }
 }

@@ -1,14 +1,14 @@
 //! Other software's forward chains. A packet must pass every one of them, so one that drops by
-//! default needs accept rules of ours in it. Everything here blocks, and acts on the thread's namespace.
+//! default needs accept rules of ours in it.
 
 mod nftables;
 
 use std::collections::BTreeSet;
-use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
-use crate::{iptables, nft};
+use crate::{Netns, iptables, nft};
 pub use nftables::ChainName;
 #[cfg(test)]
 pub use nftables::Family;
@@ -18,6 +18,8 @@ pub const HOST_VETH: &str = "host-gateway";
 
 const COMMENT: &str = nft::NAME;
 const LEGACY_CHAIN: &str = "FORWARD";
+/// For a run of iptables-legacy, which may wait 10 s for its lock.
+const LEGACY_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ForwardChain {
@@ -63,35 +65,36 @@ pub enum Which {
     Dropping,
 }
 
-pub fn list(which: Which) -> anyhow::Result<Vec<ForwardChain>> {
-    let mut chains = nftables::list(which).context("cannot list the forward chains")?;
-    if iptables::has_legacy_table("filter")? {
-        chains.push(read_legacy(&iptables_legacy("-S", &[LEGACY_CHAIN])?));
+pub async fn list(netns: &Netns, which: Which) -> anyhow::Result<Vec<ForwardChain>> {
+    let read = move || {
+        let chains = nftables::list(which).context("cannot list the forward chains")?;
+        Ok((chains, iptables::has_legacy_table("filter")?))
+    };
+    let (mut chains, has_legacy) = netns.run(read).await?;
+    if has_legacy {
+        chains.push(read_legacy(&iptables_legacy(netns, "-S", &[LEGACY_CHAIN]).await?));
     }
     Ok(chains)
 }
 
-/// At the end of the chain, so that what its owner drops on purpose is still dropped.
-pub fn append(place: &Place, direction: Direction) -> anyhow::Result<()> {
+/// Adds our rule at the end of the chain, so that what its owner drops on purpose is still dropped.
+pub async fn append(netns: &Netns, place: Place, direction: Direction) -> anyhow::Result<()> {
     match place {
-        Place::Nftables(chain) => Ok(chain.append(direction)?),
-        Place::Legacy => iptables_legacy("-A", &direction.legacy_rule()).map(drop),
+        Place::Nftables(chain) => netns.run(move || Ok(chain.append(direction)?)).await,
+        Place::Legacy => iptables_legacy(netns, "-A", &direction.legacy_rule()).await.map(drop),
     }
 }
 
-pub fn delete(place: &Place, pass: Pass) -> anyhow::Result<()> {
+pub async fn delete(netns: &Netns, place: Place, pass: Pass) -> anyhow::Result<()> {
     match place {
-        Place::Nftables(chain) => Ok(chain.delete(pass)?),
-        Place::Legacy => iptables_legacy("-D", &pass.direction.legacy_rule()).map(drop),
+        Place::Nftables(chain) => netns.run(move || Ok(chain.delete(pass)?)).await,
+        Place::Legacy => iptables_legacy(netns, "-D", &pass.direction.legacy_rule()).await.map(drop),
     }
 }
 
-fn iptables_legacy(verb: &str, arguments: &[&str]) -> anyhow::Result<String> {
-    let output = Command::new("iptables-legacy").args(["-w", "10", verb]).args(arguments).output();
-    let output = output.context("cannot run iptables-legacy")?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    ensure!(output.status.success(), "iptables-legacy failed: {}", complaint.trim());
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+async fn iptables_legacy(netns: &Netns, verb: &str, arguments: &[&str]) -> anyhow::Result<String> {
+    let arguments = [&["-w", "10", verb], arguments].concat();
+    netns.execute("iptables-legacy", &arguments, String::new(), LEGACY_DEADLINE).await
 }
 
 fn read_legacy(listing: &str) -> ForwardChain {

@@ -1,18 +1,18 @@
 //! The Azure configuration file, `azure.json`, as people and cloud providers write it.
 
+mod file;
 mod placement;
-mod yaml;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use file::Key;
 use k8s_openapi::api::core::v1::Node;
 use placement::Placement;
 pub(crate) use placement::node_resource_group;
 use reqwest::Url;
-use serde_json::Value;
 
 use super::ResourceId;
 use super::id::is_name;
@@ -141,8 +141,8 @@ impl PartialConfig {
     }
 
     pub fn parse(bytes: &[u8], environment: &Environment) -> anyhow::Result<Self> {
-        let fields = Fields::parse(bytes, environment)?;
-        let cloud = fields.get("cloud")?.unwrap_or_else(|| CLOUDS[0].0[0].to_owned());
+        let fields = Fields { values: file::parse(bytes)?, environment };
+        let cloud = fields.get(Key::Cloud).unwrap_or_else(|| CLOUDS[0].0[0].to_owned());
         let known =
             CLOUDS.iter().find(|(names, _)| names.iter().any(|name| name.eq_ignore_ascii_case(&cloud)));
         let (_, [arm, login, audience]) = known.ok_or_else(|| {
@@ -151,7 +151,7 @@ impl PartialConfig {
         })?;
 
         let user_agent = fields
-            .get("userAgent")?
+            .get(Key::UserAgent)
             .unwrap_or_else(|| format!("static-egress/{}", env!("CARGO_PKG_VERSION")));
         ensure!(
             http::HeaderValue::try_from(&user_agent).is_ok(),
@@ -159,20 +159,20 @@ impl PartialConfig {
         );
         let metadata_host = fields.variable("AZURE_POD_IDENTITY_AUTHORITY_HOST").map(|host| host.parse());
         Ok(Self {
-            endpoint: https("resourceManagerEndpoint", fields.get("resourceManagerEndpoint")?, arm)?,
+            endpoint: https("resourceManagerEndpoint", fields.get(Key::ResourceManagerEndpoint), arm)?,
             user_agent,
             placement: Placement {
-                subscription: fields.name("subscriptionId")?,
-                group: fields.name("resourceGroup")?,
-                location: fields.name("location")?,
+                subscription: fields.name(Key::SubscriptionId)?,
+                group: fields.name(Key::ResourceGroup)?,
+                location: fields.name(Key::Location)?,
             },
             // `loadBalancerName` is the cluster's own balancer, and is never read.
-            balancer_name: fields.name("gatewayLoadBalancerName")?.unwrap_or(DEFAULT_BALANCER.to_owned()),
-            balancer_group: fields.name("loadBalancerResourceGroup")?,
+            balancer_name: fields.name(Key::GatewayLoadBalancerName)?.unwrap_or(DEFAULT_BALANCER.to_owned()),
+            balancer_group: fields.name(Key::LoadBalancerResourceGroup)?,
             subnet: SubnetNames {
-                group: fields.name("vnetResourceGroup")?,
-                network: fields.name("vnetName")?,
-                name: fields.name("subnetName")?,
+                group: fields.name(Key::VnetResourceGroup)?,
+                network: fields.name(Key::VnetName)?,
+                name: fields.name(Key::SubnetName)?,
             },
             login: Login {
                 authority: https("AZURE_AUTHORITY_HOST", fields.variable("AZURE_AUTHORITY_HOST"), login)?,
@@ -208,57 +208,27 @@ fn https(key: &str, given: Option<String>, default_host: &str) -> anyhow::Result
     url.with_context(|| format!("{key} must be an https URL, not {text:?}"))
 }
 
-/// The file's top-level entries, in its own spelling.
+/// The file's values, and the variables that override some of them.
 struct Fields<'a> {
-    entries: serde_json::Map<String, Value>,
+    values: BTreeMap<Key, String>,
     environment: &'a Environment,
 }
 
-impl<'a> Fields<'a> {
-    fn parse(bytes: &[u8], environment: &'a Environment) -> anyhow::Result<Self> {
-        // PowerShell's `>` writes UTF-16.
-        let (text, _, damaged) = encoding_rs::UTF_8.decode(bytes);
-        ensure!(!damaged, "it is not UTF-8 or UTF-16 text");
-        let document = serde_json::from_str(&text).or_else(|_| yaml::parse(&text))?;
-        let Value::Object(entries) = document else {
-            bail!("it must be a JSON or YAML object");
-        };
-        Ok(Self { entries, environment })
+impl Fields<'_> {
+    fn get(&self, key: Key) -> Option<String> {
+        self.values.get(&key).cloned()
     }
 
-    /// Keys ignore case, values are trimmed, and an empty value is no value.
-    fn get(&self, key: &str) -> anyhow::Result<Option<String>> {
-        let mut found: Option<String> = None;
-        for (_, value) in
-            self.entries.iter().filter(|(spelling, _)| spelling.trim().eq_ignore_ascii_case(key))
-        {
-            let text = match value {
-                Value::Null => continue,
-                Value::String(text) => text.trim().to_owned(),
-                Value::Bool(_) | Value::Number(_) => value.to_string(),
-                Value::Array(_) | Value::Object(_) => bail!("{key} must be a single value"),
-            };
-            if !text.is_empty() {
-                ensure!(
-                    found.is_none_or(|other| other == text),
-                    "{key} is given twice, with different values"
-                );
-                found = Some(text);
-            }
-        }
-        Ok(found)
-    }
-
-    fn name(&self, key: &str) -> anyhow::Result<Option<String>> {
-        let name = self.get(key)?;
+    fn name(&self, key: Key) -> anyhow::Result<Option<String>> {
+        let name = self.get(key);
         if let Some(name) = &name {
             ensure!(is_name(name), "{key} must be a plain name, not {name:?}");
         }
         Ok(name)
     }
 
-    fn flag(&self, key: &str) -> anyhow::Result<bool> {
-        match self.get(key)?.map(|text| text.to_lowercase()).as_deref() {
+    fn flag(&self, key: Key) -> anyhow::Result<bool> {
+        match self.get(key).map(|text| text.to_lowercase()).as_deref() {
             None | Some("false" | "no" | "n" | "off") => Ok(false),
             Some("true" | "yes" | "y" | "on") => Ok(true),
             Some(other) => bail!("{key} must be true or false, not {other:?}"),
@@ -269,21 +239,21 @@ impl<'a> Fields<'a> {
         self.environment.get(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
     }
 
-    fn overridden(&self, key: &str, variable: &str) -> anyhow::Result<Option<String>> {
-        Ok(self.variable(variable).or(self.get(key)?))
+    fn overridden(&self, key: Key, variable: &str) -> Option<String> {
+        self.variable(variable).or(self.get(key))
     }
 
     fn identity(&self) -> anyhow::Result<Identity> {
-        let client = self.overridden("aadClientId", "AZURE_CLIENT_ID")?;
-        let secret = self.overridden("aadClientSecret", "AZURE_CLIENT_SECRET")?;
-        let token_file = self.overridden("aadFederatedTokenFile", "AZURE_FEDERATED_TOKEN_FILE")?;
-        let tenant = || self.overridden("tenantId", "AZURE_TENANT_ID")?.context("tenantId is missing");
+        let client = self.overridden(Key::AadClientId, "AZURE_CLIENT_ID");
+        let secret = self.overridden(Key::AadClientSecret, "AZURE_CLIENT_SECRET");
+        let token_file = self.overridden(Key::AadFederatedTokenFile, "AZURE_FEDERATED_TOKEN_FILE");
+        let tenant = || self.overridden(Key::TenantId, "AZURE_TENANT_ID").context("tenantId is missing");
         // AKS writes `msi` into both fields to mean a managed identity.
         let is_msi =
             |value: &Option<String>| value.as_ref().is_some_and(|value| value.eq_ignore_ascii_case("msi"));
 
         // The workload identity webhook sets the variable, and nothing else does.
-        if self.flag("useFederatedWorkloadIdentityExtension")?
+        if self.flag(Key::UseFederatedWorkloadIdentityExtension)?
             || self.variable("AZURE_FEDERATED_TOKEN_FILE").is_some()
         {
             return Ok(Identity::Workload {
@@ -294,12 +264,12 @@ impl<'a> Fields<'a> {
                 client: client.context("workload identity needs aadClientId")?,
             });
         }
-        if self.flag("useManagedIdentityExtension")? || (is_msi(&client) && is_msi(&secret)) {
-            return Ok(Identity::Managed(self.overridden("userAssignedIdentityID", "AZURE_CLIENT_ID")?));
+        if self.flag(Key::UseManagedIdentityExtension)? || (is_msi(&client) && is_msi(&secret)) {
+            return Ok(Identity::Managed(self.overridden(Key::UserAssignedIdentityId, "AZURE_CLIENT_ID")));
         }
         match (client, secret) {
             (Some(client), Some(secret)) => Ok(Identity::Secret { tenant: tenant()?, client, secret }),
-            _ if self.get("aadClientCertPath")?.is_some() => {
+            _ if self.get(Key::AadClientCertPath).is_some() => {
                 bail!(
                     "aadClientCertPath is not supported: use workload identity, a managed identity or a client secret"
                 )

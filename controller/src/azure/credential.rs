@@ -1,5 +1,6 @@
 //! Tokens from Microsoft Entra ID, by way of `azure_identity`.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -31,12 +32,13 @@ struct Current {
     login: Login,
     /// Caches its token until shortly before it expires.
     source: Option<Arc<dyn TokenCredential>>,
-    complaint: Option<String>,
+    /// What the file last held, or why it could not be read.
+    file: Option<Result<Vec<u8>, ErrorKind>>,
 }
 
 impl Credential {
     pub fn new(config: &Config, path: PathBuf, environment: Environment, https: Https) -> Self {
-        let current = Current { login: config.login.clone(), source: None, complaint: None };
+        let current = Current { login: config.login.clone(), source: None, file: None };
         Self { path, environment, https, current: Mutex::new(current) }
     }
 
@@ -44,21 +46,34 @@ impl Credential {
         self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn source(&self) -> azure_core::Result<(Arc<dyn TokenCredential>, String)> {
-        let mut current = self.current();
-        match PartialConfig::read(&self.path, &self.environment) {
-            Ok(config) if config.login == current.login => current.complaint = None,
+    /// Takes the identity from the file again, if that has changed.
+    fn follow_file(&self, current: &mut Current) {
+        let file = std::fs::read(&self.path).map_err(|error| error.kind());
+        if current.file.as_ref() == Some(&file) {
+            return;
+        }
+        let parsed = match current.file.insert(file) {
+            Ok(bytes) => PartialConfig::parse(bytes, &self.environment),
+            Err(error) => Err(anyhow::anyhow!("{error}")),
+        };
+        match parsed {
+            Ok(config) if config.login == current.login => {}
             Ok(config) => {
                 tracing::info!(identity = %config.login.identity, "the Azure credentials have changed");
-                *current = Current { login: config.login, source: None, complaint: None };
+                (current.login, current.source) = (config.login, None);
             }
             Err(error) => {
-                let complaint = format!("{error:#}");
-                if current.complaint.replace(complaint.clone()).as_ref() != Some(&complaint) {
-                    tracing::warn!("keeping the previous Azure credentials: {complaint}");
-                }
+                tracing::warn!(
+                    "keeping the previous Azure credentials: cannot use {}: {error:#}",
+                    self.path.display()
+                );
             }
         }
+    }
+
+    fn source(&self) -> azure_core::Result<(Arc<dyn TokenCredential>, String)> {
+        let mut current = self.current();
+        self.follow_file(&mut current);
         let source = match &current.source {
             Some(source) => Arc::clone(source),
             None => build(&current.login, &self.https)?,

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use egress_common::api::Reason;
+use egress_common::backoff::Backoff;
 use http::Method;
 use reqwest::Url;
 use tokio::time::{sleep, timeout};
@@ -14,7 +15,7 @@ use super::{Arm, Error, ResourceId};
 const DEADLINE: Duration = Duration::from_secs(30 * 60);
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);
 /// Compute allows 15 polls a minute.
-const LONGEST_INTERVAL: Duration = Duration::from_secs(5);
+const INTERVALS: Backoff = Backoff::new(FIRST_INTERVAL, Duration::from_secs(5));
 /// A failed poll says nothing about the operation. After this many the caller reads the resource.
 const MAX_FAILED_POLLS: u32 = 8;
 
@@ -43,10 +44,10 @@ pub async fn follow(arm: &Arm, id: &ResourceId, accepted: Reply) -> Result<(), E
 type Outcome = Option<Result<(), Error>>;
 
 async fn poll(arm: &Arm, url: Url, accepted: &Reply, outcome: fn(&Reply) -> Outcome) -> Result<(), Error> {
-    let (mut advised, mut interval, mut failures) = (accepted.retry_after(), FIRST_INTERVAL, 0);
+    let (mut advised, mut polls, mut failures) = (accepted.retry_after(), 0, 0);
     loop {
-        sleep(advised.unwrap_or(interval).max(FIRST_INTERVAL)).await;
-        interval = LONGEST_INTERVAL.min(interval * 2);
+        sleep(advised.unwrap_or(INTERVALS.pause_after(polls)).max(FIRST_INTERVAL)).await;
+        polls += 1;
         match arm.send(Method::GET, &url, None).await {
             Ok(reply) => match outcome(&reply) {
                 Some(outcome) => return outcome,

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use egress_common::backoff::Backoff;
 use tokio::time::Instant;
 
 use super::plan::{Change, Phase};
@@ -10,7 +11,8 @@ use crate::azure::{Error, ResourceId};
 
 /// How long other changes wait for one that they could share a write with, or collide with.
 const PATIENCE: Duration = Duration::from_secs(90);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(120);
+/// By the number of failures in a row, so that the first is followed by one second.
+pub const RETRIES: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(120));
 /// A change of source takes two good writes. More in a row means that something undoes them.
 const FREE_WRITES: u32 = 4;
 /// By then the backoff is at its longest.
@@ -33,11 +35,6 @@ struct Running {
     phase: Phase,
     since: Instant,
     placements: BTreeSet<String>,
-}
-
-/// One second, doubling.
-pub fn backoff(failures: u32) -> Duration {
-    LONGEST_BACKOFF.min(Duration::from_millis(500) * 2u32.pow(failures.min(10)))
 }
 
 impl Attempts {
@@ -98,11 +95,14 @@ impl Attempts {
         let delay = match result {
             Ok(()) => {
                 (attempt.error, attempt.failures) = (None, 0);
-                attempt.count.checked_sub(FREE_WRITES).map_or(Duration::ZERO, backoff)
+                attempt
+                    .count
+                    .checked_sub(FREE_WRITES)
+                    .map_or(Duration::ZERO, |extra| RETRIES.pause_after(extra))
             }
             Err(error) => {
                 attempt.failures += 1;
-                let delay = backoff(attempt.failures).max(error.retry_after.unwrap_or_default());
+                let delay = RETRIES.pause_after(attempt.failures).max(error.retry_after.unwrap_or_default());
                 if !error.is_lost_race() || attempt.failures > FREE_WRITES {
                     attempt.error = Some(error);
                 }

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::attempts::{Attempts, backoff};
+use super::attempts::{Attempts, RETRIES};
 use super::dispatch::rediscover;
 use super::ledger::Edit;
 use super::lookups::survey;
@@ -48,7 +48,10 @@ pub async fn run(
                 failures += 1;
                 let advised = error.downcast_ref::<Error>().and_then(|error| error.retry_after);
                 tokio::time::sleep(
-                    backoff(failures).min(shared.settings.sync_interval).max(advised.unwrap_or_default()),
+                    RETRIES
+                        .pause_after(failures)
+                        .min(shared.settings.sync_interval)
+                        .max(advised.unwrap_or_default()),
                 )
                 .await;
                 continue;

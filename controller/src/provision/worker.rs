@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::admission::{self, Fate};
-use super::attempts::{Attempts, backoff};
+use super::attempts::{Attempts, RETRIES};
 use super::drift::Drift;
 use super::placement::{Observed, Placement, Placements, Role};
 use super::plan::{Action, Change, Planner};
@@ -91,14 +91,14 @@ pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watc
             Ok(()) => {
                 failures = if std::mem::take(&mut worker.has_unsaved) { failures + 1 } else { 0 };
                 if failures > 0 {
-                    worker.interval = worker.interval.min(backoff(failures));
+                    worker.interval = worker.interval.min(RETRIES.pause_after(failures));
                 }
                 worker.wait(&mut assignments, started).await;
             }
             Err(error) => {
                 failures += 1;
                 worker.report_unreadable(&assignment, &error).await;
-                let delay = backoff(failures).min(worker.shared.settings.sync_interval);
+                let delay = RETRIES.pause_after(failures).min(worker.shared.settings.sync_interval);
                 sleep(delay.max(error.retry_after.unwrap_or_default())).await;
             }
         }

@@ -1,5 +1,5 @@
 use proptest::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::azure::arbitrary::{damaged, misshapen, seeded, spelling};
@@ -33,6 +33,14 @@ fn ordinary_variants_read_as_the_clean_file() {
         rewritten(|key, value| format!("{}: ' {value} ' # note\n", key.to_uppercase())),
         format!("\u{feff}{}", pretty.replace('\n', "\r\n").replace("  ", "\t")).into_bytes(),
         format!("\u{feff}{pretty}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        // As JSON libraries escape text, and as a hand leaves a key twice.
+        pretty
+            .replacen(
+                '{',
+                r#"{"tags":"\ud83d\ude00 \u00e9 a\/b","tags":1,"cloud":"AzurePublicCloud","#,
+                1,
+            )
+            .into_bytes(),
     ];
     let expected = with(json!({})).unwrap();
     for variant in variants {
@@ -86,7 +94,10 @@ fn a_comment_in_json_never_hides_the_next_key() {
         let file =
             clean().to_string().replace('}', &format!(", {comment} \"gatewayLoadBalancerName\": \"mine\"}}"));
         let message = format!("{:?}", parse(file).unwrap_err());
-        assert!(message.contains("neither JSON nor YAML") && !message.contains("hunter2"), "{message}");
+        assert!(
+            message.contains("must be a JSON or YAML object") && !message.contains("hunter2"),
+            "{message}"
+        );
     }
 }
 
@@ -144,6 +155,9 @@ fn refusals_name_the_cause_and_never_the_secret() {
         ),
         (with(json!({"useManagedIdentityExtension": "perhaps"})), "must be true or false"),
         (parse("{\n\"aadClientSecret\": \"hunter2\" \"x\"}"), "line 2"),
+        (with(json!({"vnetName": ["hunter2"]})), "a single value for vnetName"),
+        (parse(r#"{"cloud": "a", "cloud": "b"}"#), "cloud is given twice"),
+        (parse("[]"), "must be a JSON or YAML object"),
         (parse(""), "must be a JSON or YAML object"),
     ] {
         let message = format!("{:?}", result.unwrap_err());

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use egress_common::backoff::Backoff;
 use egress_common::cache::{Cache, Objects};
 use ipnet::IpNet;
 use tokio::sync::watch;
@@ -15,7 +16,7 @@ use crate::cluster::NodeFacts;
 const READ_DEADLINE: Duration = Duration::from_secs(120);
 /// Each reading lists whole scale sets, so nodes that join together share one.
 const PAUSE_AFTER_READING: Duration = Duration::from_secs(5);
-const MAX_RETRY_INTERVAL: Duration = Duration::from_secs(300);
+const RETRIES: Backoff = Backoff::new(PAUSE_AFTER_READING, Duration::from_secs(300));
 /// A NIC can get other addresses while its node stays.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(30 * 60);
 
@@ -38,7 +39,7 @@ pub async fn follow(
     sender: watch::Sender<Option<Reading>>,
 ) {
     let mut machines = Machines::new();
-    let (mut due_at, mut retry_interval) = (Instant::now(), PAUSE_AFTER_READING);
+    let (mut due_at, mut failures) = (Instant::now(), 0);
     loop {
         let configured = latest(&mut configs).await.names;
         let wanted = wanted(&nodes.read(), &configured, exceptions, &machines);
@@ -54,11 +55,11 @@ pub async fn follow(
         if is_due {
             due_at = Instant::now() + REFRESH_INTERVAL;
         }
+        let retry_at = Instant::now() + RETRIES.pause_after(failures);
         if error.is_none() {
-            retry_interval = PAUSE_AFTER_READING;
-        } else if due_at > Instant::now() + retry_interval {
-            due_at = Instant::now() + retry_interval;
-            retry_interval = MAX_RETRY_INTERVAL.min(retry_interval * 2);
+            failures = 0;
+        } else if due_at > retry_at {
+            (due_at, failures) = (retry_at, failures + 1);
         }
         let reading = Reading {
             ranges: IpNet::aggregate(

@@ -1,0 +1,106 @@
+//! Reads the entries of `azure.json`. JSON is YAML, so one parser reads both.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::{anyhow, ensure};
+use serde::Deserializer;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde_saphyr::DuplicateKeyPolicy;
+use strum::{Display, EnumString};
+
+const EXPECTED: &str = "it must be a JSON or YAML object";
+
+/// The keys that we read. The file may spell them in any case, and has many others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, EnumString)]
+#[strum(serialize_all = "camelCase", ascii_case_insensitive)]
+pub(super) enum Key {
+    AadClientCertPath,
+    AadClientId,
+    AadClientSecret,
+    AadFederatedTokenFile,
+    Cloud,
+    GatewayLoadBalancerName,
+    LoadBalancerResourceGroup,
+    Location,
+    ResourceGroup,
+    ResourceManagerEndpoint,
+    SubnetName,
+    SubscriptionId,
+    TenantId,
+    UseFederatedWorkloadIdentityExtension,
+    UseManagedIdentityExtension,
+    UserAgent,
+    #[strum(serialize = "userAssignedIdentityID")]
+    UserAssignedIdentityId,
+    VnetName,
+    VnetResourceGroup,
+}
+
+/// Each key's value, trimmed but otherwise as typed: a subnet named `010` or `no` is neither 10 nor false.
+/// An empty value is no value.
+pub(super) fn parse(bytes: &[u8]) -> anyhow::Result<BTreeMap<Key, String>> {
+    // It follows a byte order mark, such as that of the UTF-16 that PowerShell's `>` writes.
+    let (text, _, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    ensure!(!is_damaged, "it is not UTF-8 or UTF-16 text");
+    ensure!(!text.trim().is_empty(), "{EXPECTED}, but is empty");
+
+    let mut entries = Entries::default();
+    let options = serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::PassThrough };
+    serde_saphyr::with_deserializer_from_str_with_options(&text, options, |file| {
+        file.deserialize_map(&mut entries)
+    })
+    .map_err(|error| unreadable(&error, entries.unfinished))?;
+    ensure!(!entries.has_text_before_key, "{EXPECTED}, but there is a comment or other text before a key");
+
+    let mut values = BTreeMap::new();
+    for (key, value) in entries.known.iter().map(|(key, value)| (*key, value.trim())) {
+        if !value.is_empty() {
+            let earlier = values.insert(key, value.to_owned());
+            ensure!(
+                earlier.is_none_or(|earlier| earlier == value),
+                "{key} is given twice, with different values"
+            );
+        }
+    }
+    Ok(values)
+}
+
+/// The parser's error, by its position alone: its message quotes the input, which may be the secret.
+fn unreadable(error: &serde_saphyr::Error, key: Option<Key>) -> anyhow::Error {
+    let key = key.map(|key| format!(", with a single value for {key}"));
+    let place = error.location().map(|place| format!(" (line {}, column {})", place.line(), place.column()));
+    anyhow!("{EXPECTED}{}{}", key.unwrap_or_default(), place.unwrap_or_default())
+}
+
+/// The top-level entries that have been read so far.
+#[derive(Default)]
+struct Entries {
+    known: Vec<(Key, String)>,
+    /// The key whose value is being read.
+    unfinished: Option<Key>,
+    /// To YAML, a `//` comment in JSON is the start of the next key, which would then be skipped.
+    has_text_before_key: bool,
+}
+
+impl<'de> Visitor<'de> for &mut Entries {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
+        while let Some(spelling) = map.next_key::<String>()? {
+            self.has_text_before_key |= spelling.contains('"');
+            let Ok(key) = spelling.trim().parse() else {
+                map.next_value::<IgnoredAny>()?;
+                continue;
+            };
+            self.unfinished = Some(key);
+            self.known.push((key, map.next_value::<Option<String>>()?.unwrap_or_default()));
+            self.unfinished = None;
+        }
+        Ok(())
+    }
+}
