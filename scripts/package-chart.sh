@@ -11,12 +11,7 @@ chart=$(mktemp -d)
 trap 'rm -rf "$chart"' EXIT
 cp -r "$ROOT/charts/static-egress/." "$ROOT/LICENSE" "$chart/"
 # Not in place, for which macOS's sed has another syntax.
-source=$ROOT/charts/static-egress
-sed "s|^  imageRepository: localhost\$|  imageRepository: \"$repository\"|" "$source/values.yaml" >"$chart/values.yaml"
-# Templates cannot see a default that a values file has replaced with kube-egress-gateway's registry.
-awk -v line="  static-egress/image-repository: \"$repository\"" '1; /^annotations:$/ {print line}' \
-  "$source/Chart.yaml" >"$chart/Chart.yaml"
-for file in values.yaml Chart.yaml; do
-  grep -qF ": \"$repository\"" "$chart/$file" || die "found no place for the repository in $file"
-done
+sed "s|^  imageRepository: localhost\$|  imageRepository: \"$repository\"|" \
+  "$ROOT/charts/static-egress/values.yaml" >"$chart/values.yaml"
+grep -qF ": \"$repository\"" "$chart/values.yaml" || die "found no place for the repository in values.yaml"
 helm package "$chart" --destination "$1" ${IMAGE_TAG:+--app-version "$IMAGE_TAG"}

@@ -111,7 +111,7 @@ gatewayControllerManager:
   enabled: true
   # Here and below, the image's registry and path. `common.imageRepository` if empty.
   imageRepository: ""
-  # Here and below, the image's name. One of kube-egress-gateway's stands for the default.
+  # Here and below, the image's name.
   imageName: static-egress-controller
   # Here and below, the image's tag. `common.imageTag` if empty.
   imageTag: ""

@@ -123,33 +123,28 @@ fn the_archive_installs_from_elsewhere_and_upstreams_values_mean_what_they_meant
 }
 
 #[test]
-fn no_image_value_of_upstreams_leads_to_its_images() {
+fn a_packaged_chart_names_its_own_images_unless_it_is_given_others() {
     let package = Package::new();
-    let source = format!("{}/charts/static-egress", checkout());
     let mine = "common.imageRepository=mine.invalid,common.imageTag=1";
-    let placeholders = "common: {imageRepository: local, imageTag: test}";
-    for (chart, values, settings, expected) in [
-        ("chart.tgz", "", "", ours(REPOSITORY, "7.8.9")),
-        ("chart.tgz", UPSTREAM_VALUES, "", ours(REPOSITORY, "7.8.9")),
-        ("chart.tgz", placeholders, "", ours(REPOSITORY, "7.8.9")),
-        ("chart.tgz", UPSTREAM_VALUES, mine, ours("mine.invalid", "1")),
-        (source.as_str(), UPSTREAM_VALUES, mine, ours("mine.invalid", "1")),
-    ] {
-        assert_eq!(images(&package.render(chart, values, settings).unwrap()), expected, "{chart} {settings}");
+    for (settings, expected) in [("", ours(REPOSITORY, "7.8.9")), (mine, ours("mine.invalid", "1"))] {
+        assert_eq!(images(&package.render("chart.tgz", UPSTREAM_VALUES, settings).unwrap()), expected);
     }
-    let error = package.render(&source, UPSTREAM_VALUES, "").unwrap_err();
-    assert!(error.contains("add --set common.imageRepository=YOUR_REGISTRY"), "{error}");
+}
 
-    // A private mirror cannot be told from a registry that has our images.
-    let mirror = UPSTREAM_VALUES.replace("mcr.microsoft.com", "mirror.invalid");
-    let notes = package
-        .helm(&["install", "test", "chart.tgz", "--values=values.yaml", "--dry-run=client"], mirror)
-        .unwrap();
-    assert!(
-        notes.contains("static-egress-controller:v0.1.4\" has a tag like kube-egress-gateway's"),
-        "{notes}"
-    );
-    assert!(images(&notes).iter().all(|image| image.contains("/static-egress-")), "{notes}");
+#[test]
+fn values_for_upstreams_images_are_refused_by_name() {
+    let package = Package::new();
+    for (values, named) in [
+        ("common: {imageRepository: local, imageTag: test}", "common.imageRepository"),
+        ("common: {imageRepository: ' MCR.microsoft.com/aks/ '}", "common.imageRepository"),
+        (
+            "gatewayDaemonManager: {imageRepository: mcr.azure.cn, imageName: aks/kube-egress-gateway-daemon}",
+            "gatewayDaemonManager.imageRepository, gatewayDaemonManager.imageName",
+        ),
+    ] {
+        let error = package.render("chart.tgz", values, "").unwrap_err();
+        assert!(error.contains(&format!("kube-egress-gateway's images: {named}. Take them")), "{error}");
+    }
 }
 
 #[test]
@@ -168,7 +163,7 @@ fn variants_of_a_values_file_render_as_the_clean_one_or_are_refused_with_the_cau
         ("8092", "\"8092\""),
         ("replicas: 2", "replicas: '2'"),
         ("leaderElect: \"true\"", "leaderElect: true"),
-        ("mcr.microsoft.com/aks", "' MCR.microsoft.com/aks/ '"),
+        ("common: {", "common: {imageRepository: ' registry.invalid/egress/ ', "),
         ("tolerations: []", "tolerations:"),
         (range, "- 10.244.0.0/16\n    -"),
     ] {
@@ -183,7 +178,7 @@ fn variants_of_a_values_file_render_as_the_clean_one_or_are_refused_with_the_cau
         (range, "- 010.244.0.0/16", "010.244.0.0/16"),
         (range, "- 10.0.0.1:80", "10.0.0.1:80"),
         ("8092", "'80920'", "gatewayLbProbePort"),
-        ("imageTag: v0.1.3", "imageTag: 1.10", "imageTag"),
+        ("common: {", "common: {imageTag: 1.10, ", "imageTag"),
         ("enabled: true", "enabled: 'false'", "enabled"),
         ("Authorization: false", "Authorization: true", "enforceBYOPrefixAuthorization needs claimPolicy"),
     ] {

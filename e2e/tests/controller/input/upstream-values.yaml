@@ -1,5 +1,6 @@
-# Every value of kube-egress-gateway's chart, as an installation of it might have them.
-common: {imageRepository: mcr.microsoft.com/aks, imageTag: v0.1.4, gatewayLbProbePort: 8092}
+# Every value of kube-egress-gateway's chart, as an installation of it might have them, without those of the three images
+# that we replace.
+common: {gatewayLbProbePort: 8092}
 config:
   azureCloudConfig:
     cloud: AzureGovernmentCloud
@@ -19,7 +20,6 @@ config:
     userAgent: kube-egress-gateway-controller
 gatewayControllerManager:
   enabled: true
-  imageName: kube-egress-gateway-controller
   imagePullPolicy: Always
   replicas: 2
   leaderElect: "true"
@@ -31,15 +31,11 @@ gatewayControllerManager:
     - {key: CriticalAddonsOnly, operator: Exists}
 gatewayDaemonManager:
   enabled: true
-  imageRepository: mcr.microsoft.com/aks
-  imageName: kube-egress-gateway-daemon
-  imageTag: v0.1.3
   imagePullPolicy: IfNotPresent
   healthProbeBindPort: 8093
   metricsBindPort: 8094
 gatewayCNIManager:
   enabled: true
-  imageName: kube-egress-gateway-cnimanager
   imagePullPolicy: IfNotPresent
   exceptionCidrs:
     - 169.254.169.254/32
