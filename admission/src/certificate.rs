@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Context;
 use axum_server::tls_rustls::RustlsConfig;
 use egress_common::cache::Cache;
+use egress_common::tasks::TASKS;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Config;
@@ -52,7 +53,7 @@ pub async fn keep(
 
     let (tls, certificate) = source.next().await;
     let ((sender, authority), served) = (watch::channel(certificate), tls.clone());
-    tokio::spawn(async move {
+    TASKS.spawn("certificate", async move {
         loop {
             source.secret.changed().await;
             let (new, certificate) = source.next().await;

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::backoff::Backoff;
+use crate::tasks::TASKS;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(600);
@@ -29,7 +30,7 @@ pub fn connect(config: Config) -> kube::Result<Client> {
 
     let (sender, endpoints) = watch::channel(Vec::new());
     let namespace = config.default_namespace.clone();
-    tokio::spawn(follow_endpoints(by_service.clone(), config, address, sender));
+    TASKS.spawn_finite("API server endpoints", follow_endpoints(by_service.clone(), config, address, sender));
     let send = move |request| send(request, by_service.clone(), endpoints.borrow().clone());
     Ok(Client::new(tower::service_fn(send), namespace))
 }

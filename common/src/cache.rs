@@ -18,6 +18,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::listing::SMALL_PAGE;
 use crate::quota::Quota;
+use crate::tasks::TASKS;
 
 const JOURNAL_LENGTH: usize = 64;
 /// Objects that a quota refused are read again this long after room was made, so that deletions share a listing.
@@ -193,7 +194,7 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
         let (sender, mut receiver) = watch::channel(Objects::default());
         let (journal, entries) = broadcast::channel(JOURNAL_LENGTH);
         let readers = sender.clone();
-        tokio::spawn(async move {
+        TASKS.spawn_finite("watch", async move {
             tokio::select! {
                 () = follow(events, quota, project, sender, journal) => {}
                 () = readers.closed() => {}

@@ -25,6 +25,8 @@ pub mod sealing;
 pub mod selection;
 pub mod selector_records;
 pub mod services;
+pub mod state_dump;
+pub mod tasks;
 #[cfg(test)]
 mod testing;
 pub mod turns;

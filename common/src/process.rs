@@ -17,6 +17,8 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
+use crate::tasks::TASKS;
+
 /// These log requests whole, credentials included, so no `RUST_LOG` may turn them on.
 const TARGETS_THAT_LOG_SECRETS: [&str; 3] =
     ["azure_core::policies", "azure_core::http::policies", "typespec_client_core::http::policies"];
@@ -35,7 +37,7 @@ pub async fn run(component: impl Future<Output = anyhow::Result<()>>) -> ExitCod
     let safe = filter_fn(|metadata| {
         !TARGETS_THAT_LOG_SECRETS.iter().any(|target| metadata.target().starts_with(target))
     });
-    let json = fmt::layer().json().flatten_event(true);
+    let json = fmt::layer().json().flatten_event(true).with_span_list(false);
     tracing_subscriber::registry()
         .with(filter)
         .with(json.with_writer(std::io::stderr).with_filter(safe))
@@ -74,7 +76,7 @@ pub async fn serve(port: u16, routes: Router) -> anyhow::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
         .await
         .with_context(|| format!("cannot listen on port {port}"))?;
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    TASKS.spawn("HTTP server", axum::serve(listener, routes).into_future());
     Ok(())
 }
 
@@ -96,7 +98,7 @@ pub(crate) async fn serve_when_free(
     axum::serve(bound?, routes).await
 }
 
-/// Answers `/healthz` from the start, and `/readyz` as it is told to.
+/// Answers `/healthz` by the health of the process's tasks, and `/readyz` as it is told to.
 #[derive(Clone, Default)]
 pub struct Health(Arc<AtomicBool>);
 
@@ -113,10 +115,17 @@ impl Health {
             true => (StatusCode::OK, "ok"),
             false => (StatusCode::SERVICE_UNAVAILABLE, "not ready"),
         };
-        let routes = more.route("/healthz", get(async || "ok")).route("/readyz", get(readyz));
+        let healthz = async || match TASKS.failure() {
+            None => (StatusCode::OK, "ok".to_owned()),
+            Some(failure) => (StatusCode::INTERNAL_SERVER_ERROR, failure),
+        };
+        let routes = more.route("/healthz", get(healthz)).route("/readyz", get(readyz));
         // On a node, kube-egress-gateway's daemon holds the port until the takeover is complete.
         let address = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port);
-        tokio::spawn(serve_when_free(address, routes, "no health checks until the port is free"));
+        TASKS.spawn(
+            "health server",
+            serve_when_free(address, routes, "no health checks until the port is free"),
+        );
         Ok(health)
     }
 

@@ -5,6 +5,7 @@ mod keys;
 mod peers;
 mod report;
 mod service;
+mod state_dump;
 
 use std::path::PathBuf;
 use std::pin::pin;
@@ -18,6 +19,7 @@ use egress_common::cache::Key;
 use egress_common::cidr;
 use egress_common::node::primary_address;
 use egress_common::process::{self, Health};
+use egress_common::tasks::TASKS;
 use egress_datapath::gateway;
 use egress_datapath::{Monitor, Netns, WireGuard};
 use egress_gateway_agent::metrics;
@@ -56,6 +58,10 @@ struct Options {
     #[arg(long, default_value = "/var/lib/static-egress/node.key")]
     node_key_file: PathBuf,
 
+    /// The UID of the agent's pod, which a caller must know to get a dump of its state [default: no dump].
+    #[arg(long, env = "MY_POD_UID")]
+    pod_uid: Option<String>,
+
     /// The port of /healthz and /readyz.
     #[arg(long, default_value_t = 8081)]
     health_probe_bind_port: u16,
@@ -87,7 +93,8 @@ async fn main() -> ExitCode {
 
 async fn run(options: Options) -> anyhow::Result<()> {
     let exceptions = cidr::parse_list(&options.exception_cidrs).context("invalid --exception-cidrs")?;
-    let health = Health::serve(options.health_probe_bind_port).await?;
+    let (dump_route, mut dump_requests) = egress_common::state_dump::route(options.pod_uid);
+    let health = Health::serve_with(options.health_probe_bind_port, dump_route).await?;
     let client = egress_common::api_server::connect(kube::Config::infer().await?)?;
     let node = own_node(&client, &options.node_name).await;
     let (key, node_key) =
@@ -103,8 +110,8 @@ async fn run(options: Options) -> anyhow::Result<()> {
         namespace_path: PathBuf::from(gateway::DEFAULT_NAMESPACE_PATH),
         wireguard: options.wireguard,
     });
-    tokio::spawn(warn_of_exhaustion(Arc::clone(&datapath)));
-    tokio::spawn(egress_datapath::heap::keep_trimmed());
+    TASKS.spawn("port warnings", warn_of_exhaustion(Arc::clone(&datapath)));
+    TASKS.spawn("heap trimming", egress_datapath::heap::keep_trimmed());
 
     let (board, mut service) = (Board::default(), Service::default());
     let (publish, published) = watch::channel(service.clone());
@@ -128,11 +135,11 @@ async fn run(options: Options) -> anyhow::Result<()> {
         let succeeded = service.converge(&datapath, &board, &assignment, &mut stalls).await;
         if succeeded && serves_all && Instant::now() >= next_retirement {
             next_retirement = Instant::now() + RETIREMENT_INTERVAL;
-            tokio::spawn(retire_upstream(Arc::clone(&datapath)));
+            TASKS.spawn_finite("takeover", retire_upstream(Arc::clone(&datapath)));
         }
         publish.send_if_modified(|old| std::mem::replace(old, service.clone()) != service);
         if let Some(reporter) = reporter.take() {
-            tokio::spawn(reporter);
+            TASKS.spawn("GatewayStatus", reporter);
             health.set_ready(true);
         }
 
@@ -153,7 +160,12 @@ async fn run(options: Options) -> anyhow::Result<()> {
                 () = &mut look_again => break,
                 () = inputs.changed() => false,
                 () = peers.changed() => true,
+                Some(reply) = dump_requests.recv() => {
+                    let _ = reply.send(state_dump::of(&assignment));
+                    continue;
+                }
             };
+            let _step = TASKS.step("peers");
             let newcomers = peers.check().await;
             if !(succeeded && only_peers_changed) {
                 break;

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use egress_common::api::{FailedGateway, GatewayStatusSpec, ReadyGateway};
 use egress_common::cache::Key;
+use egress_common::tasks::TASKS;
 use egress_datapath::gateway::{self, Intent, Outcome, StallDetector, Unseen};
 use egress_gateway_agent::probe::Board;
 
@@ -37,6 +38,7 @@ impl Service {
         assignment: &Assignment,
         stalls: &mut StallDetector,
     ) -> bool {
+        let _step = TASKS.step("tunnels");
         let outcome = datapath.converge(&assignment.intent).await;
         match &outcome {
             Ok(outcome) => renew_stalled_peers(datapath, &assignment.intent, outcome, stalls).await,

@@ -17,6 +17,7 @@ mod routing;
 mod runtime;
 mod scope;
 mod server;
+mod state_dump;
 mod store;
 mod wishes;
 
@@ -28,6 +29,7 @@ use anyhow::Context;
 use egress_common::api::NodeProbe;
 use egress_common::cidr;
 use egress_common::process::Health;
+use egress_common::tasks::TASKS;
 use egress_datapath::{Netns, WireGuard, probe};
 use tokio::sync::watch;
 use tokio::time::timeout;
@@ -67,6 +69,10 @@ pub struct Options {
     /// The namespace that static-egress is installed in.
     #[arg(long, env = "MY_POD_NAMESPACE")]
     namespace: String,
+
+    /// The UID of the agent's pod, which a caller must know to get a dump of its state [default: no dump].
+    #[arg(long, env = "MY_POD_UID")]
+    pod_uid: Option<String>,
 
     /// The port of /healthz and /readyz, where `kubectl egress explain` asks too. It is the node's, so the default is an uncommon one.
     #[arg(long, default_value_t = 8739)]
@@ -128,7 +134,9 @@ pub struct Options {
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let exceptions = cidr::parse_list(&options.exception_cidrs).context("invalid --exception-cidrs")?;
     let reporter = Reporter::default();
-    let health = Health::serve_with(options.health_probe_bind_port, reporter.clone().routes()).await?;
+    let (dump_route, dump_requests) = egress_common::state_dump::route(options.pod_uid.clone());
+    let routes = reporter.clone().routes().merge(dump_route);
+    let health = Health::serve_with(options.health_probe_bind_port, routes).await?;
     metrics::serve(options.metrics_bind_port, &options.node_name, reporter.clone())?;
     let client = egress_common::api_server::connect(kube::Config::infer().await?)?;
     // First of all: until the plugin is in place, a gateway's pod would start without a tunnel.
@@ -136,9 +144,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         watch::channel(uninstall::is_wanted_at_start(client.clone(), &options.namespace).await);
     let presence = Keeper::start(Installer::new(&options)?, wanted);
 
-    tokio::spawn(uninstall::follow(client.clone(), options.namespace.clone(), want));
+    TASKS.spawn("uninstall watch", uninstall::follow(client.clone(), options.namespace.clone(), want));
     let store = Store::open(crate::protocol::pods_folder(&options.socket));
-    tokio::spawn(store.clone().keep_files());
+    TASKS.spawn("state files", store.clone().keep_files());
     let host = Netns::current()?;
     let (aim, targets) = watch::channel(Default::default());
     let direct = options.tunnel_path == TunnelPath::Direct;
@@ -163,7 +171,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (own_namespace, is_guarded) = (options.namespace.clone(), options.scheduling_guard);
     scope::Keeper { routing: routing.clone(), residents: residents.clone(), own_namespace, is_guarded }
         .start();
-    tokio::spawn(presence::mark_node(client.clone(), options.node_name, presence.clone()));
+    TASKS.spawn("node label", presence::mark_node(client.clone(), options.node_name, presence.clone()));
     let enforces = options.enforce_network_policy;
     let wishes = wishes::follow(
         routing.clone(),
@@ -173,10 +181,20 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         enforces,
     );
     if probes_nodes {
-        tokio::spawn(probing::keep_targets(store.clone(), routing.clone(), aim));
+        TASKS.spawn("probe targets", probing::keep_targets(store.clone(), routing.clone(), aim));
     }
+    TASKS.spawn(
+        "state dump",
+        state_dump::answer(dump_requests, store.clone(), endpoints.clone(), routing.reports()),
+    );
+    // The probes run on a thread, whose end shows as the end of its reports.
+    let mut reports = routing.reports();
+    TASKS.spawn("probes", async move { while reports.changed().await.is_ok() {} });
     let leftovers = endpoints.owners();
-    tokio::spawn(endpoints.clone().keep_in_step(store.clone(), residents.clone(), wishes.clone()));
+    TASKS.spawn(
+        "PodEndpoints",
+        endpoints.clone().keep_in_step(store.clone(), residents.clone(), wishes.clone()),
+    );
     let (report_failures, failures) = watch::channel(Default::default());
     let notices = Notices {
         residents: residents.clone(),
@@ -186,7 +204,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         failures,
         endpoints: endpoints.clone(),
     };
-    tokio::spawn(notices.publish(client.clone()));
+    TASKS.spawn("events", notices.publish(client.clone()));
     let pods = Arc::new(Pods::new(pods::Setup {
         store,
         endpoints,
@@ -201,7 +219,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }));
     pods.adopt();
     reporter.report_on(&pods);
-    tokio::spawn(Arc::clone(&pods).take_in_strays(options.cni_results_dir, leftovers, report_failures));
+    TASKS.spawn(
+        "adoption",
+        Arc::clone(&pods).take_in_strays(options.cni_results_dir, leftovers, report_failures),
+    );
     tokio::select! {
         error = server::start(&options.socket, pods) => Err(error),
         () = report_health(health, presence) => anyhow::bail!("the CNI plugin is no longer kept"),

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::Instrument;
 use crate::process::serve_when_free;
+use crate::tasks::TASKS;
 
 /// Anyone on the network may ask, so scrapes that come faster than this share an answer.
 const FRESHNESS: Duration = Duration::from_secs(2);
@@ -44,7 +45,7 @@ impl Exporter {
     /// In the background, on every IPv4 address. Port 0 turns it off.
     pub fn serve(self, port: u16, source: impl Source) {
         if port != 0 {
-            tokio::spawn(self.serve_at(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port), source));
+            TASKS.spawn("metrics", self.serve_at(SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, port), source));
         }
     }
 
@@ -58,7 +59,7 @@ impl Exporter {
         };
         let routes = Router::new().route("/metrics", get(scrape));
         let complaint = "no metrics until the port is free: stop its user, or change metricsBindPort";
-        tokio::spawn(serve_when_free(address, routes, complaint));
+        TASKS.spawn("metrics server", serve_when_free(address, routes, complaint));
         self.answer(scrapes, source).await;
     }
 

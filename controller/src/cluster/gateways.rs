@@ -8,6 +8,7 @@ use egress_common::api::{
 };
 use egress_common::cache::Key;
 use egress_common::names;
+use egress_common::tasks::TASKS;
 use futures::StreamExt;
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -161,7 +162,9 @@ impl Cluster {
     }
 
     /// Says whether every step succeeded.
+    #[tracing::instrument(name = "gateway", level = "warn", skip_all, fields(gateway = %family.key))]
     async fn keep(&self, family: Family, recorder: &Recorder) -> bool {
+        let _step = TASKS.step("gateway");
         let (key, status) = self.observe(&family, &self.node_view());
         let mut done = true;
         let may_finish =

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use egress_common::api::PoolReference;
+use egress_common::tasks::TASKS;
 use serde_json::Value;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -91,6 +92,7 @@ fn replace<T: PartialEq>(sender: &watch::Sender<T>, new: T) {
 }
 
 pub async fn dispatch(shared: &Shared, intent: &Intent, lookups: &mut Lookups) -> Work {
+    let _step = TASKS.step("dispatcher");
     lookups.expire();
     let mut state = shared.ledger.lock().await;
     state.track(intent);

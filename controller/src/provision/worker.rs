@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use egress_common::api::PoolReference;
+use egress_common::tasks::TASKS;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
+use tracing::Instrument;
 
 use super::admission::{self, Fate};
 use super::attempts::{Attempts, RETRIES};
@@ -77,6 +79,7 @@ pub struct Worker {
     balancer_is_free: Option<watch::Receiver<()>>,
 }
 
+#[tracing::instrument(name = "pool", level = "warn", skip_all, fields(pool = pool.id))]
 pub async fn run(shared: Arc<Shared>, pool: PoolReference, mut assignments: watch::Receiver<Assignment>) {
     let mut worker = Worker::new(shared, pool);
     let mut failures = 0;
@@ -143,6 +146,7 @@ impl Worker {
     }
 
     async fn round(&mut self, assignment: &Assignment) -> Result<(), Error> {
+        let _step = TASKS.step("pool");
         let shared = Arc::clone(&self.shared);
         (self.interval, self.balancer_is_free) = (shared.settings.sync_interval, None);
         let (_planning, ends) = (shared.writer.announce(), shared.writer.ends());
@@ -342,8 +346,10 @@ fn measure(
         .filter(|placement| change.placements.contains(&placement.id) && placement.gateway_uid.is_some())
         .map(|placement| Reconciliation { gateway: placement.owner.clone(), deleting: !placement.is_live() })
         .collect();
+    let gateways = Vec::from_iter(shares.iter().map(|share| share.gateway.to_string())).join(",");
+    let span = tracing::warn_span!("write", gateways);
     async move {
-        let (target, result) = apply(Arc::clone(&shared), change).await;
+        let (target, result) = apply(Arc::clone(&shared), change).instrument(span).await;
         let failed = result.as_ref().is_err_and(|error| !error.is_lost_race());
         for share in shares {
             share.record_in_azure(&target, &shared.arm.config.group, started.elapsed(), failed);

@@ -92,3 +92,40 @@ fn traffic_shows_in_the_metrics_every_query_finds_its_series_and_logs_are_json()
         }
     }
 }
+
+#[test]
+fn each_agent_dumps_its_state_without_keys_for_those_who_may_read_its_pod() {
+    let test = Test::start("dump");
+    test.start_pods(&[test.gateway("gw", json!({})), test.pod("pod", Some("gw"))]);
+    let status = test.serving_on("gw", test.names("gatewayNodes").len());
+    let [command] = commands_under(include_str!("../../../docs/metrics.md"), "An agent's state");
+    let run = |node: &str, command: &str| {
+        let variables = [format!("namespace={}", text(&test.info["namespace"])), format!("node={node}")];
+        try_lab(&["run", "env", &variables[0], &variables[1], "bash", "-ec", command], "")
+    };
+    let for_gateway_agent = command.replace("pod-agent", "gateway-agent").replace("8739", "8081");
+    let dump = |node, command| serde_json::from_str::<Value>(&eventually(|| run(node, command))).unwrap();
+    let pod_agent = dump(test.worker(), command);
+    let gateway_agent = dump(test.names("gatewayNodes")[0], &for_gateway_agent);
+
+    let find = |list: &Value, field: &str, name: &str| {
+        let name = format!("{}/{name}", test.namespace);
+        items(list).iter().find(|entry| entry[field] == *name).unwrap().clone()
+    };
+    let (pod, tunnel) =
+        (find(&pod_agent["pods"], "pod", "pod"), find(&gateway_agent["tunnels"], "gateway", "gw"));
+    let (endpoint, server) = (test.get("podendpoint/pod"), &status["gatewayServerProfile"]);
+    assert_eq!(pod["tunnels"][0]["gateway"], tunnel["gateway"]);
+    assert_eq!(tunnel["peers"][text(&endpoint["spec"]["podPublicKey"])], pod["address"]);
+
+    // WireGuard's keys are the only values that end with base64's padding.
+    let keys = |entry: &Value| {
+        let values = entry.as_object().unwrap().values();
+        Vec::from_iter(values.filter(|value| text(value).ends_with('=')).cloned())
+    };
+    assert_eq!(keys(&pod), [endpoint["spec"]["podPublicKey"].clone()]);
+    assert_eq!(keys(&tunnel), [server["publicKey"].clone()]);
+
+    let guessed = run(test.worker(), &command.replace("{.items[0].metadata.uid}", "guess")).unwrap_err();
+    assert!(guessed.contains("Forbidden"), "{guessed}");
+}

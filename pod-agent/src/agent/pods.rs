@@ -65,6 +65,7 @@ impl Pods {
     }
 
     /// Returns once the gateway has answered, so that the pod's first connection works.
+    #[tracing::instrument(name = "pod", level = "warn", skip_all, fields(pod = %sandbox.pod))]
     pub async fn add(self: &Arc<Self>, sandbox: &Sandbox) -> anyhow::Result<Reply> {
         let deadline = Instant::now() + ADD_DEADLINE;
         let turn = timeout_at(deadline, self.turns.take(&sandbox.sandbox_id)).await;

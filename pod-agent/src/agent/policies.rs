@@ -8,6 +8,7 @@ use std::time::Duration;
 use egress_common::cache::Cache;
 use egress_common::policy::Policy;
 use egress_common::quota::Quota;
+use egress_common::tasks::TASKS;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
@@ -48,9 +49,13 @@ impl Policies {
             self.listings.send_modify(|listings| drop(listings.remove(&namespace)));
         }
         for namespace in namespaces.iter().map(ToString::to_string) {
-            let start =
-                || tokio::spawn(follow(self.client.clone(), namespace.clone(), self.listings.clone()));
-            self.tasks.entry(namespace.clone()).or_insert_with(|| start().abort_handle());
+            let start = || {
+                TASKS.spawn_finite(
+                    "NetworkPolicies",
+                    follow(self.client.clone(), namespace.clone(), self.listings.clone()),
+                )
+            };
+            self.tasks.entry(namespace.clone()).or_insert_with(start);
         }
     }
 

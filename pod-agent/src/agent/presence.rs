@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use egress_common::cache::Cache;
+use egress_common::tasks::TASKS;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
@@ -55,7 +56,7 @@ impl Keeper {
             if keeper.installer.check().is_ok() { Presence::InEffect } else { Presence::Uninstalled }
         };
         let (sender, presence) = watch::channel(first);
-        tokio::spawn(keeper.run(wanted, sender));
+        TASKS.spawn("plugin installation", keeper.run(wanted, sender));
         presence
     }
 

@@ -110,6 +110,11 @@ impl Routing {
         }
     }
 
+    /// What the probes find out about gateway nodes.
+    pub fn reports(&self) -> watch::Receiver<Reports> {
+        self.paths.reports.clone()
+    }
+
     /// Like [`Self::changed`], but not for the probes' reports.
     pub async fn objects_changed(&mut self) {
         tokio::select! {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use egress_common::backoff::Backoff;
 use egress_common::cache::Cache;
 use egress_common::coverage::Stage;
+use egress_common::tasks::TASKS;
 use tokio::time::sleep;
 
 use super::files;
@@ -25,7 +26,7 @@ impl Keeper {
     /// Returns after the first attempt.
     pub fn start(mut self) {
         let mut written = self.write();
-        tokio::spawn(async move {
+        TASKS.spawn("plugin scope", async move {
             let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
             loop {
                 if let Err(error) = written {

@@ -6,6 +6,7 @@ use egress_common::cache::{Cache, Key, Objects};
 use egress_common::coverage::Stage;
 use egress_common::policy::{self, Restriction};
 use egress_common::selection::{Candidate, Choice};
+use egress_common::tasks::TASKS;
 use egress_datapath::pod::Permit;
 use tokio::sync::watch;
 
@@ -70,7 +71,7 @@ pub fn follow(
     let mut changes = policies.changes();
     let mut judge = Judge { policies, store, enforces, merged: BTreeMap::new() };
     let (sender, wishes) = watch::channel(judge.all(&routing, &residents.read()));
-    tokio::spawn(async move {
+    TASKS.spawn("desired egress", async move {
         loop {
             tokio::select! {
                 () = residents.changed() => {}

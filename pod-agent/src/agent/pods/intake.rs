@@ -11,6 +11,7 @@ use egress_common::backoff::Backoff;
 use egress_common::cache::Key;
 use egress_common::coverage::Stage;
 use egress_common::selection::write_reference;
+use egress_common::tasks::TASKS;
 use egress_datapath::Memory;
 use egress_datapath::pod::{self, Steering};
 use tokio::sync::watch;
@@ -105,7 +106,9 @@ impl Pods {
         residents.valid.iter().filter_map(stray).collect()
     }
 
+    #[tracing::instrument(name = "pod", level = "warn", skip_all, fields(pod = %stray.pod))]
     async fn take_in(self: &Arc<Self>, stray: &Stray, sandbox: Option<Sandbox>) -> anyhow::Result<()> {
+        let _step = TASKS.step("adoption");
         if let Some(obstacle) = &stray.obstacle {
             bail!("{obstacle}");
         }

@@ -8,10 +8,12 @@ use egress_common::backoff::Backoff;
 use egress_common::cache::Key;
 use egress_common::conditions::Verdict;
 use egress_common::selection::write_reference;
+use egress_common::tasks::TASKS;
 use egress_datapath::pod::{self, Pilot, Steering, Ways};
 use egress_datapath::{Memory, Monitor, Netns};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
+use tracing::Instrument;
 
 use super::Pods;
 use crate::agent::attachment::Attachment;
@@ -56,6 +58,8 @@ impl Pods {
         let (held, released) = oneshot::channel();
         self.tended().insert(sandbox_id.clone(), held);
         let (routing, wishes) = (self.setup.routing.clone(), self.setup.wishes.clone());
+        let pod = self.setup.store.get(&sandbox_id).map(|attachment| attachment.pod.to_string());
+        let span = tracing::warn_span!("pod", pod, sandbox_id);
         let tender = Tender {
             pods: Arc::clone(self),
             sandbox_id,
@@ -65,7 +69,7 @@ impl Pods {
             post: None,
             has_let_start: false,
         };
-        tokio::spawn(tender.keep_right(released));
+        TASKS.spawn_finite("pod", tender.keep_right(released).instrument(span));
     }
 }
 
@@ -77,7 +81,7 @@ impl Tender {
             let outcome = self.take_turn().await;
             let error = outcome.as_ref().err().map(|error| format!("{error:#}"));
             if let Some(error) = error.as_ref().filter(|_| error != complaint) {
-                tracing::warn!(self.sandbox_id, "cannot bring a pod up to date: {error}");
+                tracing::warn!("cannot bring a pod up to date: {error}");
             }
             // One failure may be only a race with someone else's change.
             match &error {
@@ -111,6 +115,7 @@ impl Tender {
 
     /// `None` if the pod has gone, or needs us no more.
     async fn take_turn(&mut self) -> anyhow::Result<Option<Attachment>> {
+        let _step = TASKS.step("pod");
         let pods = Arc::clone(&self.pods);
         let (setup, id) = (&pods.setup, &self.sandbox_id.clone());
         let _turn = pods.turns.take(id).await;
