@@ -10,7 +10,7 @@ use axum::routing::post;
 use axum::{Json, Router};
 use base64::prelude::*;
 use egress_common::names::{CNI_READY_LABEL, GATEWAY_ANNOTATION, GUARD_CONTAINER};
-use egress_common::selection::{Candidate, Current};
+use egress_common::selection::{Current, PodInfo};
 use egress_common::turns::Turns;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::core::ObjectMeta;
@@ -155,13 +155,13 @@ impl Reviewer {
             metadata: ObjectMeta { namespace, creation_timestamp: None, ..object.metadata },
             ..Pod::default()
         };
-        let candidate = Candidate::of(&pod, &self.own_namespace);
+        let info = PodInfo::of(&pod, &self.own_namespace);
         // The policies may have heard of a new selector before our watch has.
         let is_chosen_now = async {
-            let _turn = self.readings.take(&candidate.namespace).await;
-            Current::read_choice(&self.client, &self.own_namespace, &candidate).await
+            let _turn = self.readings.take(&info.namespace).await;
+            Current::read_choice(&self.client, &self.own_namespace, &info).await
         };
-        if !self.choosers.may_choose(&candidate)
+        if !self.choosers.may_choose(&info)
             && !matches!(timeout(CONFIRMATION, is_chosen_now).await, Ok(Ok(Some(_))))
         {
             return Answer::Allow;
@@ -171,7 +171,7 @@ impl Reviewer {
             has_annotations: !pod.annotations().is_empty(),
             needs_default_container: object.spec.containers.len() == 1
                 && !pod.annotations().contains_key(guard::DEFAULT_CONTAINER_ANNOTATION),
-            is_selected: candidate.named_gateway.is_none(),
+            is_selected: info.named_gateway.is_none(),
         };
         Answer::Patch(guard::patch(&shape, &self.guard_image))
     }
@@ -198,7 +198,7 @@ impl Reviewer {
         let Ok(pod) = pods.get(&object.metadata.name.unwrap_or_default()).await else { return Answer::Allow };
         let mut init_containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
         if init_containers.any(|container| container.name == GUARD_CONTAINER)
-            || !self.choosers.may_choose(&Candidate::of(&pod, &self.own_namespace))
+            || !self.choosers.may_choose(&PodInfo::of(&pod, &self.own_namespace))
         {
             return Answer::Allow;
         }

@@ -87,8 +87,8 @@ pub async fn complete(mut words: Vec<String>) -> String {
         }
         (None, None) => Vec::new(),
     };
-    let matching = candidates.into_iter().filter(|candidate| candidate.starts_with(start));
-    matching.map(|candidate| candidate + "\n").collect::<String>() + OFFER_NO_FILES
+    let matching = candidates.into_iter().filter(|info| info.starts_with(start));
+    matching.map(|info| info + "\n").collect::<String>() + OFFER_NO_FILES
 }
 
 fn spellings(arg: &Arg) -> impl Iterator<Item = String> {

@@ -12,9 +12,9 @@ pub use destination::Destination;
 use destination::Resolved;
 use egress_common::api::{StaticGatewayConfiguration, StaticGatewayConfigurationStatus};
 use egress_common::cache::Key;
-use egress_common::conditions::{READY, Verdict};
+use egress_common::conditions::{Condition, READY};
 use egress_common::review::{Finding, Outcome};
-use egress_common::selection::Candidate;
+use egress_common::selection::PodInfo;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
@@ -28,7 +28,7 @@ struct Case<'a> {
     cluster: &'a Cluster,
     key: Key,
     pod: Pod,
-    candidate: Candidate,
+    info: PodInfo,
     destination: Option<Resolved>,
     installation: anyhow::Result<Option<Installation>>,
 }
@@ -52,7 +52,7 @@ struct Chosen {
 
 impl Chosen {
     fn is_ready(&self) -> bool {
-        Verdict::find(&self.status.conditions, READY).is_some_and(|ready| ready.holds)
+        Condition::find(&self.status.conditions, READY).is_some_and(|ready| ready.holds)
     }
 }
 
@@ -107,8 +107,8 @@ pub async fn run(cluster: &Cluster, pod: &str, destination: Option<&Destination>
     };
     let installation = Installation::find(cluster).await;
     let home = installation.iter().flatten().next().map_or("", |found| &found.namespace);
-    let candidate = Candidate::of(&pod, home);
-    let case = Case { cluster, key, pod, candidate, destination: resolved, installation };
+    let info = PodInfo::of(&pod, home);
+    let case = Case { cluster, key, pod, info, destination: resolved, installation };
 
     let mut walk = Walk::default();
     walk.follow(&case).await;

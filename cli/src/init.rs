@@ -5,7 +5,7 @@ mod script;
 
 use anyhow::ensure;
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::{Finding, Outcome};
 use facts::Facts;
 use k8s_openapi::api::core::v1::Node;
@@ -73,7 +73,7 @@ pub async fn run(cluster: &Cluster, namespace: Option<&str>, options: &Options) 
     ensure!(!nodes.is_empty(), "the cluster has no nodes, which are what tells where it is in Azure");
     if !nodes.iter().any(aks::is_aks_node) {
         let why =
-            Verdict::no(Reason::NotAks, "No node has AKS's labels, and init prepares only AKS clusters.");
+            Condition::no(Reason::NotAks, "No node has AKS's labels, and init prepares only AKS clusters.");
         return Ok(report(vec![Finding::failed("cluster", why)], None, None));
     }
     let facts = Facts::read(cluster, &nodes).await?;
@@ -83,7 +83,7 @@ pub async fn run(cluster: &Cluster, namespace: Option<&str>, options: &Options) 
     let mut checks: Vec<_> = results.into_iter().flat_map(check::or_unknown).collect();
     if facts.lacks_oidc_issuer() {
         let message = "The script turns the OIDC issuer on, which briefly interrupts the API server.";
-        checks.push(Finding::warning("workload identity", Verdict::no(Reason::OidcIssuerOff, message)));
+        checks.push(Finding::warning("workload identity", Condition::no(Reason::OidcIssuerOff, message)));
     }
     if checks.iter().any(|check| check.outcome == Outcome::Failed) {
         return Ok(report(checks, Some(&facts), None));

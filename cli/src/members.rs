@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use egress_common::api::{PodEndpoint, Reason};
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::coverage::{Gap, Stage, expected_gateway};
 use egress_common::listing::for_each;
 use egress_common::names::GUARD_CONTAINER;
 use egress_common::review::Finding;
-use egress_common::selection::{Candidate, Current};
+use egress_common::selection::{Current, PodInfo};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -27,7 +27,7 @@ pub struct Member {
     pub gap: Option<Gap>,
     pub has_endpoint: bool,
     pub has_guard: bool,
-    pub candidate: Candidate,
+    pub info: PodInfo,
 }
 
 /// Those of one namespace, or of all. `home` is the chart's namespace.
@@ -35,15 +35,14 @@ pub async fn find(cluster: &Cluster, home: &str, namespace: Option<&str>) -> any
     let current = Current::read(&cluster.client, home, namespace).await?;
     let mut pods = Vec::new();
     let keep = |pod: Pod| {
-        let (candidate, stage) = (Candidate::of(&pod, home), Stage::of(&pod));
+        let (info, stage) = (PodInfo::of(&pod, home), Stage::of(&pod));
         // A gateway that cannot be read has a finding of its own.
-        let choice = current.choose(&candidate).ok().flatten();
-        if let Some(gateway) = expected_gateway(&candidate, choice.as_ref()).filter(|_| stage != Stage::Ended)
-        {
+        let choice = current.choose(&info).ok().flatten();
+        if let Some(gateway) = expected_gateway(&info, choice.as_ref()).filter(|_| stage != Stage::Ended) {
             let mut init_containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten());
             let has_guard = init_containers.any(|container| container.name == GUARD_CONTAINER);
             let (key, node) = (Key::of(&pod.metadata), node_of(&pod).map(str::to_owned));
-            let member = Member { key, node, gateway, gap: None, has_endpoint: false, has_guard, candidate };
+            let member = Member { key, node, gateway, gap: None, has_endpoint: false, has_guard, info };
             pods.push((member, pod.uid().unwrap_or_default(), stage));
         }
         Ok(())
@@ -73,7 +72,7 @@ pub fn bypassing(members: &[Member]) -> Vec<Finding> {
             pods.len(),
             some_of(pods)
         );
-        Finding::failed(PODS, Verdict::no(Reason::PodsBypassGateway, message)).about(gateway)
+        Finding::failed(PODS, Condition::no(Reason::PodsBypassGateway, message)).about(gateway)
     };
     by_gateway(members.iter().filter(|member| member.gap == Some(Gap::Bypassing)))
         .into_iter()

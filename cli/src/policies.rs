@@ -6,7 +6,7 @@ use egress_common::cache::Key;
 use egress_common::listing::for_each;
 use egress_common::policy::{Policy, Restriction};
 use egress_common::quota::Quota;
-use egress_common::selection::Candidate;
+use egress_common::selection::PodInfo;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use kube::api::ListParams;
 
@@ -33,7 +33,7 @@ impl Policies {
     }
 
     /// `None` if the pod may send anywhere. The error is the limit that keeps it from sending at all.
-    pub fn restriction(&self, pod: &Candidate) -> Result<Option<Restriction<'_>>, String> {
+    pub fn restriction(&self, pod: &PodInfo) -> Result<Option<Restriction<'_>>, String> {
         let restriction = Restriction::of(pod, &self.read);
         self.refusal.clone().or_else(|| restriction.as_ref()?.excess(pod)).map_or(Ok(restriction), Err)
     }

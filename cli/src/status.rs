@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 use egress_common::api::{GatewayNode, PodEndpoint, Reason, StaticGatewayConfiguration};
 use egress_common::cache::Key;
-use egress_common::conditions::{DEGRADED, READY, Verdict};
+use egress_common::conditions::{Condition, DEGRADED, READY};
 use egress_common::coverage::Gap;
 use egress_common::review::{Finding, Outcome};
 use egress_common::selection::parse_reference;
@@ -72,8 +72,9 @@ pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report
             pods.len(),
             output::some_of(pods)
         );
-        findings
-            .push(Finding::warning(members::PODS, Verdict::no(Reason::PodsBlocked, message)).about(gateway));
+        findings.push(
+            Finding::warning(members::PODS, Condition::no(Reason::PodsBlocked, message)).about(gateway),
+        );
     }
     // Pods of other namespaces may use a gateway too, but not everyone may look there.
     let endpoints = match list::<PodEndpoint>(cluster.all(), ListParams::default()).await {
@@ -90,7 +91,7 @@ pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report
         if let Some(Pods { connected, total }) = pods.as_ref().filter(|pods| pods.connected < pods.total) {
             let message = format!("{} of {total} pods are not known to be connected.", total - connected);
             findings
-                .push(Finding::warning("pods", Verdict::no(Reason::PodsNotConnected, message)).about(&key));
+                .push(Finding::warning("pods", Condition::no(Reason::PodsNotConnected, message)).about(&key));
         }
         let without_tunnel =
             members.iter().filter(|member| member.gateway == key && !member.has_endpoint).count();
@@ -149,13 +150,16 @@ async fn components(
     findings: &mut Vec<Finding>,
 ) -> anyhow::Result<Option<(String, BTreeSet<String>)>> {
     let Some(installation) = Installation::find(cluster).await?.filter(|found| !found.is_dry_run()) else {
-        let why = Verdict::no(Reason::NotInstalled, "static-egress is not installed, or only as a dry run.");
+        let why =
+            Condition::no(Reason::NotInstalled, "static-egress is not installed, or only as a dry run.");
         findings.push(Finding::warning("installation", why));
         return Ok(None);
     };
     if installation.ready_on(cluster, CONTROLLER).await?.is_empty() {
-        let why =
-            Verdict::no(Reason::ControllerNotRunning, "No controller is ready, so this may be out of date.");
+        let why = Condition::no(
+            Reason::ControllerNotRunning,
+            "No controller is ready, so this may be out of date.",
+        );
         findings.push(Finding::warning("installation", why));
     }
     installation.ready_on(cluster, POD_AGENT).await.map(|nodes| Some((installation.namespace, nodes)))
@@ -166,11 +170,11 @@ fn judge(gateway: &Result<StaticGatewayConfiguration, String>) -> (Health, Optio
     let conditions = match gateway {
         Ok(gateway) => gateway.status.as_ref().map_or(&[][..], |status| &status.conditions),
         Err(error) => {
-            return not_ready(Verdict::no(Reason::InvalidSpec, format!("It cannot be read: {error}")));
+            return not_ready(Condition::no(Reason::InvalidSpec, format!("It cannot be read: {error}")));
         }
     };
-    match (Verdict::find(conditions, READY), Verdict::find(conditions, DEGRADED)) {
-        (None, _) => not_ready(Verdict::no(Reason::NoStatus, "The controller has not described it.")),
+    match (Condition::find(conditions, READY), Condition::find(conditions, DEGRADED)) {
+        (None, _) => not_ready(Condition::no(Reason::NoStatus, "The controller has not described it.")),
         (Some(ready), _) if !ready.holds => not_ready(ready),
         (_, Some(degraded)) if degraded.holds => {
             (Health::Degraded, Some(Finding::warning("gateway", degraded)))
@@ -186,7 +190,7 @@ fn count(gateway: &Key, endpoints: &[PodEndpoint], agents: Option<&BTreeSet<Stri
         parse_reference(&namespace, &endpoint.spec.static_gateway_configuration) == *gateway
     };
     let is_connected = |endpoint: &&PodEndpoint| {
-        let ready = endpoint.status.as_ref().and_then(|status| Verdict::find(&status.conditions, READY));
+        let ready = endpoint.status.as_ref().and_then(|status| Condition::find(&status.conditions, READY));
         ready.is_some_and(|ready| ready.holds)
             && agents.is_none_or(|nodes| nodes.contains(&endpoint.spec.node_name))
     };

@@ -153,13 +153,13 @@ impl<T: PartialEq + Send + Sync + 'static> Cache<T> {
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     {
-        let read = move |object, verdict: Result<(), String>| verdict.map(|()| project(object));
-        Self::start_judging(quota, api, read).await
+        let read = move |object, within_quota: Result<(), String>| within_quota.map(|()| project(object));
+        Self::start_with_excess(quota, api, read).await
     }
 
     /// The same, but `read` is also given the objects that are past the quota, with the reason. It must keep
     /// little of those.
-    pub async fn start_judging<K>(
+    pub async fn start_with_excess<K>(
         quota: Quota<K>,
         api: Api<DeserializeGuard<K>>,
         read: impl Fn(K, Result<(), String>) -> Result<Option<T>, String> + Send + 'static,
@@ -235,8 +235,8 @@ async fn follow<K, T: PartialEq>(
         let key = Key::of(object.meta());
         object.meta_mut().managed_fields = None;
         let object = object.0.map_err(|invalid| invalid.error).and_then(|object| {
-            let verdict = quota.as_mut().map_or(Ok(()), |quota| quota.admit(&object));
-            project(object, verdict)
+            let within_quota = quota.as_mut().map_or(Ok(()), |quota| quota.admit(&object));
+            project(object, within_quota)
         });
         if let Err(error) = &object {
             tracing::warn!(kind = %K::kind(&()), %key, error, "ignoring an object");

@@ -1,6 +1,6 @@
 //! Status conditions.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition as StoredCondition, Time};
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -11,15 +11,15 @@ pub const READY: &str = "Ready";
 /// Something needs attention, whether or not traffic flows.
 pub const DEGRADED: &str = "Degraded";
 
-/// What a condition says, without its bookkeeping.
+/// A status condition, without its type and times.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct Condition {
     pub holds: bool,
     pub reason: Reason,
     pub message: String,
 }
 
-impl Verdict {
+impl Condition {
     pub fn yes(reason: Reason, message: impl Into<String>) -> Self {
         Self { holds: true, reason, message: message.into() }
     }
@@ -28,27 +28,27 @@ impl Verdict {
         Self { holds: false, ..Self::yes(reason, message) }
     }
 
-    /// The verdict of the condition of this type, if there is one.
-    pub fn find(conditions: &[Condition], kind: &str) -> Option<Self> {
-        let condition = conditions.iter().find(|condition| condition.type_ == kind)?;
+    /// The condition of this type, if there is one.
+    pub fn find(stored: &[StoredCondition], kind: &str) -> Option<Self> {
+        let found = stored.iter().find(|found| found.type_ == kind)?;
         Some(Self {
-            holds: condition.status == "True",
-            reason: condition.reason.clone().into(),
-            message: condition.message.clone(),
+            holds: found.status == "True",
+            reason: found.reason.clone().into(),
+            message: found.message.clone(),
         })
     }
 
     /// Keeps the transition time in `previous` unless the status has changed.
-    pub fn to_condition(
+    pub fn to_stored(
         &self,
         kind: &str,
         generation: Option<i64>,
-        previous: &[Condition],
+        previous: &[StoredCondition],
         now: Timestamp,
-    ) -> Condition {
+    ) -> StoredCondition {
         let status = if self.holds { "True" } else { "False" };
         let unchanged = previous.iter().find(|old| old.type_ == kind && old.status == status);
-        Condition {
+        StoredCondition {
             type_: kind.to_owned(),
             status: status.to_owned(),
             reason: self.reason.to_string(),
@@ -66,9 +66,9 @@ mod tests {
     #[test]
     fn the_transition_time_moves_only_with_the_status() {
         let at = |second| Timestamp::from_second(second).unwrap();
-        let first = [Verdict::no(Reason::Provisioning, "").to_condition(READY, None, &[], at(1))];
-        let reworded = Verdict::no(Reason::NoMachines, "").to_condition(READY, None, &first, at(2));
-        let flipped = Verdict::yes(Reason::Serving, "").to_condition(READY, None, &first, at(3));
+        let first = [Condition::no(Reason::Provisioning, "").to_stored(READY, None, &[], at(1))];
+        let reworded = Condition::no(Reason::NoMachines, "").to_stored(READY, None, &first, at(2));
+        let flipped = Condition::yes(Reason::Serving, "").to_stored(READY, None, &first, at(3));
         assert_eq!(reworded.last_transition_time.0, at(1));
         assert_eq!(flipped.last_transition_time.0, at(3));
     }

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::api::PodEndpoint;
 use crate::cache::Key;
-use crate::conditions::{READY, Verdict};
+use crate::conditions::{Condition, READY};
 use crate::names::GUARD_CONTAINER;
-use crate::selection::{Candidate, Choice, parse_reference};
+use crate::selection::{Choice, PodInfo, parse_reference};
 
 /// Where a pod agent answers for one of its pods, with a [`Report`]. The pod's UID follows.
 pub const REPORT_PATH: &str = "/pods/";
@@ -56,7 +56,7 @@ impl Gap {
                 &found.spec.static_gateway_configuration,
             );
             // kube-egress-gateway writes no status.
-            let ready = found.status.as_ref().and_then(|status| Verdict::find(&status.conditions, READY));
+            let ready = found.status.as_ref().and_then(|status| Condition::find(&status.conditions, READY));
             (gateway, ready.is_none_or(|ready| ready.holds))
         });
         Self::of(stage, wanted, tunnel.as_ref().map(|(gateway, works)| (gateway, *works)))
@@ -64,7 +64,7 @@ impl Gap {
 }
 
 /// The gateway that a pod's author expects, even if the pod is on its node's network and can have none.
-pub fn expected_gateway(pod: &Candidate, choice: Option<&Choice>) -> Option<Key> {
+pub fn expected_gateway(pod: &PodInfo, choice: Option<&Choice>) -> Option<Key> {
     choice.map(|choice| &choice.gateway).or(pod.named_gateway.as_ref()).cloned()
 }
 
@@ -109,7 +109,7 @@ pub struct Report {
     pub gateway: Option<Key>,
     /// The generation of the gateway's spec that the pod follows, if it follows one.
     pub generation: Option<i64>,
-    pub ready: Verdict,
+    pub ready: Condition,
     /// The gateway node of its new connections. Empty while the load balancer chooses.
     pub node: String,
 }

@@ -1,5 +1,18 @@
-//! What all components share: the custom resources, their names, and process plumbing.
-//! This crate knows neither Azure nor netlink.
+//! What all components share. This crate knows neither Azure nor netlink.
+//!
+//! The components never call each other. They talk through the custom resources of [`api`]:
+//!
+//! | Resource | Written by | Says |
+//! |---|---|---|
+//! | `StaticGatewayConfiguration` | A user, and its status by the controller | What a gateway should be, and its addresses, public key and nodes |
+//! | `GatewayLBConfiguration`, `GatewayVMConfiguration` | The controller | What the gateway has in Azure |
+//! | `PodEndpoint` | A pod agent | A pod's address, public key and gateway |
+//! | `GatewayStatus` | A gateway agent, and its status by the controller | What one node serves, and its sealed keys |
+//!
+//! [`selection`], [`routes`] and [`policy`] are the rules for a pod: which gateway it has, which destinations go
+//! there, and which are allowed. The pod agent, the webhook and `kubectl egress explain` all use them.
+//!
+//! [`cache`] watches objects, [`tasks`] supervises the loops that follow them, and [`process`] starts each program.
 
 pub mod addresses;
 pub mod api;

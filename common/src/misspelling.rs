@@ -51,7 +51,7 @@ mod tests {
         #![proptest_config(crate::testing::seeded())]
 
         #[test]
-        fn any_one_slip_is_noticed(place in 0..GATEWAY_ANNOTATION.len(), typed in "[a-z]{0,2}") {
+        fn any_one_misspelling_is_noticed(place in 0..GATEWAY_ANNOTATION.len(), typed in "[a-z]{0,2}") {
             prop_assume!(GATEWAY_ANNOTATION.as_bytes()[place] != b'/');
             let mut key = GATEWAY_ANNOTATION.to_owned();
             key.replace_range(place..=place, &typed);

@@ -11,7 +11,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::Selector;
 
 use crate::cache::Key;
-use crate::selection::{Candidate, MOST_LABELS};
+use crate::selection::{MOST_LABELS, PodInfo};
 
 /// Ranges and ports, over all the policies that select one pod.
 const MOST_ENTRIES: usize = 20_000;
@@ -76,7 +76,7 @@ impl Policy {
 
 impl<'a> Restriction<'a> {
     /// `None` if the pod may send anywhere. `policies` may hold those of any namespace.
-    pub fn of(pod: &Candidate, policies: impl IntoIterator<Item = (&'a Key, &'a Policy)>) -> Option<Self> {
+    pub fn of(pod: &PodInfo, policies: impl IntoIterator<Item = (&'a Key, &'a Policy)>) -> Option<Self> {
         let selects = |(key, policy): &(&Key, &Policy)| {
             key.namespace == pod.namespace && policy.pods.as_ref().is_none_or(|pods| pod.matches(pods))
         };
@@ -97,7 +97,7 @@ impl<'a> Restriction<'a> {
     }
 
     /// Why the pod is allowed nothing, whatever the policies say.
-    pub fn excess(&self, pod: &Candidate) -> Option<String> {
+    pub fn excess(&self, pod: &PodInfo) -> Option<String> {
         if pod.labels.is_none() {
             Some(format!("it has more than {MOST_LABELS} labels"))
         } else if self.entries() > MOST_ENTRIES {

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::api::Reason;
-use crate::conditions::Verdict;
+use crate::conditions::Condition;
 
 pub const PATH: &str = "/review";
 /// Holds the UID of the controller's pod, which a caller that can only reach the port does not know.
@@ -62,11 +62,11 @@ impl Finding {
         Self { outcome: Outcome::Unknown, ..Self::ok(name, message) }
     }
 
-    pub fn warning(name: &str, why: Verdict) -> Self {
+    pub fn warning(name: &str, why: Condition) -> Self {
         Self { outcome: Outcome::Warning, reason: why.reason, ..Self::ok(name, why.message) }
     }
 
-    pub fn failed(name: &str, why: Verdict) -> Self {
+    pub fn failed(name: &str, why: Condition) -> Self {
         Self { outcome: Outcome::Failed, ..Self::warning(name, why) }
     }
 

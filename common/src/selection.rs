@@ -26,7 +26,7 @@ const LONGEST_REFERENCE_PART: usize = 254;
 
 /// Whom a gateway is for.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Offer {
+pub struct GatewaySelectors {
     created: Option<Timestamp>,
     pod_selector: Option<Selector>,
     allowed_namespaces: Option<Selector>,
@@ -34,7 +34,7 @@ pub struct Offer {
     record: Option<State>,
 }
 
-impl Offer {
+impl GatewaySelectors {
     pub fn of(gateway: &StaticGatewayConfiguration) -> Self {
         let read = |selector: &Option<LabelSelector>| Selector::try_from(selector.clone()?).ok();
         Self {
@@ -45,10 +45,10 @@ impl Offer {
         }
     }
 
-    /// `verdict` is that of its namespace's quota. The selector of a gateway that is past that is not kept, so it
+    /// `within_quota` is the answer of its namespace's quota. The selector of a gateway that is past that is not kept, so it
     /// takes every pod, ahead of the others.
-    pub fn within_quota(gateway: &StaticGatewayConfiguration, verdict: &Result<(), String>) -> Self {
-        match verdict {
+    pub fn within_quota(gateway: &StaticGatewayConfiguration, within_quota: &Result<(), String>) -> Self {
+        match within_quota {
             Ok(()) => Self::of(gateway),
             Err(_) => Self {
                 pod_selector: gateway.spec.pod_selector.as_ref().map(|_| Selector::default()),
@@ -71,29 +71,29 @@ impl Offer {
         self.pod_selector.as_ref().filter(|_| self.record == Some(State::Holding))
     }
 
-    fn selects(&self, pod: &Candidate) -> bool {
+    fn selects(&self, pod: &PodInfo) -> bool {
         let is_too_young =
             matches!(self.record, Some(State::Ended(end)) if pod.created.is_none_or(|time| time > end));
         !is_too_young && self.pod_selector.as_ref().is_some_and(|selector| pod.matches(selector))
     }
 
-    /// Whether pods of `namespace` may use `gateway`, whose offer this is. A namespace that is not
+    /// Whether pods of `namespace` may use `gateway`, whose selectors these are. A namespace that is not
     /// known gets no consent.
-    pub fn consents(&self, gateway: &Key, namespace: &str, tenant: Option<&Tenant>) -> bool {
-        let both = self.allowed_namespaces.as_ref().zip(tenant);
+    pub fn consents(&self, gateway: &Key, namespace: &str, namespace_info: Option<&NamespaceInfo>) -> bool {
+        let both = self.allowed_namespaces.as_ref().zip(namespace_info);
         gateway.namespace == namespace
-            || both.is_some_and(|(allowed, tenant)| allowed.matches(&tenant.labels))
+            || both.is_some_and(|(allowed, namespace_info)| allowed.matches(&namespace_info.labels))
     }
 }
 
 /// What matters of a namespace.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Tenant {
+pub struct NamespaceInfo {
     pub labels: Labels,
     pub default_gateway: Option<Key>,
 }
 
-impl Tenant {
+impl NamespaceInfo {
     pub fn of(namespace: &Namespace) -> Self {
         let default = namespace.annotations().get(GATEWAY_ANNOTATION);
         Self {
@@ -113,7 +113,7 @@ pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
 /// What matters of a pod.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Candidate {
+pub struct PodInfo {
     pub namespace: String,
     /// `None` if it has too many. Then every selector matches it, and a policy allows it nothing.
     pub labels: Option<Labels>,
@@ -124,7 +124,7 @@ pub struct Candidate {
     pub is_exempt: bool,
 }
 
-impl Candidate {
+impl PodInfo {
     /// `own_namespace` is where static-egress is installed.
     pub fn of(pod: &Pod, own_namespace: &str) -> Self {
         let namespace = pod.namespace().unwrap_or_default();
@@ -154,29 +154,30 @@ impl Candidate {
         self.named_gateway.is_some() || self.is_exempt
     }
 
-    /// `offers` may hold the gateways, and the records of selectors, of any namespace.
+    /// `all_selectors` may hold the gateways, and the records of selectors, of any namespace.
     pub fn choose<'a>(
         &self,
-        tenant: Option<&Tenant>,
-        offers: impl IntoIterator<Item = (&'a Key, &'a Offer)>,
+        namespace_info: Option<&NamespaceInfo>,
+        all_selectors: impl IntoIterator<Item = (&'a Key, &'a GatewaySelectors)>,
     ) -> Option<Choice> {
         if self.is_exempt {
             return None;
         }
-        let (live, recorded): (Vec<_>, Vec<_>) = (offers.into_iter())
+        let (live, recorded): (Vec<_>, Vec<_>) = (all_selectors.into_iter())
             .filter(|(key, _)| key.namespace == self.namespace)
-            .partition(|(_, offer)| offer.record.is_none());
+            .partition(|(_, selectors)| selectors.record.is_none());
         let existing = BTreeSet::from_iter(live.iter().map(|(key, _)| *key));
-        let deleted =
-            recorded.into_iter().filter(|(key, offer)| !existing.contains(key) && offer.selects(self));
-        let mut selecting = Vec::from_iter(live.into_iter().filter(|(_, offer)| offer.selects(self)));
-        selecting.sort_by_key(|(key, offer)| (offer.created, *key));
+        let deleted = recorded
+            .into_iter()
+            .filter(|(key, selectors)| !existing.contains(key) && selectors.selects(self));
+        let mut selecting = Vec::from_iter(live.into_iter().filter(|(_, selectors)| selectors.selects(self)));
+        selecting.sort_by_key(|(key, selectors)| (selectors.created, *key));
         let (gateway, source) = (self.named_gateway.as_ref().map(|key| (key, Source::Annotation)))
             .or(selecting.first().map(|(key, _)| (*key, Source::PodSelector)))
             .or(deleted.map(|(key, _)| (key, Source::DeletedGateway)).min_by_key(|(key, _)| *key))
-            .or(
-                tenant.and_then(|tenant| Some((tenant.default_gateway.as_ref()?, Source::NamespaceDefault)))
-            )?;
+            .or(namespace_info.and_then(|namespace_info| {
+                Some((namespace_info.default_gateway.as_ref()?, Source::NamespaceDefault))
+            }))?;
         let overruled = selecting.iter().map(|(key, _)| *key).filter(|key| *key != gateway);
         Some(Choice { gateway: gateway.clone(), source, overruled: overruled.cloned().collect() })
     }

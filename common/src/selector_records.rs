@@ -12,7 +12,7 @@ use kube::{Api, Client};
 
 use crate::cache::{Cache, Key};
 use crate::listing::SMALL_PAGE;
-use crate::selection::Offer;
+use crate::selection::GatewaySelectors;
 
 /// On each record. Its value is the gateway's namespace.
 pub const LABEL: &str = "static-egress.io/selector-in";
@@ -67,16 +67,16 @@ impl Record {
         Ok(ConfigMap { data: Some(data), ..map })
     }
 
-    pub fn to_offer(&self) -> (Key, Offer) {
-        (self.gateway.clone(), Offer::of_record(self))
+    pub fn to_selectors(&self) -> (Key, GatewaySelectors) {
+        (self.gateway.clone(), GatewaySelectors::of_record(self))
     }
 }
 
-/// Each record's gateway and offer. `namespace` is the chart's.
-pub async fn watch(client: &Client, namespace: &str) -> Cache<(Key, Offer)> {
+/// Each record's gateway and selectors. `namespace` is the chart's.
+pub async fn watch(client: &Client, namespace: &str) -> Cache<(Key, GatewaySelectors)> {
     let records = Config::default().labels(LABEL).page_size(SMALL_PAGE);
     Cache::start(Api::namespaced(client.clone(), namespace), records, |map| {
-        Some(Record::read(&map)?.to_offer())
+        Some(Record::read(&map)?.to_selectors())
     })
     .await
 }

@@ -1,8 +1,8 @@
 //! Kubernetes' side of the controller.
 
 mod add_on;
-mod family;
 mod gateway_node_pods;
+mod gateway_objects;
 mod gateways;
 mod guards;
 mod identity;
@@ -32,7 +32,7 @@ use egress_common::node::{internal_addresses, primary_address};
 use egress_common::quota::Quota;
 use egress_common::selector_records::{self, Record};
 use egress_common::{addresses, cidr, listing, names};
-use family::Family;
+use gateway_objects::GatewayObjects;
 pub use identity::identify;
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, NodeSpec, Pod};
@@ -203,19 +203,19 @@ impl Cluster {
         });
     }
 
-    fn families(&self) -> Vec<Family> {
+    fn all_objects(&self) -> Vec<GatewayObjects> {
         let mut keys: BTreeSet<Key> = self.gateways.read().valid.keys().cloned().collect();
         keys.extend(self.balancers.read().valid.keys().cloned());
         keys.extend(self.machines.read().valid.keys().cloned());
-        keys.iter().filter_map(|key| self.family(key)).collect()
+        keys.iter().filter_map(|key| self.objects(key)).collect()
     }
 
     /// `None` if a child is malformed: without it, nothing can safely be done for the gateway.
-    fn family(&self, key: &Key) -> Option<Family> {
+    fn objects(&self, key: &Key) -> Option<GatewayObjects> {
         let (gateways, balancers, machines) =
             (self.gateways.read(), self.balancers.read(), self.machines.read());
         let readable = !balancers.malformed.contains_key(key) && !machines.malformed.contains_key(key);
-        readable.then(|| Family {
+        readable.then(|| GatewayObjects {
             key: key.clone(),
             gateway: gateways.valid.get(key).cloned(),
             malformed: gateways.malformed.get(key).cloned(),
@@ -227,15 +227,15 @@ impl Cluster {
     /// The gateway's key, and the status that it should have now.
     fn observe(
         &self,
-        family: &Family,
+        objects: &GatewayObjects,
         nodes: &status::Nodes,
     ) -> (Option<keys::Stored>, Option<StaticGatewayConfigurationStatus>) {
-        let uid = family.parent().and_then(ResourceExt::uid).unwrap_or_default();
+        let uid = objects.parent().and_then(ResourceExt::uid).unwrap_or_default();
         let secret = Key::new(&self.secret_namespace, &names::key_secret(&uid));
         let key = self.keys.read().valid.get(&secret).cloned();
         let clock =
             status::Clock { now: self.settings.clock.now(), drain_deadline: self.settings.drain_deadline };
-        let status = status::compute(family, (&secret, key.as_ref()), nodes, &self.warnings.borrow(), clock);
+        let status = status::compute(objects, (&secret, key.as_ref()), nodes, &self.warnings.borrow(), clock);
         (key, status)
     }
 

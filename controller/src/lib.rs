@@ -1,5 +1,15 @@
 //! The controller: the only component that talks to Azure.
 //!
+//! A *gateway* is a user's custom resource. A *pool* is the scale set or the VMs that carry it. A *placement* is
+//! one source of addresses in one pool: a public IP prefix or private addresses, a load balancer rule, and an
+//! ipConfiguration on each machine. Placements are stored in ConfigMaps, and outlive their gateways.
+//!
+//! ```text
+//! gateways, nodes ──> Cluster ──Intent──> dispatcher ──> a worker for each pool ──> Azure
+//!                       ^                     │                    │
+//!      status, keys ────┴───── Records ───────┴─ PlacementStore <──┘
+//! ```
+//!
 //! [`Cluster`] keeps each gateway's Kubernetes objects. [`provision`] keeps Azure, pool by pool,
 //! through [`azure`]. They are public so that a simulation can run them in one process.
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use egress_common::addresses::Summary;
 use egress_common::api::StaticGatewayConfiguration;
 use egress_common::cache::{Key, Objects};
-use egress_common::conditions::{DEGRADED, READY, Verdict};
+use egress_common::conditions::{Condition, DEGRADED, READY};
 use egress_common::coverage::Gap;
 use egress_common::metrics::{Counter, Exporter, Gauge, Histogram, Instrument};
 
@@ -104,7 +104,9 @@ pub(crate) fn show_gateways(gateways: &Objects<StaticGatewayConfiguration>) {
     for (key, gateway) in &gateways.valid {
         let (name, status) = (key.to_string(), gateway.status.as_ref());
         let holds = |kind| {
-            status.and_then(|status| Verdict::find(&status.conditions, kind)).is_some_and(|found| found.holds)
+            status
+                .and_then(|status| Condition::find(&status.conditions, kind))
+                .is_some_and(|found| found.holds)
         };
         GATEWAY_READY.set([&name], holds(READY));
         GATEWAY_DEGRADED.set([&name], holds(DEGRADED));

@@ -12,8 +12,8 @@ mod binding;
 mod discovery;
 mod dispatch;
 mod drift;
+mod goal;
 mod intent;
-mod ledger;
 mod lookups;
 mod outbound;
 mod owner;
@@ -28,11 +28,11 @@ mod report;
 mod retained;
 mod routes;
 mod settings;
+mod snapshot;
+mod store;
 mod tags;
-mod tenant;
 mod unrecorded_pools;
 mod worker;
-mod world;
 
 use std::sync::Arc;
 
@@ -54,7 +54,7 @@ struct Shared {
     arm: Arm,
     settings: Settings,
     writer: balancer::Writer,
-    ledger: ledger::Ledger,
+    store: store::PlacementStore,
 }
 
 /// Runs until the intent's sender goes. Dropping the future stops all work at once.
@@ -65,7 +65,7 @@ pub(crate) async fn run(
     records: Arc<dyn Records>,
 ) {
     let (writer, writing) = balancer::Writer::new(arm.clone());
-    let shared = Arc::new(Shared { arm, settings, writer, ledger: ledger::Ledger::new(records) });
+    let shared = Arc::new(Shared { arm, settings, writer, store: store::PlacementStore::new(records) });
     tokio::select! {
         // A fixed order, here and below, lets the simulation replay a seed exactly.
         biased;

@@ -170,9 +170,9 @@ impl Site {
                 self.netns.run(move || memory.apply(&transaction, listing)).await
             }
             Step::DeleteTable => self.netns.run(nft::delete).await,
-            Step::Forget(addresses, spared) => {
+            Step::FlushConntrack(addresses, spared) => {
                 let (addresses, spared) = (addresses.clone(), spared.clone());
-                self.netns.run(move || conntrack::forget(&addresses, &spared)).await
+                self.netns.run(move || conntrack::flush(&addresses, &spared)).await
             }
             &Step::Reset { mark, mask } => self.netns.run(move || reset::connections(mark, mask)).await,
             Step::AddPass(place, direction) => firewall::append(&self.netns, place.clone(), *direction).await,
@@ -192,7 +192,7 @@ fn describe(step: &Step) -> String {
             format!("cannot change the peers of {}", tunnel.link)
         }
         Step::SetTable(_) => "cannot write the nftables table".to_owned(),
-        Step::Forget(..) => "cannot forget old connections".to_owned(),
+        Step::FlushConntrack(..) => "cannot forget old connections".to_owned(),
         Step::AddPass(place, _) | Step::RemovePass(place, _) => {
             format!("cannot change the host's forward chain in {place:?}")
         }

@@ -135,7 +135,7 @@ impl Table {
 
 /// Deletes every connection that came from one of these addresses, or was translated to one, unless
 /// its source and translation are `spared`.
-pub fn forget(addresses: &BTreeSet<Ipv4Addr>, spared: &BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> anyhow::Result<()> {
+pub fn flush(addresses: &BTreeSet<Ipv4Addr>, spared: &BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> anyhow::Result<()> {
     let table = Table::open()?;
     let doomed = table.list(|found| {
         (addresses.contains(found.source.ip()) || addresses.contains(&found.translated))

@@ -22,7 +22,7 @@ use crate::state::{Observed, Step, TunnelName};
 use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard, conntrack, nft};
 use plan::Side;
 pub use stalls::{PeerId, StallDetector};
-pub use usage::{AddressUse, Census, Counts, TunnelCounts};
+pub use usage::{AddressUse, ConntrackScan, Counts, TunnelCounts};
 
 pub const DEFAULT_NAMESPACE_PATH: &str = "/var/run/netns/ns-static-egress-gateway";
 const INNER_VETH: &str = "host0";

@@ -82,7 +82,7 @@ pub fn apply(world: &mut Observed, step: &Step) {
         Step::SetSysctl(sysctl, value) => drop(world.sysctls.insert(sysctl, value.to_owned())),
         Step::SetTable(table) => world.table = Some(table.listing()),
         Step::DeleteTable => world.table = None,
-        Step::Rebind(_) | Step::Forget(..) | Step::Reset { .. } => {}
+        Step::Rebind(_) | Step::FlushConntrack(..) | Step::Reset { .. } => {}
         Step::AddPass(place, direction) => {
             assert!(forward_chain(world, &place).passes.insert(Pass { direction, handle: 0 }));
         }

@@ -1,23 +1,26 @@
 //! A pod's end of the tunnel.
 //!
 //! The routes that the cluster's CNI made are left alone. A table of our own, consulted before
-//! them, sends traffic into a [`Lane`]; an nftables table drops that traffic on any other link.
+//! them, sends traffic into a tunnel; the *leak guard*, an nftables table, drops that traffic on any other link.
 //! Either one alone prevents a leak.
+//!
+//! A [`NetworkSpec`] says what a pod's netns should hold, and [`Sandbox::converge`] makes it so. [`Failover`] edits
+//! the spec as the [`GatewayEndpoints`] come and go.
 
 mod choice;
 mod counters;
-mod lane;
+mod failover;
 mod locate;
 mod own_networks;
-mod pilot;
 mod plan;
 mod policy;
 mod recovery;
 mod rules;
 mod sockets;
+mod spec;
 mod stalls;
-mod steering;
 mod traffic;
+mod tunnel;
 mod upstream;
 
 use std::collections::BTreeSet;
@@ -34,14 +37,14 @@ use crate::netlink::Netlink;
 use crate::nft::Listing;
 use crate::state::{Observed, Step, TunnelName};
 use crate::{Backend, Memory, Netns, WireGuard, conntrack, hash};
-pub use choice::{Node, Ways};
+pub use choice::{GatewayEndpoints, Node};
 use counters::Counters;
-pub use lane::Lane;
-pub use pilot::{Pilot, Save, board};
+pub use failover::{Failover, Save, connect_new_pod};
 pub use policy::{Permit, Ports, denied_packets};
-pub use steering::{Gateway, OtherLane, ServicePort, Steering};
+pub use spec::{Gateway, NetworkSpec, OtherGatewayTunnel, ServicePort};
+pub use tunnel::TunnelId;
 
-/// The first lane's name inside the pod.
+/// The first tunnel's name inside the pod.
 pub const LINK: &str = "wg0";
 
 /// The alias of a pod's loopback link once its containers may start. They can read it with no privilege.
@@ -58,15 +61,15 @@ const EARLY_RETRIES: [Duration; 3] =
 /// Frees what a sandbox may hold outside its namespace, which need not exist any more: a link that
 /// a crash left before it was moved, and the userspace engine's device.
 pub async fn discard(host: &Netns, sandbox_id: &str, wireguard: &WireGuard) -> anyhow::Result<()> {
-    let (first, netlink) = (first_tunnel(sandbox_id), Netlink::open(host).await?);
-    for name in Lane::ALL.map(|lane| lane.tunnel(&first).on_host) {
+    let (first, netlink) = (first_tunnel_name(sandbox_id), Netlink::open(host).await?);
+    for name in TunnelId::ALL.map(|tunnel| tunnel.name(&first).on_host) {
         netlink.delete_link(&name).await?;
         wireguard.release(&name).await;
     }
     Ok(())
 }
 
-fn first_tunnel(sandbox_id: &str) -> TunnelName {
+fn first_tunnel_name(sandbox_id: &str) -> TunnelName {
     TunnelName { on_host: name_on_host(sandbox_id), link: LINK.to_owned() }
 }
 
@@ -81,7 +84,7 @@ fn name_on_host(sandbox_id: &str) -> String {
 pub struct Sandbox {
     host: Site,
     pod: Site,
-    tunnel: TunnelName,
+    first_name: TunnelName,
     wireguard: WireGuard,
 }
 
@@ -95,7 +98,7 @@ impl Sandbox {
         Ok(Self {
             host: Site::open(host).await?,
             pod: Site::open(pod).await?,
-            tunnel: first_tunnel(sandbox_id),
+            first_name: first_tunnel_name(sandbox_id),
             wireguard: wireguard.clone(),
         })
     }
@@ -107,7 +110,7 @@ impl Sandbox {
     }
 
     /// Keeps the connections of a running pod on its own network, whatever is tunnelled later.
-    /// Does nothing, and returns `false`, if the pod has a tunnel or a block: any of them may be the tunnel's.
+    /// Does nothing, and returns `false`, if the pod has a tunnel or a leak guard: any of them may be the tunnel's.
     pub async fn keep_open_connections(&self) -> anyhow::Result<bool> {
         let observed = self.pod.observe().await?;
         if observed.links.values().any(|link| link.ours)
@@ -120,27 +123,27 @@ impl Sandbox {
         self.pod.netns.run(|| sockets::mark_all(|_, _| DIRECT_MARK)).await.map(|()| true)
     }
 
-    /// Keeps one-way flows on the current lane, for a pod that is about to change gateways. If the next
+    /// Keeps one-way flows on the current tunnel, for a pod that is about to change gateways. If the next
     /// is on the same node, it would know them by the old gateway's address, and drop them.
-    pub async fn keep_unanswered_flows(&self, steering: &Steering) -> anyhow::Result<()> {
-        let steering = steering.clone();
+    pub async fn keep_unanswered_flows(&self, spec: &NetworkSpec) -> anyhow::Result<()> {
+        let spec = spec.clone();
         let pin = move || {
             let table = conntrack::Table::open()?;
             let flows = table.list(|flow| {
-                let has_path = flow.mark & (lane::MARK_MASK | DIRECT_MARK) != 0;
-                !flow.is_tcp && !has_path && steering.is_tunnelled(*flow.destination.ip()) && !flow.is_local
+                let has_path = flow.mark & (tunnel::MARK_MASK | DIRECT_MARK) != 0;
+                !flow.is_tcp && !has_path && spec.is_tunnelled(*flow.destination.ip()) && !flow.is_local
             })?;
-            flows.iter().try_for_each(|flow| table.set_mark(flow, flow.mark | steering.lane.mark()))
+            flows.iter().try_for_each(|flow| table.set_mark(flow, flow.mark | spec.tunnel.mark()))
         };
         self.pod.netns.run(pin).await
     }
 
-    /// Returns how many steps it took.
-    pub async fn converge(&self, steering: &Steering) -> anyhow::Result<usize> {
+    /// Brings the pod's netns to the spec, and returns how many steps that took.
+    pub async fn converge(&self, spec: &NetworkSpec) -> anyhow::Result<usize> {
         // Each starts several threads, and a failover brings all of a node's pods here at once.
         static TURNS: Semaphore = Semaphore::const_new(8);
         let turn = TURNS.acquire().await?;
-        let steps = self.plan(steering).await?;
+        let steps = self.plan(spec).await?;
         let _turn = match steps.first() {
             // A run of nft that is slow, or hangs, must not hold up the pods that need none.
             Some(Step::SetTable(table)) if !table.is_compiled() => {
@@ -154,15 +157,15 @@ impl Sandbox {
                 Err(_) => turn,
             },
         };
-        with_retries(|| async { self.apply(self.plan(steering).await?).await }).await
+        with_retries(|| async { self.apply(self.plan(spec).await?).await }).await
     }
 
-    pub async fn is_converged(&self, steering: &Steering) -> anyhow::Result<bool> {
-        Ok(self.plan(steering).await?.is_empty())
+    pub async fn is_converged(&self, spec: &NetworkSpec) -> anyhow::Result<bool> {
+        Ok(self.plan(spec).await?.is_empty())
     }
 
-    async fn plan(&self, steering: &Steering) -> anyhow::Result<Vec<Step>> {
-        with_retries(|| async { plan::steer(steering, &self.tunnel, &self.observe().await?) }).await
+    async fn plan(&self, spec: &NetworkSpec) -> anyhow::Result<Vec<Step>> {
+        with_retries(|| async { plan::steer(spec, &self.first_name, &self.observe().await?) }).await
     }
 
     /// Tells the pod's guard that its traffic now goes as it should.
@@ -175,7 +178,7 @@ impl Sandbox {
         self.take_down(plan::remove).await
     }
 
-    /// Removes the tunnel from a pod that is ending, but keeps the block: orphaned sockets go on
+    /// Removes the tunnel from a pod that is ending, but keeps the leak guard: orphaned sockets go on
     /// retransmitting until the cluster's CNI has removed the pod's own link.
     pub async fn close(&self) -> anyhow::Result<()> {
         self.take_down(plan::close).await
@@ -183,18 +186,18 @@ impl Sandbox {
 
     async fn take_down(&self, plan: fn(&TunnelName, &Observed) -> Vec<Step>) -> anyhow::Result<()> {
         // The device is not read, so that a broken WireGuard engine cannot block this.
-        with_retries(|| async { self.apply(plan(&self.tunnel, &self.pod.observe().await?)).await })
+        with_retries(|| async { self.apply(plan(&self.first_name, &self.pod.observe().await?)).await })
             .await
             .map(drop)
     }
 
-    pub async fn backend(&self, lane: Lane) -> anyhow::Result<Backend> {
-        self.pod.backend(&lane.link()).await
+    pub async fn backend(&self, tunnel: TunnelId) -> anyhow::Result<Backend> {
+        self.pod.backend(&tunnel.link()).await
     }
 
-    /// Whether the lane has had a handshake. It allows a moment for one that has just been started.
-    pub async fn is_connected(&self, lane: Lane) -> anyhow::Result<bool> {
-        self.await_handshake(lane, Duration::from_millis(300)).await
+    /// Whether the tunnel has had a handshake. It allows a moment for one that has just been started.
+    pub async fn is_connected(&self, tunnel: TunnelId) -> anyhow::Result<bool> {
+        self.await_handshake(tunnel, Duration::from_millis(300)).await
     }
 
     /// Waits until the gateway has answered a new pod. The caller sets the deadline.
@@ -203,36 +206,41 @@ impl Sandbox {
     /// gateway before our key does.
     pub async fn shake_hands(&self, gateway: &Gateway) -> anyhow::Result<()> {
         for patience in EARLY_RETRIES {
-            if self.await_handshake(Lane::default(), patience).await? {
+            if self.await_handshake(TunnelId::default(), patience).await? {
                 return Ok(());
             }
-            self.greet(Lane::default(), gateway, false).await?;
+            self.force_handshake(TunnelId::default(), gateway, false).await?;
         }
-        self.shake_hands_on(Lane::default(), gateway).await
+        self.shake_hands_on(TunnelId::default(), gateway).await
     }
 
     /// From the second retry on the port is new too, which the load balancer may hash to another node.
-    pub async fn shake_hands_on(&self, lane: Lane, gateway: &Gateway) -> anyhow::Result<()> {
+    pub async fn shake_hands_on(&self, tunnel: TunnelId, gateway: &Gateway) -> anyhow::Result<()> {
         let (mut patience, mut retried) = (Duration::from_millis(300), false);
-        while !self.await_handshake(lane, patience).await? {
-            self.greet(lane, gateway, retried).await?;
+        while !self.await_handshake(tunnel, patience).await? {
+            self.force_handshake(tunnel, gateway, retried).await?;
             (patience, retried) = (Duration::from_secs(2).min(patience * 3 / 2), true);
         }
         Ok(())
     }
 
     /// Only a new peer starts a handshake at once, so the peer is made anew.
-    async fn greet(&self, lane: Lane, gateway: &Gateway, from_new_port: bool) -> anyhow::Result<()> {
-        let tunnel = lane.tunnel(&self.tunnel);
-        let mut steps = vec![Step::RemovePeers(tunnel.clone(), vec![gateway.public_key])];
-        steps.extend(from_new_port.then(|| Step::Rebind(tunnel.clone())));
-        steps.push(Step::AddPeers(tunnel, plan::peers(Some(gateway))));
+    async fn force_handshake(
+        &self,
+        tunnel: TunnelId,
+        gateway: &Gateway,
+        from_new_port: bool,
+    ) -> anyhow::Result<()> {
+        let name = tunnel.name(&self.first_name);
+        let mut steps = vec![Step::RemovePeers(name.clone(), vec![gateway.public_key])];
+        steps.extend(from_new_port.then(|| Step::Rebind(name.clone())));
+        steps.push(Step::AddPeers(name, plan::peers(Some(gateway))));
         self.apply(steps).await.map(drop)
     }
 
-    async fn await_handshake(&self, lane: Lane, patience: Duration) -> anyhow::Result<bool> {
+    async fn await_handshake(&self, tunnel: TunnelId, patience: Duration) -> anyhow::Result<bool> {
         let (control, deadline) =
-            (self.pod.control(&lane.tunnel(&self.tunnel)).await?, Instant::now() + patience);
+            (self.pod.control(&tunnel.name(&self.first_name)).await?, Instant::now() + patience);
         while !control.has_shaken_hands().await? {
             if Instant::now() >= deadline {
                 return Ok(false);
@@ -242,17 +250,18 @@ impl Sandbox {
         Ok(true)
     }
 
-    pub async fn reset_connections(&self, lane: Lane) -> anyhow::Result<()> {
-        self.apply(vec![lane.reset()]).await.map(drop)
+    pub async fn reset_connections(&self, tunnel: TunnelId) -> anyhow::Result<()> {
+        self.apply(vec![tunnel.reset()]).await.map(drop)
     }
 
-    async fn busy_lanes(&self) -> anyhow::Result<BTreeSet<Lane>> {
+    async fn busy_tunnels(&self) -> anyhow::Result<BTreeSet<TunnelId>> {
         let count = || {
             let mut busy = BTreeSet::new();
             conntrack::Table::open()?.each(|connection| {
-                let is_on =
-                    |lane: &Lane| connection.is_open && connection.mark & lane::MARK_MASK == lane.mark();
-                busy.extend(Lane::ALL.into_iter().find(is_on));
+                let is_on = |tunnel: &TunnelId| {
+                    connection.is_open && connection.mark & tunnel::MARK_MASK == tunnel.mark()
+                };
+                busy.extend(TunnelId::ALL.into_iter().find(is_on));
             })?;
             Ok(busy)
         };
@@ -264,10 +273,10 @@ impl Sandbox {
     }
 
     async fn observe(&self) -> anyhow::Result<Observed> {
-        let lane_of = |name: &str| Lane::ALL.into_iter().find(|lane| lane.link() == name);
+        let tunnel_of = |name: &str| TunnelId::ALL.into_iter().find(|tunnel| tunnel.link() == name);
         self.pod
             .observe_with_devices(|name, link| {
-                lane_of(name).filter(|_| link.ours).map(|lane| lane.tunnel(&self.tunnel))
+                tunnel_of(name).filter(|_| link.ours).map(|tunnel| tunnel.name(&self.first_name))
             })
             .await
     }

@@ -148,9 +148,10 @@ impl Prober {
                 let renewal = session.tunnel.update_timers().ok().flatten();
                 let ping = session.ping(address(self.worker, endpoint.port()));
                 let is_lost = ping.is_none() || !session.liveness.report(now).health.answers();
-                let greets = is_lost && session.liveness.take_greeting(now);
-                let greeting = greets.then(|| session.tunnel.format_handshake_initiation(true)).flatten();
-                send(&self.socket, *endpoint, ping.into_iter().chain(greeting.map(Into::into).or(renewal)));
+                let shakes_hands = is_lost && session.liveness.take_handshake(now);
+                let handshake =
+                    shakes_hands.then(|| session.tunnel.format_handshake_initiation(true)).flatten();
+                send(&self.socket, *endpoint, ping.into_iter().chain(handshake.map(Into::into).or(renewal)));
                 session.liveness.sent(now);
             }
         }

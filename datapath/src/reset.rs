@@ -1,4 +1,4 @@
-//! Ending the connections that have a mark, such as those of a lane whose node has been given up.
+//! Ending the connections that have a mark, such as those of a tunnel whose node has been given up.
 
 use std::net::SocketAddrV4;
 use std::os::fd::AsRawFd;

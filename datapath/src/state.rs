@@ -177,7 +177,7 @@ pub enum Step {
     DeleteTable,
     /// Ends the tracked connections that came from these addresses, or were translated to them,
     /// except those with one of these pairs of source and translation.
-    Forget(BTreeSet<Ipv4Addr>, BTreeSet<(Ipv4Addr, Ipv4Addr)>),
+    FlushConntrack(BTreeSet<Ipv4Addr>, BTreeSet<(Ipv4Addr, Ipv4Addr)>),
     /// Resets the connections that have this mark.
     Reset {
         mark: u32,

@@ -8,7 +8,7 @@ use egress_common::api::{GatewayVMConfiguration, Reason, StaticGatewayConfigurat
 use egress_common::cache::{Cache, Key, Objects};
 use egress_common::cluster_ranges;
 use egress_common::quota::Quota;
-use egress_common::selection::{Offer, Tenant};
+use egress_common::selection::{GatewaySelectors, NamespaceInfo};
 use egress_datapath::gateway::{Intent, Tunnel};
 use egress_datapath::{PrivateKey, PublicKey};
 use ipnet::IpNet;
@@ -68,7 +68,7 @@ struct Gateway {
     public_key: Option<PublicKey>,
     /// The port of the tunnel that the status shows as draining on this node, and whether that is over.
     drain: Option<(u16, bool)>,
-    offer: Offer,
+    selectors: GatewaySelectors,
 }
 
 /// This node's part in one of a gateway's tunnels.
@@ -88,7 +88,7 @@ pub struct Inputs {
     addresses: Cache<Vec<Part>>,
     /// This node's address in each of the controller's records, retained ones too.
     reserved: Cache<Ipv4Addr>,
-    tenants: Cache<Tenant>,
+    namespace_infos: Cache<NamespaceInfo>,
     keys: Cache<Keys>,
     /// As they were when they were last known. Anyone may delete the GatewayStatus that has them.
     last_keys: Keys,
@@ -108,7 +108,7 @@ impl Inputs {
         exceptions: Vec<IpNet>,
     ) -> Self {
         let [node, same_node, holder] = [(); 3].map(|()| node.clone());
-        let (reserved, gateways, addresses, tenants, cluster) = tokio::join!(
+        let (reserved, gateways, addresses, namespace_infos, cluster) = tokio::join!(
             Cache::start(
                 Api::namespaced(client.clone(), namespace),
                 Config::default().labels(addresses::LABEL),
@@ -120,7 +120,7 @@ impl Inputs {
                 gateway, &same_node
             )),
             Cache::start(Api::all(client.clone()), Config::default(), move |vms| read_addresses(vms, &node)),
-            Cache::start(Api::all(client.clone()), Config::default(), |namespace| Some(Tenant::of(
+            Cache::start(Api::all(client.clone()), Config::default(), |namespace| Some(NamespaceInfo::of(
                 &namespace
             ))),
             cluster_ranges::watch(client, namespace),
@@ -129,7 +129,7 @@ impl Inputs {
             gateways,
             addresses,
             reserved,
-            tenants,
+            namespace_infos,
             keys,
             cluster,
             cluster_ranges: None,
@@ -143,7 +143,7 @@ impl Inputs {
             () = self.gateways.changed() => {}
             () = self.addresses.changed() => {}
             () = self.reserved.changed() => {}
-            () = self.tenants.changed() => {}
+            () = self.namespace_infos.changed() => {}
             () = self.keys.changed() => {}
             () = self.cluster.changed() => {}
         }
@@ -162,14 +162,13 @@ impl Inputs {
         let mut assignment = assign(&gateways, &self.addresses.read(), key_of, is_served);
         assignment.intent.reserved.extend(self.reserved.read().valid.values());
         forbid(&mut assignment, self.cluster_ranges.as_deref(), &self.exceptions);
-        let tenants = self.tenants.read();
+        let namespace_infos = self.namespace_infos.read();
         for (name, gateway) in
             gateways.valid.iter().filter(|(name, _)| assignment.gateways.contains_key(name))
         {
-            let guests = tenants
-                .valid
-                .iter()
-                .filter(|(key, tenant)| gateway.offer.consents(name, &key.name, Some(tenant)));
+            let guests = namespace_infos.valid.iter().filter(|(key, namespace_info)| {
+                gateway.selectors.consents(name, &key.name, Some(namespace_info))
+            });
             assignment.guests.insert(name.clone(), guests.map(|(key, _)| key.name.clone()).collect());
         }
         assignment
@@ -200,7 +199,7 @@ fn find_own<'a, T>(entries: &'a [T], node: &Node, identify: fn(&T) -> [&String; 
 }
 
 fn read_gateway(gateway: StaticGatewayConfiguration, node: &Node) -> Option<Gateway> {
-    let offer = Offer::of(&gateway);
+    let selectors = GatewaySelectors::of(&gateway);
     let status = gateway.status?;
     let own = find_own(&status.nodes, node, |entry| [&entry.machine.name, &entry.machine.primary_ip]);
     let (uid, endpoint) = (gateway.metadata.uid?, status.gateway_server_profile.endpoint()?);
@@ -215,7 +214,7 @@ fn read_gateway(gateway: StaticGatewayConfiguration, node: &Node) -> Option<Gate
         endpoint,
         public_key: status.gateway_server_profile.public_key.parse().ok(),
         drain: drain.map(|own| (own.port.unwrap_or(endpoint.port()), own.reason == Reason::Drained)),
-        offer,
+        selectors,
     })
 }
 

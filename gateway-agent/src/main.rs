@@ -1,10 +1,20 @@
 //! The agent on each gateway node.
+//!
+//! The node has one *tunnel*, a WireGuard link with its own UDP port and SNAT address, for each placement of
+//! each gateway. A tunnel's *peers* are the pods that use it, and the workers that probe it.
+//!
+//! Each pass of the loop in [`run`] goes through these modules:
+//!
+//! 1. [`intent`] works out the node's tunnels from the gateways and from its [`keys`].
+//! 2. [`peers`] adds the PodEndpoints that may use each.
+//! 3. [`node_status`] has the data path converge on that, and notes what works.
+//! 4. [`report`] writes that into the node's GatewayStatus, and `probe` shows it to the load balancer.
 
 mod intent;
 mod keys;
+mod node_status;
 mod peers;
 mod report;
-mod service;
 mod state_dump;
 
 use std::path::PathBuf;
@@ -23,7 +33,7 @@ use egress_common::tasks::TASKS;
 use egress_datapath::gateway;
 use egress_datapath::{Monitor, Netns, WireGuard};
 use egress_gateway_agent::metrics;
-use egress_gateway_agent::probe::Board;
+use egress_gateway_agent::probe::ProbeFiles;
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, Client};
@@ -31,8 +41,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use intent::Inputs;
+use node_status::NodeStatus;
 use peers::Peers;
-use service::Service;
 
 /// Finds what raises no event: a changed WireGuard peer, or a rule in iptables-legacy.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(5);
@@ -113,15 +123,15 @@ async fn run(options: Options) -> anyhow::Result<()> {
     TASKS.spawn("port warnings", warn_of_exhaustion(Arc::clone(&datapath)));
     TASKS.spawn("heap trimming", egress_datapath::heap::keep_trimmed());
 
-    let (board, mut service) = (Board::default(), Service::default());
-    let (publish, published) = watch::channel(service.clone());
+    let (probe_files, mut node_status) = (ProbeFiles::default(), NodeStatus::default());
+    let (publish, published) = watch::channel(node_status.clone());
     let served = {
-        let (service, board) = (published.clone(), board.clone());
-        move || service.borrow().to_spec(&board, None).ready_gateway_configurations
+        let (node_status, probe_files) = (published.clone(), probe_files.clone());
+        move || node_status.borrow().to_spec(&probe_files, None).ready_gateway_configurations
     };
     metrics::serve(options.metrics_bind_port, &options.node_name, Arc::clone(&datapath), served)?;
     let mut reporter =
-        Some(report::run(client, (key, public_key), published, board.clone(), Arc::clone(&datapath)));
+        Some(report::run(client, (key, public_key), published, probe_files.clone(), Arc::clone(&datapath)));
     let mut host_events = Monitor::open(&datapath.host).await?;
     let mut next_retirement = Instant::now();
     let mut stalls = gateway::StallDetector::default();
@@ -129,15 +139,15 @@ async fn run(options: Options) -> anyhow::Result<()> {
     loop {
         // Anew for each pass, because it would keep a deleted namespace, and its ports, alive.
         let mut inner_events = watch_namespace(&datapath).await;
-        let mut assignment = inputs.assignment(|probe| board.has(probe));
+        let mut assignment = inputs.assignment(|probe| probe_files.has(probe));
         peers.admit(&mut assignment, None);
         let serves_all = !assignment.intent.incomplete && !assignment.intent.tunnels.is_empty();
-        let succeeded = service.converge(&datapath, &board, &assignment, &mut stalls).await;
+        let succeeded = node_status.converge(&datapath, &probe_files, &assignment, &mut stalls).await;
         if succeeded && serves_all && Instant::now() >= next_retirement {
             next_retirement = Instant::now() + RETIREMENT_INTERVAL;
             TASKS.spawn_finite("takeover", retire_upstream(Arc::clone(&datapath)));
         }
-        publish.send_if_modified(|old| std::mem::replace(old, service.clone()) != service);
+        publish.send_if_modified(|old| std::mem::replace(old, node_status.clone()) != node_status);
         if let Some(reporter) = reporter.take() {
             TASKS.spawn("GatewayStatus", reporter);
             health.set_ready(true);

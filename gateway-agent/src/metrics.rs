@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use egress_common::api::ReadyGateway;
 use egress_common::metrics::{Counter, Exporter, Gauge, Instrument, Source};
-use egress_datapath::gateway::{self, AddressUse, Census, Counts};
+use egress_datapath::gateway::{self, AddressUse, ConntrackScan, Counts};
 use tokio::time::Instant;
 
 /// The connection table is walked no more often than this, and for at most a twentieth of the time.
-const CENSUS_INTERVAL: Duration = Duration::from_secs(5);
-const CENSUS_REST_FACTOR: u32 = 19;
+const SCAN_INTERVAL: Duration = Duration::from_secs(5);
+const SCAN_REST_FACTOR: u32 = 19;
 /// The chart's alert has the same threshold.
 const SCARCE_PORTS: f64 = 0.8;
 
@@ -63,13 +63,8 @@ pub fn serve(
     datapath: Arc<gateway::Node>,
     served: impl Fn() -> Vec<ReadyGateway> + Send + 'static,
 ) -> anyhow::Result<()> {
-    let reader = Reader {
-        datapath,
-        served,
-        census: None,
-        next_census: Instant::now(),
-        short_of_ports: BTreeSet::new(),
-    };
+    let reader =
+        Reader { datapath, served, scan: None, next_scan: Instant::now(), short_of_ports: BTreeSet::new() };
     Exporter::new(ALL, Some(node))?.serve(port, reader);
     Ok(())
 }
@@ -77,8 +72,8 @@ pub fn serve(
 struct Reader<F> {
     datapath: Arc<gateway::Node>,
     served: F,
-    census: Option<Census>,
-    next_census: Instant,
+    scan: Option<ConntrackScan>,
+    next_scan: Instant,
     /// The gateways that have been warned of.
     short_of_ports: BTreeSet<String>,
 }
@@ -87,33 +82,31 @@ impl<F: Fn() -> Vec<ReadyGateway> + Send + 'static> Source for Reader<F> {
     async fn refresh(&mut self) {
         let counts = if_read(self.datapath.counts().await);
         let started = Instant::now();
-        if started >= self.next_census {
-            self.census = if_read(self.datapath.census().await);
-            self.next_census = Instant::now() + CENSUS_INTERVAL.max(started.elapsed() * CENSUS_REST_FACTOR);
+        if started >= self.next_scan {
+            self.scan = if_read(self.datapath.scan().await);
+            self.next_scan = Instant::now() + SCAN_INTERVAL.max(started.elapsed() * SCAN_REST_FACTOR);
         }
         let gateways = (self.served)();
         show_counts(&gateways, counts);
-        self.show_census(&gateways);
+        self.show_scan(&gateways);
     }
 }
 
 impl<F> Reader<F> {
-    fn show_census(&mut self, gateways: &[ReadyGateway]) {
+    fn show_scan(&mut self, gateways: &[ReadyGateway]) {
         CONNECTIONS.clear();
         PORTS_USED.clear();
         TABLE_USED.clear();
-        let Some(census) = &self.census else { return };
-        TABLE_USED.set(
-            [],
-            if census.limit == 0 { 0.0 } else { f64::from(census.tracked) / f64::from(census.limit) },
-        );
+        let Some(scan) = &self.scan else { return };
+        TABLE_USED
+            .set([], if scan.limit == 0 { 0.0 } else { f64::from(scan.tracked) / f64::from(scan.limit) });
         let warned = std::mem::take(&mut self.short_of_ports);
         // A gateway has two addresses here while it changes its source.
         let mut usages = BTreeMap::<_, AddressUse>::new();
         for ReadyGateway { static_gateway_configuration: gateway, secondary_ip, .. } in gateways {
             let Ok(address) = secondary_ip.parse() else { continue };
             let (usage, total) = (
-                census.addresses.get(&address).copied().unwrap_or_default(),
+                scan.addresses.get(&address).copied().unwrap_or_default(),
                 usages.entry(gateway).or_default(),
             );
             *total = AddressUse {

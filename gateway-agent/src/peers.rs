@@ -4,7 +4,7 @@
 //! came from an administrator or from kube-egress-gateway, and is checked only if it clashes.
 
 mod claim;
-mod ledger;
+mod index;
 
 use std::collections::BTreeSet;
 use std::pin::pin;
@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::intent::Assignment;
 use claim::{Claim, judge, read_claim};
-use ledger::Ledger;
+use index::PeerIndex;
 
 const PARALLEL_CHECKS: usize = 16;
 /// The kernel's state is not repaired meanwhile.
@@ -31,7 +31,7 @@ pub struct Peers {
     client: Client,
     claims: Cache<Claim>,
     journal: Journal,
-    ledger: Ledger,
+    index: PeerIndex,
     /// Set while anything is in doubt.
     next_check: Option<Instant>,
 }
@@ -41,8 +41,8 @@ impl Peers {
     pub async fn watch(client: &Client) -> Self {
         let (claims, journal) =
             Cache::start_with_journal(Api::all(client.clone()), Config::default(), read_claim).await;
-        let ledger = Ledger::presuming(&claims.read().valid);
-        Self { client: client.clone(), claims, journal, ledger, next_check: None }
+        let index = PeerIndex::presuming(&claims.read().valid);
+        Self { client: client.clone(), claims, journal, index, next_check: None }
     }
 
     /// Resolves when [`Self::check`] has work to do. Safe to cancel.
@@ -60,9 +60,9 @@ impl Peers {
         let (newcomers, (mut doubtful, backlog)) = {
             let claims = &self.claims.read().valid;
             let changed = self.journal.take().filter(|_| !is_due);
-            match changed.as_ref().and_then(|names| self.ledger.newcomers(names, claims)) {
+            match changed.as_ref().and_then(|names| self.index.newcomers(names, claims)) {
                 Some(doubtful) => (changed, (doubtful, Vec::new())),
-                None => (None, self.ledger.follow(claims)),
+                None => (None, self.index.follow(claims)),
             }
         };
         let any = !(doubtful.is_empty() && backlog.is_empty());
@@ -76,7 +76,7 @@ impl Peers {
         let mut failure = None;
         while let Some((name, claim, pod)) = answers.next().await {
             match pod.map(|pod| judge(&claim, pod.as_ref())) {
-                Ok(standing) => self.ledger.record(name, claim, standing),
+                Ok(standing) => self.index.record(name, claim, standing),
                 Err(error) => failure = Some(error),
             }
         }
@@ -89,8 +89,8 @@ impl Peers {
 
     /// Replaces the pods of its tunnels. Give `newcomers` if it has all the others.
     pub fn admit(&self, assignment: &mut Assignment, newcomers: Option<&BTreeSet<Key>>) {
-        if !newcomers.is_some_and(|names| self.ledger.admit_newcomers(names, assignment)) {
-            self.ledger.admit(assignment);
+        if !newcomers.is_some_and(|names| self.index.admit_newcomers(names, assignment)) {
+            self.index.admit(assignment);
         }
     }
 }

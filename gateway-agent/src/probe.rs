@@ -19,18 +19,18 @@ const FOLDER: &str = "/var/run/static-egress/gateways";
 /// The chart runs `egress-gateway-probe` as this user.
 const PROBE_USER: u32 = 65532;
 
-/// Has a file, named as in its probe's path, for each tunnel that the node serves. The file stays empty until
+/// A folder with a file, named as in its probe's path, for each tunnel that the node serves. The file stays empty until
 /// the load balancer has been told.
 #[derive(Clone)]
-pub struct Board(PathBuf);
+pub struct ProbeFiles(PathBuf);
 
-impl Default for Board {
+impl Default for ProbeFiles {
     fn default() -> Self {
         Self(FOLDER.into())
     }
 }
 
-impl Board {
+impl ProbeFiles {
     /// A gateway that is not in `serving` is taken off unless `keep` says otherwise.
     pub fn publish(&self, serving: &BTreeSet<&str>, keep: impl Fn(&str) -> bool) -> io::Result<()> {
         for entry in fs::read_dir(&self.0)? {
@@ -54,7 +54,8 @@ impl Board {
     }
 
     pub fn routes(self) -> Router {
-        let answer = async |State(board): State<Self>, Path(probe): Path<String>| board.answer(&probe);
+        let answer =
+            async |State(probe_files): State<Self>, Path(probe): Path<String>| probe_files.answer(&probe);
         Router::new()
             .route(&egress_common::names::probe_path("{*probe}"), get(answer))
             .route("/healthz", get(async || "ok"))
@@ -90,16 +91,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn answers_for_exactly_the_gateways_on_the_board() {
+    fn answers_for_exactly_the_gateways_that_have_a_file() {
         let folder = tempfile::tempdir().unwrap();
-        let board = Board(folder.path().to_owned());
-        board.publish(&["a", "b", "c"].into(), |_| false).unwrap();
-        assert!(!board.was_probed("a"));
-        assert_eq!(board.answer("a"), StatusCode::OK);
+        let probe_files = ProbeFiles(folder.path().to_owned());
+        probe_files.publish(&["a", "b", "c"].into(), |_| false).unwrap();
+        assert!(!probe_files.was_probed("a"));
+        assert_eq!(probe_files.answer("a"), StatusCode::OK);
 
-        board.publish(&["a"].into(), |probe| probe == "b").unwrap();
-        assert!(board.was_probed("a"));
-        let answers = ["a", "b", "c", "a/b", "..", ""].map(|probe| board.answer(probe).as_u16());
+        probe_files.publish(&["a"].into(), |probe| probe == "b").unwrap();
+        assert!(probe_files.was_probed("a"));
+        let answers = ["a", "b", "c", "a/b", "..", ""].map(|probe| probe_files.answer(probe).as_u16());
         assert_eq!(answers, [200, 200, 503, 400, 400, 400]);
     }
 }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use egress_common::api::{GatewayStatus, GatewayStatusSpec, Reason};
 use egress_common::cache::{Cache, Key};
-use egress_common::conditions::{READY, Verdict};
+use egress_common::conditions::{Condition, READY};
 use egress_datapath::gateway;
-use egress_gateway_agent::probe::Board;
+use egress_gateway_agent::probe::ProbeFiles;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{Patch, PatchParams, PostParams};
@@ -17,7 +17,7 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::service::{Connections, Service};
+use crate::node_status::{Connections, NodeStatus};
 
 /// Changes that come faster than this share a write.
 const BATCH_INTERVAL: Duration = Duration::from_millis(250);
@@ -29,24 +29,24 @@ const COUNT_INTERVAL: Duration = Duration::from_secs(2);
 pub async fn run(
     client: Client,
     (key, node_public_key): (Key, String),
-    mut service: watch::Receiver<Service>,
-    board: Board,
+    mut node_status: watch::Receiver<NodeStatus>,
+    probe_files: ProbeFiles,
     datapath: Arc<gateway::Node>,
 ) {
     let mut stored = watch_own(&client, &key).await;
     let (mut connections, mut next_count) = (None, Instant::now());
     loop {
-        let latest = service.borrow_and_update().clone();
+        let latest = node_status.borrow_and_update().clone();
         if !latest.is_draining() {
             connections = None;
         } else if Instant::now() >= next_count {
             connections = count(&datapath).await;
             next_count = Instant::now() + COUNT_INTERVAL;
         }
-        let awaits_probe = latest.awaits_probe(&board);
+        let awaits_probe = latest.awaits_probe(&probe_files);
         let spec = GatewayStatusSpec {
             node_public_key: node_public_key.clone(),
-            ..latest.to_spec(&board, connections.as_ref())
+            ..latest.to_spec(&probe_files, connections.as_ref())
         };
         let current = stored.read().valid.get(&key).cloned();
         let written = timeout(WRITE_DEADLINE, write(&client, &key, current, spec)).await;
@@ -57,7 +57,7 @@ pub async fn run(
         }
         sleep(BATCH_INTERVAL).await;
         tokio::select! {
-            changed = service.changed() => if changed.is_err() { return },
+            changed = node_status.changed() => if changed.is_err() { return },
             () = std::future::ready(()), if awaits_probe => {}
             () = sleep_until(next_count), if latest.is_draining() => {}
             () = stored.changed() => {}
@@ -105,9 +105,9 @@ async fn write(
 ) -> kube::Result<()> {
     let api = Api::<GatewayStatus>::namespaced(client.clone(), &key.namespace);
     let failures = &spec.failed_gateway_configurations;
-    let verdict = match failures.first() {
-        None => Verdict::yes(Reason::Serving, "The node serves every gateway that is assigned to it."),
-        Some(first) => Verdict::no(
+    let condition = match failures.first() {
+        None => Condition::yes(Reason::Serving, "The node serves every gateway that is assigned to it."),
+        Some(first) => Condition::no(
             Reason::SetupFailed,
             format!("{}: {}", first.static_gateway_configuration, first.message),
         ),
@@ -126,8 +126,8 @@ async fn write(
         }
     };
     let previous = written.status.map(|status| status.conditions).unwrap_or_default();
-    if Verdict::find(&previous, READY).as_ref() != Some(&verdict) {
-        let condition = verdict.to_condition(READY, None, &previous, Timestamp::now());
+    if Condition::find(&previous, READY).as_ref() != Some(&condition) {
+        let condition = condition.to_stored(READY, None, &previous, Timestamp::now());
         let patch = Patch::Merge(json!({"status": {"conditions": [condition]}}));
         api.patch_status(&key.name, &PatchParams::default(), &patch).await?;
     }

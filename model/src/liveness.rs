@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 const INTERVAL: Duration = Duration::from_millis(150);
-/// After a miss. Many quick probes tell loss from silence, without making the verdict wait.
+/// After a miss. Many quick probes tell loss from silence, without delaying the result.
 const URGENT_INTERVAL: Duration = Duration::from_millis(40);
 const SILENT_INTERVAL: Duration = Duration::from_millis(250);
 /// Probes that were sent, and not only time that passed, so that our own stall blames no node.
@@ -12,7 +12,7 @@ const SILENCE: Duration = Duration::from_millis(350);
 /// A node needs a moment to learn our key.
 const FIRST_SILENCE: Duration = Duration::from_secs(3);
 const FIRST_INTERVAL: Duration = Duration::from_millis(100);
-const LONGEST_GREETING_INTERVAL: Duration = Duration::from_secs(2);
+const LONGEST_HANDSHAKE_INTERVAL: Duration = Duration::from_secs(2);
 const GIVE_UP: Duration = Duration::from_secs(10);
 const STEADY: Duration = Duration::from_secs(2);
 /// Doubles each time that the node falls silent again.
@@ -54,7 +54,7 @@ pub struct Report {
 #[derive(Debug, Default)]
 pub struct Liveness {
     last_sent: Option<Instant>,
-    last_greeting: Option<Instant>,
+    last_handshake: Option<Instant>,
     /// Since the first miss, leaving out any time in which we could not probe.
     silence: Duration,
     misses: u32,
@@ -83,11 +83,11 @@ impl Liveness {
 
     /// Whether to start a handshake with this probe. Each cancels the one before, so they thin out
     /// until even a node that is swamped with them can answer in time.
-    pub fn take_greeting(&mut self, now: Instant) -> bool {
-        let interval = LONGEST_GREETING_INTERVAL.min(self.silence / 5);
-        let is_due = self.last_greeting.is_none_or(|last| now - last >= interval);
+    pub fn take_handshake(&mut self, now: Instant) -> bool {
+        let interval = LONGEST_HANDSHAKE_INTERVAL.min(self.silence / 5);
+        let is_due = self.last_handshake.is_none_or(|last| now - last >= interval);
         if is_due {
-            self.last_greeting = Some(now);
+            self.last_handshake = Some(now);
         }
         is_due
     }
@@ -182,16 +182,16 @@ mod tests {
     fn handshakes_thin_out_from_each_probe_to_one_in_two_seconds() {
         let mut watch = Watch::settled();
         watch.until(Health::Silent, false);
-        let mut greetings = |probes: usize| {
-            let greets = |_: &usize| {
+        let mut handshakes = |probes: usize| {
+            let shakes_hands = |_: &usize| {
                 watch.probe(false);
-                watch.0.take_greeting(watch.1)
+                watch.0.take_handshake(watch.1)
             };
-            (0..probes).filter(greets).count()
+            (0..probes).filter(shakes_hands).count()
         };
-        assert_eq!(greetings(3), 3);
-        greetings(40);
-        assert_eq!(greetings(80), 10);
+        assert_eq!(handshakes(3), 3);
+        handshakes(40);
+        assert_eq!(handshakes(80), 10);
     }
 
     #[test]

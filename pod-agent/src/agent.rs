@@ -1,25 +1,42 @@
 //! The agent on every node that runs ordinary pods.
+//!
+//! | Data | Module | Holds |
+//! |---|---|---|
+//! | `LocalPod` | [`local_pods`] | What the API server says of each pod on this node |
+//! | `Routing` | [`routing`] | Each gateway's ranges and endpoints, with the results of [`probing`] them |
+//! | `DesiredEgress` | [`desired_egress`] | The gateway and the NetworkPolicy that each pod should have |
+//! | `Attachment` | [`store`] | What each pod has now: its gateway, key and tunnels. A file keeps it over a restart |
+//!
+//! **A pod starts.** The CNI plugin calls [`server`], which calls `Pods::add`. That confirms the pod's gateway with the
+//! API server, stores an attachment, and publishes the pod's key in [`pod_endpoints`]. It then sets up the pod's netns,
+//! and returns once a gateway node has answered the handshake.
+//!
+//! **A pod runs.** It has a task in `pods::reconciler`, which wakes when its netns, its desired egress or its gateway
+//! changes. A running pod that has no attachment gets one in `pods::adoption`.
+//!
+//! **A gateway node dies.** Its probes go unanswered, and `Routing` wakes each pod's task. That has the data path's
+//! `Failover` choose another endpoint, give it to the pod's standby tunnel, and route new connections there.
 
 mod attachment;
 mod confirmation;
-mod endpoints;
+mod desired_egress;
+mod events;
 mod files;
 mod install;
+mod install_state;
+mod local_pods;
 pub mod metrics;
-mod notices;
-mod place;
+mod node_info;
+mod pod_endpoints;
 mod pods;
 mod policies;
-mod presence;
 mod probing;
-mod residents;
 mod routing;
 mod runtime;
 mod scope;
 mod server;
 mod state_dump;
 mod store;
-mod wishes;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -35,16 +52,16 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use confirmation::Confirmer;
-use endpoints::Endpoints;
+use events::PodEvents;
 use install::Installer;
-use notices::Notices;
+use install_state::Keeper;
+use pod_endpoints::PodEndpoints;
 use pods::{Pods, Reporter};
 use policies::Policies;
-use presence::Keeper;
 use routing::{Paths, Routing};
 use store::Store;
 
-use crate::node::Presence;
+use crate::node::InstallState;
 use crate::uninstall;
 
 /// An unreachable API server must not hold up work on the node for long.
@@ -142,7 +159,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     // First of all: until the plugin is in place, a gateway's pod would start without a tunnel.
     let (want, wanted) =
         watch::channel(uninstall::is_wanted_at_start(client.clone(), &options.namespace).await);
-    let presence = Keeper::start(Installer::new(&options)?, wanted);
+    let install_state = Keeper::start(Installer::new(&options)?, wanted);
 
     TASKS.spawn("uninstall watch", uninstall::follow(client.clone(), options.namespace.clone(), want));
     let store = Store::open(crate::protocol::pods_folder(&options.socket));
@@ -152,30 +169,33 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let direct = options.tunnel_path == TunnelPath::Direct;
     let probes_nodes = direct && options.tunnel_probing;
     let read_cluster = async {
-        let (address, place) = place::watch(&client, &options.node_name).await;
+        let (address, node_info) = node_info::watch(&client, &options.node_name).await;
         let key = probing::key(&options.socket.with_file_name("probe.key"));
         let identity =
             NodeProbe { public_key: key.public_key().to_string(), node_address: address.to_string() };
-        let paths = Paths { direct, place, reports: probe::start(&host, (key, address), targets).await? };
+        let paths = Paths { direct, node_info, reports: probe::start(&host, (key, address), targets).await? };
         anyhow::Ok(tokio::join!(
             Routing::watch(&client, &options.namespace, exceptions, paths),
-            Endpoints::watch(&client, &options.node_name, probes_nodes.then_some(identity)),
-            residents::watch(&client, &options.node_name, options.namespace.clone()),
+            PodEndpoints::watch(&client, &options.node_name, probes_nodes.then_some(identity)),
+            local_pods::watch(&client, &options.node_name, options.namespace.clone()),
         ))
     };
-    let (routing, endpoints, residents) = tokio::select! {
+    let (routing, pod_endpoints, local_pods) = tokio::select! {
         read = read_cluster => read?,
         never = pods::repair_blindly(&store, &host, &options.wireguard) => match never {},
     };
     // Before the node invites pods: without it the plugin would let selected ones through.
     let (own_namespace, is_guarded) = (options.namespace.clone(), options.scheduling_guard);
-    scope::Keeper { routing: routing.clone(), residents: residents.clone(), own_namespace, is_guarded }
+    scope::Keeper { routing: routing.clone(), local_pods: local_pods.clone(), own_namespace, is_guarded }
         .start();
-    TASKS.spawn("node label", presence::mark_node(client.clone(), options.node_name, presence.clone()));
+    TASKS.spawn(
+        "node label",
+        install_state::mark_node(client.clone(), options.node_name, install_state.clone()),
+    );
     let enforces = options.enforce_network_policy;
-    let wishes = wishes::follow(
+    let desired_egress = desired_egress::follow(
         routing.clone(),
-        residents.clone(),
+        local_pods.clone(),
         Policies::new(client.clone()),
         store.clone(),
         enforces,
@@ -185,55 +205,55 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
     TASKS.spawn(
         "state dump",
-        state_dump::answer(dump_requests, store.clone(), endpoints.clone(), routing.reports()),
+        state_dump::answer(dump_requests, store.clone(), pod_endpoints.clone(), routing.reports()),
     );
     // The probes run on a thread, whose end shows as the end of its reports.
     let mut reports = routing.reports();
     TASKS.spawn("probes", async move { while reports.changed().await.is_ok() {} });
-    let leftovers = endpoints.owners();
+    let leftovers = pod_endpoints.owners();
     TASKS.spawn(
         "PodEndpoints",
-        endpoints.clone().keep_in_step(store.clone(), residents.clone(), wishes.clone()),
+        pod_endpoints.clone().keep_in_step(store.clone(), local_pods.clone(), desired_egress.clone()),
     );
     let (report_failures, failures) = watch::channel(Default::default());
-    let notices = Notices {
-        residents: residents.clone(),
-        wishes: wishes.clone(),
+    let events = PodEvents {
+        local_pods: local_pods.clone(),
+        desired_egress: desired_egress.clone(),
         routing: routing.clone(),
         store: store.clone(),
         failures,
-        endpoints: endpoints.clone(),
+        pod_endpoints: pod_endpoints.clone(),
     };
-    TASKS.spawn("events", notices.publish(client.clone()));
+    TASKS.spawn("events", events.publish(client.clone()));
     let pods = Arc::new(Pods::new(pods::Setup {
         store,
-        endpoints,
+        pod_endpoints,
         routing,
-        confirmer: Confirmer::new(client, options.namespace, enforces, wishes.clone()),
-        residents,
-        wishes,
+        confirmer: Confirmer::new(client, options.namespace, enforces, desired_egress.clone()),
+        local_pods,
+        desired_egress,
         host,
         wireguard: options.wireguard,
         mtu: options.tunnel_mtu,
         probing: options.tunnel_probing,
     }));
-    pods.adopt();
+    pods.resume();
     reporter.report_on(&pods);
     TASKS.spawn(
         "adoption",
-        Arc::clone(&pods).take_in_strays(options.cni_results_dir, leftovers, report_failures),
+        Arc::clone(&pods).keep_adopting(options.cni_results_dir, leftovers, report_failures),
     );
     tokio::select! {
         error = server::start(&options.socket, pods) => Err(error),
-        () = report_health(health, presence) => anyhow::bail!("the CNI plugin is no longer kept"),
+        () = report_health(health, install_state) => anyhow::bail!("the CNI plugin is no longer kept"),
     }
 }
 
-async fn report_health(health: Health, mut presence: watch::Receiver<Presence>) {
+async fn report_health(health: Health, mut install_state: watch::Receiver<InstallState>) {
     loop {
-        health.set_ready(*presence.borrow_and_update() != Presence::Missing);
-        metrics::PLUGIN_READY.set([], *presence.borrow() == Presence::InEffect);
-        if presence.changed().await.is_err() {
+        health.set_ready(*install_state.borrow_and_update() != InstallState::Missing);
+        metrics::PLUGIN_READY.set([], *install_state.borrow() == InstallState::InEffect);
+        if install_state.changed().await.is_err() {
             return;
         }
     }

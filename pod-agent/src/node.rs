@@ -12,7 +12,7 @@ const SAFEGUARDS_CONSTRAINT: &str = "restrictednodeedits";
 
 /// Where the plugin stands on a node.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Presence {
+pub enum InstallState {
     InEffect,
     /// Wanted, but the runtime would start a pod without it.
     Missing,
@@ -33,14 +33,19 @@ impl Marks {
             labelled: node.labels().get(CNI_READY_LABEL).is_some_and(|value| value == "true"),
             taints: taints
                 .filter(|(_, taint)| taint.key == CNI_NOT_READY_TAINT)
-                .map(|(place, _)| place)
+                .map(|(index, _)| index)
                 .collect(),
         }
     }
 
-    pub async fn update(&self, api: &Api<Node>, name: &str, presence: Presence) -> anyhow::Result<()> {
+    pub async fn update(
+        &self,
+        api: &Api<Node>,
+        name: &str,
+        install_state: InstallState,
+    ) -> anyhow::Result<()> {
         let params = PatchParams::default();
-        let in_effect = presence == Presence::InEffect;
+        let in_effect = install_state == InstallState::InEffect;
         if self.labelled != in_effect {
             let patch = json!({"metadata": {"labels": {CNI_READY_LABEL: in_effect.then_some("true")}}});
             api.patch_metadata(name, &params, &Patch::Merge(patch))
@@ -48,10 +53,10 @@ impl Marks {
                 .map_err(with_remedy)
                 .context("cannot label the node")?;
         }
-        if presence != Presence::Missing && !self.taints.is_empty() {
+        if install_state != InstallState::Missing && !self.taints.is_empty() {
             // Each is tested first, because the list may have changed since it was read.
-            let remove = |place: &usize| {
-                let path = format!("/spec/taints/{place}");
+            let remove = |index: &usize| {
+                let path = format!("/spec/taints/{index}");
                 let test = json!({"op": "test", "path": format!("{path}/key"), "value": CNI_NOT_READY_TAINT});
                 [test, json!({"op": "remove", "path": path})]
             };

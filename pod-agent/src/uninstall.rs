@@ -15,7 +15,7 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::node::{Marks, Presence};
+use crate::node::{InstallState, Marks};
 
 /// Helm marks what it installs. Without the mark, this Job was applied with the rest of a rendered chart.
 const HELM_RELEASE_ANNOTATION: &str = "meta.helm.sh/release-name";
@@ -68,7 +68,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         if marks.labelled {
             tracing::warn!(node = name, "no pod agent answered, so the plugin stays on this node");
         }
-        marks.update(&api, &name, Presence::Uninstalled).await.with_context(|| format!("at {name}"))?;
+        marks.update(&api, &name, InstallState::Uninstalled).await.with_context(|| format!("at {name}"))?;
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! Features of AKS that static-egress cannot work beside.
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicy;
 use k8s_openapi::api::apps::v1::DaemonSet;
@@ -60,7 +60,7 @@ async fn automatic(cluster: &Cluster, nodes: &[Node]) -> Findings {
     let message = format!(
         "The cluster has {sign}, as AKS Automatic does, which locks the node resource group and enforces deployment safeguards."
     );
-    Ok(vec![Finding::warning(AUTOMATIC, Verdict::no(Reason::AksAutomatic, message))])
+    Ok(vec![Finding::warning(AUTOMATIC, Condition::no(Reason::AksAutomatic, message))])
 }
 
 /// The spec of Gatekeeper's constraint on edits of nodes.
@@ -117,7 +117,7 @@ async fn safeguards(cluster: &Cluster, namespace: &str) -> Findings {
                 );
                 return Ok(vec![Finding::failed(
                     SAFEGUARDS,
-                    Verdict::no(Reason::DeploymentSafeguards, message),
+                    Condition::no(Reason::DeploymentSafeguards, message),
                 )]);
             }
         }
@@ -132,7 +132,7 @@ fn host_routing(nodes: &[Node]) -> Finding {
         return Finding::ok(HOST_ROUTING, "No node uses eBPF host routing.");
     }
     let message = format!("eBPF host routing bypasses the firewall rules of {names}.");
-    Finding::failed(HOST_ROUTING, Verdict::no(Reason::EbpfHostRouting, message))
+    Finding::failed(HOST_ROUTING, Condition::no(Reason::EbpfHostRouting, message))
 }
 
 async fn add_on(cluster: &Cluster) -> Findings {
@@ -142,5 +142,5 @@ async fn add_on(cluster: &Cluster) -> Findings {
     let message = format!(
         "AKS's own Static Egress Gateway runs in {ADD_ON_NAMESPACE}, and manages the same objects and CNI file."
     );
-    Ok(vec![Finding::failed(ADD_ON, Verdict::no(Reason::ManagedAddOn, message))])
+    Ok(vec![Finding::failed(ADD_ON, Condition::no(Reason::ManagedAddOn, message))])
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use egress_common::api::Reason;
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::listing;
 use egress_common::names::CNI_READY_LABEL;
 use egress_common::review::Finding;
@@ -46,7 +46,7 @@ pub async fn cni(cluster: &Cluster, nodes: &[Node]) -> Findings {
         let home = map.namespace().unwrap_or_default();
         let message =
             format!("{home}/cilium-config has cni-exclusive, so Cilium removes our plugin's configuration.");
-        return Ok(vec![Finding::failed(CNI, Verdict::no(Reason::CniExclusive, message))]);
+        return Ok(vec![Finding::failed(CNI, Condition::no(Reason::CniExclusive, message))]);
     }
 
     let sets = list::<DaemonSet>(cluster.all(), ListParams::default()).await?;
@@ -64,7 +64,7 @@ pub async fn cni(cluster: &Cluster, nodes: &[Node]) -> Findings {
         let names = some_of(others.iter().map(|node| node.name_any()));
         Finding::failed(
             CNI,
-            Verdict::no(Reason::PluginNotInEffect, format!("Ours is not in effect on {names}.")),
+            Condition::no(Reason::PluginNotInEffect, format!("Ours is not in effect on {names}.")),
         )
     };
     Ok(vec![Finding { message: format!("{found} was found. {}", finding.message), ..finding }])
@@ -98,7 +98,7 @@ pub async fn pod_ranges(cluster: &Cluster, installation: Option<&Installation>) 
         Finding::ok(POD_RANGES, format!("Traffic to the running pods{which} stays out of tunnels."))
     } else {
         let message = format!("Traffic to these pods would enter the tunnel: {outside}.");
-        Finding::failed(POD_RANGES, Verdict::no(Reason::PodRangeUnknown, message))
+        Finding::failed(POD_RANGES, Condition::no(Reason::PodRangeUnknown, message))
     }])
 }
 

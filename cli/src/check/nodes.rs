@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use egress_common::api::{GatewayStatus, PodEndpoint, Reason};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use kube::ResourceExt;
@@ -32,7 +32,7 @@ pub fn gateway_nodes(nodes: &[Node]) -> Vec<Finding> {
     let Some(all) = names(gateways()) else {
         return vec![Finding::failed(
             GATEWAY_NODES,
-            Verdict::no(Reason::NoGatewayNodes, "No node has a gateway label."),
+            Condition::no(Reason::NoGatewayNodes, "No node has a gateway label."),
         )];
     };
     // Kubernetes' own taints come and go.
@@ -44,9 +44,9 @@ pub fn gateway_nodes(nodes: &[Node]) -> Vec<Finding> {
         !conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
     };
     let open = names(gateways().filter(is_open))
-        .map(|names| Verdict::no(Reason::GatewayNodeNotTainted, format!("Any pod can land on {names}.")));
+        .map(|names| Condition::no(Reason::GatewayNodeNotTainted, format!("Any pod can land on {names}.")));
     let down = names(gateways().filter(is_down))
-        .map(|names| Verdict::no(Reason::NodeNotReady, format!("Not ready: {names}.")));
+        .map(|names| Condition::no(Reason::NodeNotReady, format!("Not ready: {names}.")));
     let mut findings: Vec<_> =
         open.into_iter().chain(down).map(|why| Finding::warning(GATEWAY_NODES, why)).collect();
     if findings.is_empty() {
@@ -58,7 +58,8 @@ pub fn gateway_nodes(nodes: &[Node]) -> Vec<Finding> {
 pub async fn agents(cluster: &Cluster, installation: Option<&Installation>, nodes: &[Node]) -> Findings {
     let mut findings = Vec::new();
     if let Some(names) = names(nodes.iter().filter(|node| !is_linux(node))) {
-        let why = Verdict::no(Reason::NoPodAgent, format!("Only Linux nodes can have one, so not {names}."));
+        let why =
+            Condition::no(Reason::NoPodAgent, format!("Only Linux nodes can have one, so not {names}."));
         findings.push(Finding::warning(AGENTS, why));
     }
     let Some(installation) = installation.filter(|found| !found.is_dry_run()) else {
@@ -72,7 +73,7 @@ pub async fn agents(cluster: &Cluster, installation: Option<&Installation>, node
             None => Finding::ok(AGENTS, format!("Each node that needs a {component} has a ready one.")),
             Some(names) => {
                 let reason = if on_gateways { Reason::AgentNotRunning } else { Reason::NoPodAgent };
-                Finding::failed(AGENTS, Verdict::no(reason, format!("No {component} is ready on {names}.")))
+                Finding::failed(AGENTS, Condition::no(reason, format!("No {component} is ready on {names}.")))
             }
         });
     }
@@ -107,7 +108,7 @@ pub async fn kernels(cluster: &Cluster, nodes: &[Node]) -> Findings {
         } else if uses("userspace") {
             Finding::warning(
                 KERNEL,
-                Verdict::no(Reason::NoKernelWireGuard, "Tunnels use the userspace engine."),
+                Condition::no(Reason::NoKernelWireGuard, "Tunnels use the userspace engine."),
             )
         } else {
             let remedy = "On such a node, run: modinfo wireguard nf_tables".to_owned();

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Context;
 use egress_common::api;
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Namespace;
@@ -30,7 +30,7 @@ pub async fn version(cluster: &Cluster) -> Findings {
     let minor = version.split('.').nth(1).and_then(|minor| minor.parse::<u32>().ok());
     let message = format!("The API server is {version}, and 1.{OLDEST_MINOR} or later is needed.");
     Ok(vec![match minor.with_context(|| format!("cannot read the version {version}"))? {
-        ..OLDEST_MINOR => Finding::failed(VERSION, Verdict::no(Reason::KubernetesTooOld, message)),
+        ..OLDEST_MINOR => Finding::failed(VERSION, Condition::no(Reason::KubernetesTooOld, message)),
         _ => Finding::ok(VERSION, message),
     }])
 }
@@ -47,7 +47,7 @@ pub async fn definitions(cluster: &Cluster, installation: Option<&Installation>)
             Some(_) => {}
         }
     }
-    let why = Verdict::no(
+    let why = Condition::no(
         Reason::DefinitionsOutdated,
         format!("These are missing, or lack fields: {}.", [absent.as_slice(), &outdated].concat().join(", ")),
     );
@@ -85,7 +85,7 @@ pub async fn admission(cluster: &Cluster, installation: Option<&Installation>) -
         Some(level) => {
             let message =
                 format!("The namespace {name} enforces the level {level}, which refuses the agents.");
-            Finding::failed(ADMISSION, Verdict::no(Reason::PrivilegedPodsRefused, message))
+            Finding::failed(ADMISSION, Condition::no(Reason::PrivilegedPodsRefused, message))
         }
     }])
 }
@@ -107,7 +107,7 @@ pub async fn takeover(cluster: &Cluster, installation: Option<&Installation>) ->
         ];
         let gaps = some_of(gaps.into_iter().flatten());
         let why =
-            Verdict::no(Reason::TwoControllers, format!("{found}, and both could write at once: {gaps}."));
+            Condition::no(Reason::TwoControllers, format!("{found}, and both could write at once: {gaps}."));
         Some(match installation {
             _ if spec.replicas == Some(0) => Finding::ok(TAKEOVER, format!("{found}, scaled to zero.")),
             _ if gaps.is_empty() => Finding::ok(TAKEOVER, format!("{found}, and takes the Lease there.")),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use egress_common::api::{Reason, StaticGatewayConfiguration};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 use kube::api::ListParams;
 
@@ -35,16 +35,16 @@ pub async fn all(cluster: &Cluster, installation: Option<&Installation>, home: &
     if installation.has_guard() {
         if installation.ready_on(cluster, ADMISSION).await?.is_empty() {
             let message = "No admission pod is ready, so no pod with a gateway can be created.";
-            findings.push(Finding::failed(GUARD, Verdict::no(Reason::AdmissionNotRunning, message)));
+            findings.push(Finding::failed(GUARD, Condition::no(Reason::AdmissionNotRunning, message)));
         }
-        let unguarded = members.iter().filter(|member| !member.has_guard && !member.candidate.is_exempt);
+        let unguarded = members.iter().filter(|member| !member.has_guard && !member.info.is_exempt);
         let unguarded = some_of(unguarded.map(|member| &member.key));
         let message = format!(
             "These have no guard, and would start without a tunnel if their node were reimaged under them: {unguarded}."
         );
         findings.extend(
             (!unguarded.is_empty())
-                .then(|| Finding::warning(GUARD, Verdict::no(Reason::PodsUnguarded, message))),
+                .then(|| Finding::warning(GUARD, Condition::no(Reason::PodsUnguarded, message))),
         );
     }
     Ok(findings)
@@ -53,7 +53,7 @@ pub async fn all(cluster: &Cluster, installation: Option<&Installation>, home: &
 /// Names every such pod, because its owner has to look at each before policies are enforced.
 async fn restricted(cluster: &Cluster, members: &[Member], is_enforced: bool) -> Findings {
     let mut by_namespace = BTreeMap::<_, Vec<_>>::new();
-    for member in members.iter().filter(|member| !member.candidate.is_exempt) {
+    for member in members.iter().filter(|member| !member.info.is_exempt) {
         by_namespace.entry(&member.key.namespace).or_default().push(member);
     }
     let mut findings = Vec::new();
@@ -61,7 +61,7 @@ async fn restricted(cluster: &Cluster, members: &[Member], is_enforced: bool) ->
         let policies = Policies::read(cluster, namespace).await?;
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for member in members {
-            let found = policies.restriction(&member.candidate).transpose();
+            let found = policies.restriction(&member.info).transpose();
             let found = found.map(|found| found.map(|restriction| some_of(restriction.names())));
             found.into_iter().for_each(|found| groups.entry(found).or_default().push(member.key.to_string()));
         }
@@ -69,11 +69,11 @@ async fn restricted(cluster: &Cluster, members: &[Member], is_enforced: bool) ->
             (Ok(names), pods) if is_enforced => Finding::ok(POLICY, format!("{names} restricts what these send through their gateway: {pods}.")),
             (Ok(names), pods) => {
                 let message = format!("Once policies are enforced, {names} restricts what these send through their gateway: {pods}.");
-                Finding::warning(POLICY, Verdict::no(Reason::PolicyWillApply, message))
+                Finding::warning(POLICY, Condition::no(Reason::PolicyWillApply, message))
             }
             (Err(limit), pods) => {
                 let message = format!("While policies are enforced, these can send nothing out of the cluster: {pods}. For each, {limit}.");
-                Finding::failed(POLICY, Verdict::no(Reason::EgressLimitExceeded, message))
+                Finding::failed(POLICY, Condition::no(Reason::EgressLimitExceeded, message))
             }
         }));
     }

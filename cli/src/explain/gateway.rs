@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use egress_common::api::{GatewayNode, Reason};
-use egress_common::conditions::{DEGRADED, READY, Verdict};
+use egress_common::conditions::{Condition, DEGRADED, READY};
 use egress_common::review::Finding;
 use ipnet::Ipv4Net;
 
@@ -18,12 +18,14 @@ pub const AZURE_STEP: &str = "Azure";
 const NODES_READY: &str = "NodesReady";
 
 /// The first false condition about Azure, preferring one that waiting will not end.
-fn azure_problem(chosen: &Chosen) -> Option<Verdict> {
-    let conditions = &chosen.status.conditions;
+fn azure_problem(chosen: &Chosen) -> Option<Condition> {
+    let stored = &chosen.status.conditions;
     let stages =
-        conditions.iter().filter(|found| ![READY, DEGRADED, NODES_READY].contains(&found.type_.as_str()));
-    let verdicts = stages.filter_map(|found| Verdict::find(conditions, &found.type_));
-    verdicts.filter(|verdict| !verdict.holds).min_by_key(|verdict| verdict.reason == Reason::Provisioning)
+        stored.iter().filter(|found| ![READY, DEGRADED, NODES_READY].contains(&found.type_.as_str()));
+    let conditions = stages.filter_map(|found| Condition::find(stored, &found.type_));
+    conditions
+        .filter(|condition| !condition.holds)
+        .min_by_key(|condition| condition.reason == Reason::Provisioning)
 }
 
 /// Also returns the nodes that the pod's new connections may leave by.
@@ -36,7 +38,7 @@ pub fn nodes<'a>(chosen: &'a Chosen, link: &Link) -> (Finding, Vec<&'a GatewayNo
     let carries = |node: &&GatewayNode| node.ready || (connected && node.reason == Reason::AgentNotRunning);
     let carrying: Vec<_> = candidates.iter().copied().filter(carries).collect();
     let complaint = |node: &GatewayNode| {
-        Verdict::no(node.reason.clone(), format!("{}: {}", node.machine.name, node.message))
+        Condition::no(node.reason.clone(), format!("{}: {}", node.machine.name, node.message))
     };
 
     if !carrying.is_empty() && !matches!(link, Link::Waiting) {
@@ -50,7 +52,7 @@ pub fn nodes<'a>(chosen: &'a Chosen, link: &Link) -> (Finding, Vec<&'a GatewayNo
         return (finding, carrying);
     }
     let own_fault = candidates.iter().find(|node| !node.ready && node.reason != Reason::NoAddress);
-    let keyless = Verdict::find(&chosen.status.conditions, NODES_READY)
+    let keyless = Condition::find(&chosen.status.conditions, NODES_READY)
         .filter(|found| found.reason == Reason::InvalidKey);
     let finding = match (keyless.or(own_fault.map(|node| complaint(node))), link) {
         (Some(why), _) if why.reason != Reason::Provisioning || azure_problem(chosen).is_none() => {
@@ -58,9 +60,9 @@ pub fn nodes<'a>(chosen: &'a Chosen, link: &Link) -> (Finding, Vec<&'a GatewayNo
         }
         (_, Link::Connected(Some(name))) if candidates.is_empty() => Finding::failed(
             NODE_STEP,
-            Verdict::no(Reason::NodeNotFound, format!("{name} is not in the gateway's pool.")),
+            Condition::no(Reason::NodeNotFound, format!("{name} is not in the gateway's pool.")),
         ),
-        _ => Finding::warning(NODE_STEP, Verdict::no(Reason::Unstated, "It waits for Azure.")),
+        _ => Finding::warning(NODE_STEP, Condition::no(Reason::Unstated, "It waits for Azure.")),
     };
     (finding, Vec::new())
 }
@@ -68,17 +70,20 @@ pub fn nodes<'a>(chosen: &'a Chosen, link: &Link) -> (Finding, Vec<&'a GatewayNo
 /// Also returns the addresses that the destination may see.
 pub async fn azure(case: &Case<'_>, chosen: &Chosen, nodes: &[&GatewayNode]) -> (Finding, Vec<String>) {
     let absent = controller_is_absent(case).await.then(|| {
-        Verdict::no(Reason::ControllerNotRunning, "No controller is ready, so Azure is as it was last read.")
+        Condition::no(
+            Reason::ControllerNotRunning,
+            "No controller is ready, so Azure is as it was last read.",
+        )
     });
     if nodes.is_empty() {
-        let ready = Verdict::find(&chosen.status.conditions, READY).filter(|ready| !ready.holds);
+        let ready = Condition::find(&chosen.status.conditions, READY).filter(|ready| !ready.holds);
         let lacking = chosen.status.nodes.iter().find(|node| !node.ready);
         let why = absent
             .or(azure_problem(chosen))
             .or(ready)
-            .or(lacking.map(|node| Verdict::no(node.reason.clone(), &node.message)))
+            .or(lacking.map(|node| Condition::no(node.reason.clone(), &node.message)))
             .unwrap_or_else(|| {
-                Verdict::no(Reason::NoStatus, "The controller has not described the gateway.")
+                Condition::no(Reason::NoStatus, "The controller has not described the gateway.")
             });
         return (Finding::failed(AZURE_STEP, why), Vec::new());
     }
@@ -101,7 +106,7 @@ pub async fn azure(case: &Case<'_>, chosen: &Chosen, nodes: &[&GatewayNode]) -> 
 
     let is_behind = chosen.status.observed_generation != chosen.gateway.metadata.generation;
     let behind = is_behind
-        .then(|| Verdict::no(Reason::Reconfiguring, "The gateway's latest edit has not been looked at."));
+        .then(|| Condition::no(Reason::Reconfiguring, "The gateway's latest edit has not been looked at."));
     let finding = match absent.or(azure_problem(chosen)).or(behind) {
         Some(why) => Finding::warning(AZURE_STEP, why),
         None if has_prefix && is_inside => {

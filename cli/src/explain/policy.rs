@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::policy::protocol_number;
 use egress_common::review::Finding;
 
@@ -16,35 +16,38 @@ pub const STEP: &str = "policy";
 pub async fn check(case: &Case<'_>) -> anyhow::Result<Finding> {
     let policies = Policies::read(case.cluster, &case.key.namespace).await?;
     let is_enforced = || anyhow::Ok(case.installation()?.is_some_and(|found| found.enforces_policy()));
-    let restriction = match policies.restriction(&case.candidate) {
+    let restriction = match policies.restriction(&case.info) {
         Ok(None) => return Ok(Finding::ok(STEP, "No NetworkPolicy restricts the pod's egress.")),
         Ok(Some(restriction)) => restriction,
         Err(limit) if is_enforced()? => {
             let message = format!("The pod can send nothing out of the cluster: {limit}.");
-            return Ok(Finding::failed(STEP, Verdict::no(Reason::EgressLimitExceeded, message)));
+            return Ok(Finding::failed(STEP, Condition::no(Reason::EgressLimitExceeded, message)));
         }
         Err(_) => {
             return Ok(Finding::warning(
                 STEP,
-                Verdict::no(Reason::PolicyNotEnforced, "No NetworkPolicy is enforced on tunnelled traffic."),
+                Condition::no(
+                    Reason::PolicyNotEnforced,
+                    "No NetworkPolicy is enforced on tunnelled traffic.",
+                ),
             ));
         }
     };
     let (policy, all) = (format!("NetworkPolicy ({})", some_of(restriction.names())), restriction.permits());
     if !is_enforced()? {
         let message = format!("{policy} selects the pod, but is not enforced on tunnelled traffic.");
-        return Ok(Finding::warning(STEP, Verdict::no(Reason::PolicyNotEnforced, message)));
+        return Ok(Finding::warning(STEP, Condition::no(Reason::PolicyNotEnforced, message)));
     }
     let denied = |what: String| {
         Ok(Finding::failed(
             STEP,
-            Verdict::no(Reason::DeniedByPolicy, format!("{policy} allows nothing {what}.")),
+            Condition::no(Reason::DeniedByPolicy, format!("{policy} allows nothing {what}.")),
         ))
     };
     let partly = |what: &str| {
         Ok(Finding::warning(
             STEP,
-            Verdict::no(Reason::PolicyRestricts, format!("{policy} allows only some {what}.")),
+            Condition::no(Reason::PolicyRestricts, format!("{policy} allows only some {what}.")),
         ))
     };
     let Some(destination) = &case.destination else {

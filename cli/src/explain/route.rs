@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use egress_common::api::{DefaultRoute, Reason};
 use egress_common::cluster_ranges::Direct;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::policy::protocol_number;
 use egress_common::review::Finding;
 use egress_common::{cidr, routes};
@@ -18,16 +18,21 @@ pub const STEP: &str = "route";
 pub async fn check(case: &Case<'_>, chosen: &Chosen) -> anyhow::Result<Finding> {
     let failed = |why| Ok(Finding::failed(STEP, why));
     let Some(installation) = case.installation()?.filter(|found| found.has_pod_agent()) else {
-        return failed(Verdict::no(Reason::NotInstalled, "static-egress has no pod agents in this cluster."));
+        return failed(Condition::no(
+            Reason::NotInstalled,
+            "static-egress has no pod agents in this cluster.",
+        ));
     };
     let spec = &chosen.gateway.spec;
     let excluded = match cidr::parse_list(&spec.exclude_cidrs) {
         Ok(excluded) => excluded,
-        Err(error) => return failed(Verdict::no(Reason::InvalidSpec, format!("In excludeCidrs, {error}."))),
+        Err(error) => {
+            return failed(Condition::no(Reason::InvalidSpec, format!("In excludeCidrs, {error}.")));
+        }
     };
     let Some(Direct { ranges: own, services }) = installation.cluster_ranges(case.cluster).await? else {
         let message = "The controller has not published the cluster's address ranges.";
-        return failed(Verdict::no(Reason::ControllerNotRunning, message));
+        return failed(Condition::no(Reason::ControllerNotRunning, message));
     };
     let exceptions = installation.exceptions()?;
     let (tunnelled, direct) =
@@ -40,7 +45,7 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen) -> anyhow::Result<Finding> 
             |range: &IpNet| range.addr().is_ipv4() && !direct.iter().any(|wider| wider.contains(range));
         return match (tunnelled.iter().any(is_used), by_default, some_of(&excluded)) {
             (false, ..) => {
-                failed(Verdict::no(Reason::NotTunnelled, "No destination at all goes through the gateway."))
+                failed(Condition::no(Reason::NotTunnelled, "No destination at all goes through the gateway."))
             }
             (_, false, ranges) => {
                 Ok(Finding::ok(STEP, format!("Only these go through the gateway: {ranges}.")))
@@ -75,14 +80,14 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen) -> anyhow::Result<Finding> 
         } else if holding(&tunnelled, address).is_none() {
             "is not in excludeCidrs, and the gateway's defaultRoute is azureNetworking".to_owned()
         } else if address.is_ipv6() {
-            return failed(Verdict::no(
+            return failed(Condition::no(
                 Reason::NotIPv4,
                 format!("{address} is rejected: tunnels carry IPv4 only."),
             ));
         } else {
             continue;
         };
-        return failed(Verdict::no(
+        return failed(Condition::no(
             Reason::NotTunnelled,
             format!("{address} {cause}. It is reached from the pod's node."),
         ));

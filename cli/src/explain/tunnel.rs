@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use egress_common::api::{PodEndpoint, Reason};
-use egress_common::conditions::{READY, Verdict};
+use egress_common::conditions::{Condition, READY};
 use egress_common::coverage::{REPORT_PATH, Report, Stage};
 use egress_common::review::Finding;
 use egress_common::selection::parse_reference;
@@ -33,7 +33,7 @@ pub enum Link {
 pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow::Result<Finding> {
     let Some(node) = cluster::node_of(&case.pod) else {
         let message = format!("The pod is on no node yet.{}", last_warning(case).await);
-        return Ok(Finding::failed(STEP, Verdict::no(Reason::NotScheduled, message)));
+        return Ok(Finding::failed(STEP, Condition::no(Reason::NotScheduled, message)));
     };
     let agent = match find_agent(case, node).await {
         Ok(Err(why)) => return Ok(Finding::failed(STEP, why)),
@@ -47,9 +47,9 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
                 "The pod runs with no tunnel, and so leaves by its node.{}",
                 last_warning(case).await
             );
-            return Ok(Finding::failed(STEP, Verdict::no(Reason::GatewayTunnelMissing, message)));
+            return Ok(Finding::failed(STEP, Condition::no(Reason::GatewayTunnelMissing, message)));
         }
-        None => Verdict::no(
+        None => Condition::no(
             Reason::PodStarting,
             format!("The pod has no tunnel yet.{}", last_warning(case).await),
         ),
@@ -61,11 +61,11 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
             let report = answer.as_ref().ok().cloned().unwrap_or_else(|| last_report(case, endpoint));
             if report.gateway.as_ref() != Some(&chosen.key) {
                 let old = report.gateway.map_or("no gateway".to_owned(), |gateway| gateway.to_string());
-                Verdict::no(Reason::NotMovedYet, format!("The pod's new connections still use {old}."))
+                Condition::no(Reason::NotMovedYet, format!("The pod's new connections still use {old}."))
             } else if !report.ready.holds {
                 report.ready
             } else if answer.is_ok() && report.generation < chosen.gateway.metadata.generation {
-                Verdict::no(
+                Condition::no(
                     Reason::NotMovedYet,
                     "The pod's routes do not follow the gateway's latest edit yet.",
                 )
@@ -88,7 +88,7 @@ pub async fn check(case: &Case<'_>, chosen: &Chosen, link: &mut Link) -> anyhow:
     *link = Link::Waiting;
     Ok(Finding::warning(
         STEP,
-        Verdict::no(Reason::Unstated, format!("It waits for the gateway. {}", why.message)),
+        Condition::no(Reason::Unstated, format!("It waits for the gateway. {}", why.message)),
     ))
 }
 
@@ -119,17 +119,17 @@ async fn ask(case: &Case<'_>, agent: &Pod) -> anyhow::Result<Report> {
 
 fn last_report(case: &Case<'_>, endpoint: PodEndpoint) -> Report {
     let (gateway, status) = (endpoint.spec.static_gateway_configuration, endpoint.status.unwrap_or_default());
-    let unreported = || Verdict::no(Reason::NoHandshake, "The pod agent has not reported a handshake yet.");
+    let unreported = || Condition::no(Reason::NoHandshake, "The pod agent has not reported a handshake yet.");
     Report {
         gateway: (!gateway.is_empty()).then(|| parse_reference(&case.key.namespace, &gateway)),
         generation: None,
-        ready: Verdict::find(&status.conditions, READY).unwrap_or_else(unreported),
+        ready: Condition::find(&status.conditions, READY).unwrap_or_else(unreported),
         node: status.gateway_node,
     }
 }
 
 /// The node's ready pod agent, or why it has none.
-async fn find_agent(case: &Case<'_>, name: &str) -> anyhow::Result<Result<Pod, Verdict>> {
+async fn find_agent(case: &Case<'_>, name: &str) -> anyhow::Result<Result<Pod, Condition>> {
     let installation = case.installation()?.context("static-egress is not installed")?;
     let agents = installation.pods(case.cluster, POD_AGENT, Some(name)).await?;
     if let Some(agent) = agents.iter().find(|agent| cluster::is_ready(agent)) {
@@ -138,7 +138,7 @@ async fn find_agent(case: &Case<'_>, name: &str) -> anyhow::Result<Result<Pod, V
     let Some(agent) = agents.first() else {
         let node = get::<Node>(case.cluster.all(), name).await.ok().flatten();
         let kind = if node.as_ref().is_some_and(cluster::is_gateway_node) { "gateway node" } else { "node" };
-        return Ok(Err(Verdict::no(
+        return Ok(Err(Condition::no(
             Reason::NoPodAgent,
             format!("The pod is on the {kind} {name}, which has no pod agent."),
         )));
@@ -148,7 +148,7 @@ async fn find_agent(case: &Case<'_>, name: &str) -> anyhow::Result<Result<Pod, V
         installation.namespace,
         agent.name_any()
     );
-    Ok(Err(Verdict::no(Reason::PodAgentNotReady, message)))
+    Ok(Err(Condition::no(Reason::PodAgentNotReady, message)))
 }
 
 /// A sentence to append, or nothing.

@@ -70,7 +70,7 @@ fn blocks_and_ports_cost_their_sum_up_to_the_limits() {
             .map(|index| json!({"ipBlock": {"cidr": format!("{}/32", Ipv4Addr::from_bits(index * 2))}}));
         json!({"to": Vec::from_iter(to), "ports": Vec::from_iter(ports.iter().map(|port| json!({"port": port * 2 + 1})))})
     };
-    let pod = Candidate { labels: Some(BTreeMap::new()), ..Default::default() };
+    let pod = PodInfo { labels: Some(BTreeMap::new()), ..Default::default() };
     let cost = |rules: Vec<Value>| {
         let (key, policy) = (
             Key::new("", "big"),
@@ -97,7 +97,7 @@ proptest! {
             Some((key, Policy::of(&serde_json::from_value(policy.clone()).unwrap())?))
         };
         let compiled: BTreeMap<_, _> = policies.iter().enumerate().filter_map(read).collect();
-        let pod = Candidate { namespace: "team".into(), labels: Some([("app".into(), "web".into())].into()), ..Default::default() };
+        let pod = PodInfo { namespace: "team".into(), labels: Some([("app".into(), "web".into())].into()), ..Default::default() };
         let permits = Restriction::of(&pod, &compiled).map(|found| found.permits());
         for destination in (0..16).chain([40]).map(|host| Ipv4Addr::new(192, 0, 2, host)) {
             for (name, number) in [("TCP", 6), ("UDP", 17), ("SCTP", 132), ("ICMP", 1)] {

@@ -8,7 +8,7 @@ use kube::api::ListParams;
 use kube::core::DeserializeGuard;
 use kube::{Api, Client, Resource, ResourceExt};
 
-use super::{Candidate, Choice, Offer, Tenant};
+use super::{Choice, GatewaySelectors, NamespaceInfo, PodInfo};
 use crate::api::StaticGatewayConfiguration;
 use crate::cache::Key;
 use crate::listing::{brief, for_each};
@@ -18,8 +18,8 @@ use crate::selector_records::{self, Record};
 /// The defaults and selectors of some namespaces.
 #[derive(Default)]
 pub struct Current {
-    tenants: BTreeMap<String, Tenant>,
-    offers: BTreeMap<String, Vec<(Key, Offer)>>,
+    namespace_infos: BTreeMap<String, NamespaceInfo>,
+    all_selectors: BTreeMap<String, Vec<(Key, GatewaySelectors)>>,
     /// By namespace: why one of its gateways, which may select any of its pods, cannot be read.
     unknown: BTreeMap<String, String>,
 }
@@ -27,22 +27,22 @@ pub struct Current {
 impl Current {
     /// Of one namespace, or of all. `own_namespace` is the chart's.
     pub async fn read(client: &Client, own_namespace: &str, namespace: Option<&str>) -> anyhow::Result<Self> {
-        let (tenants, mut current, records) = tokio::try_join!(
-            read_tenants(client, namespace),
+        let (namespace_infos, mut current, records) = tokio::try_join!(
+            read_namespaces(client, namespace),
             read_gateways(client, namespace),
             read_records(client, own_namespace, namespace),
         )?;
-        for (gateway, offer) in records {
-            current.offers.entry(gateway.namespace.clone()).or_default().push((gateway, offer));
+        for (gateway, selectors) in records {
+            current.all_selectors.entry(gateway.namespace.clone()).or_default().push((gateway, selectors));
         }
-        Ok(Self { tenants, ..current })
+        Ok(Self { namespace_infos, ..current })
     }
 
     /// Reads nothing for a pod that decides by itself.
     pub async fn read_choice(
         client: &Client,
         own_namespace: &str,
-        pod: &Candidate,
+        pod: &PodInfo,
     ) -> anyhow::Result<Option<Choice>> {
         match pod.decides_alone() {
             true => Self::default().choose(pod),
@@ -50,19 +50,25 @@ impl Current {
         }
     }
 
-    pub fn choose(&self, pod: &Candidate) -> anyhow::Result<Option<Choice>> {
+    pub fn choose(&self, pod: &PodInfo) -> anyhow::Result<Option<Choice>> {
         if let Some(why) = self.unknown.get(&pod.namespace).filter(|_| !pod.decides_alone()) {
             return Err(anyhow!("{why}"));
         }
-        let offers = self.offers.get(&pod.namespace).into_iter().flatten();
-        Ok(pod.choose(self.tenants.get(&pod.namespace), offers.map(|(key, offer)| (key, offer))))
+        let all_selectors = self.all_selectors.get(&pod.namespace).into_iter().flatten();
+        Ok(pod.choose(
+            self.namespace_infos.get(&pod.namespace),
+            all_selectors.map(|(key, selectors)| (key, selectors)),
+        ))
     }
 }
 
-async fn read_tenants(client: &Client, name: Option<&str>) -> anyhow::Result<BTreeMap<String, Tenant>> {
-    let (api, mut tenants) = (Api::<Namespace>::all(client.clone()), BTreeMap::new());
+async fn read_namespaces(
+    client: &Client,
+    name: Option<&str>,
+) -> anyhow::Result<BTreeMap<String, NamespaceInfo>> {
+    let (api, mut namespace_infos) = (Api::<Namespace>::all(client.clone()), BTreeMap::new());
     let mut add = |namespace: Namespace| {
-        tenants.insert(namespace.name_any(), Tenant::of(&namespace));
+        namespace_infos.insert(namespace.name_any(), NamespaceInfo::of(&namespace));
         Ok(())
     };
     match name {
@@ -73,7 +79,7 @@ async fn read_tenants(client: &Client, name: Option<&str>) -> anyhow::Result<BTr
             .with_context(|| format!("cannot read the namespace {name}"))?)?,
         None => for_each(&api, ListParams::default().limit(500), add).await?,
     }
-    Ok(tenants)
+    Ok(namespace_infos)
 }
 
 async fn read_gateways(client: &Client, namespace: Option<&str>) -> anyhow::Result<Current> {
@@ -83,8 +89,10 @@ async fn read_gateways(client: &Client, namespace: Option<&str>) -> anyhow::Resu
     for_each(&api, ListParams::default(), |gateway| {
         let key = Key::of(gateway.meta());
         let read = gateway.0.map_err(|invalid| invalid.error);
-        match read.map(|gateway| Offer::within_quota(&gateway, &quota.admit(&gateway))) {
-            Ok(offer) => current.offers.entry(key.namespace.clone()).or_default().push((key, offer)),
+        match read.map(|gateway| GatewaySelectors::within_quota(&gateway, &quota.admit(&gateway))) {
+            Ok(selectors) => {
+                current.all_selectors.entry(key.namespace.clone()).or_default().push((key, selectors))
+            }
             Err(error) => {
                 let why = format!("the gateway {key} may select the pod, but cannot be read: {error}");
                 anyhow::ensure!(namespace.is_none(), why);
@@ -101,15 +109,15 @@ pub async fn read_records(
     client: &Client,
     own_namespace: &str,
     namespace: Option<&str>,
-) -> anyhow::Result<Vec<(Key, Offer)>> {
+) -> anyhow::Result<Vec<(Key, GatewaySelectors)>> {
     let label = selector_records::LABEL;
     let which =
         ListParams::default().labels(&namespace.map_or(label.to_owned(), |name| format!("{label}={name}")));
-    let mut offers = Vec::new();
+    let mut all_selectors = Vec::new();
     for_each(&Api::<ConfigMap>::namespaced(client.clone(), own_namespace), which, |map| {
-        offers.extend(Record::read(&map).map(|record| record.to_offer()));
+        all_selectors.extend(Record::read(&map).map(|record| record.to_selectors()));
         Ok(())
     })
     .await?;
-    Ok(offers)
+    Ok(all_selectors)
 }

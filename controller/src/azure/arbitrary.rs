@@ -28,8 +28,8 @@ pub fn damaged(clean: &str) -> impl Strategy<Value = String> + use<> {
     let patch = prop_oneof![text(), r#"[-/\\.%?#*&:,"{}\[\] \n0-9e]{0,3}"#];
     prop::collection::vec((any::<Index>(), 0usize..8, patch), 1..4).prop_map(move |edits| {
         let mut text = clean.clone();
-        for (place, length, patch) in edits {
-            let start = place.index(text.len() + 1);
+        for (position, length, patch) in edits {
+            let start = position.index(text.len() + 1);
             text.splice(start..text.len().min(start + length), patch.chars());
         }
         String::from_iter(text)
@@ -56,8 +56,8 @@ pub fn misshapen(clean: Value) -> impl Strategy<Value = Value> {
     let places = pointers(&clean);
     prop::collection::vec((select(places), json()), 1..4).prop_map(move |edits| {
         let mut document = clean.clone();
-        for (place, value) in edits {
-            if let Some(part) = document.pointer_mut(&place) {
+        for (position, value) in edits {
+            if let Some(part) = document.pointer_mut(&position) {
                 *part = value;
             }
         }

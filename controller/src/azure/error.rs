@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use serde_json::Value;
 
 use super::json::{items, text};
@@ -54,8 +54,8 @@ impl Error {
         if code.starts_with(char::is_alphabetic) { code.into() } else { Reason::AzureError }
     }
 
-    pub(crate) fn verdict(&self) -> Verdict {
-        Verdict::no(self.reason(), self.to_string())
+    pub(crate) fn condition(&self) -> Condition {
+        Condition::no(self.reason(), self.to_string())
     }
 
     /// A deny assignment on a resource that the body only names comes under the code for a missing role.

@@ -19,8 +19,9 @@ use kube::{Api, Resource, ResourceExt};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::family::{
-    BALANCER_FINALIZER, Family, GATEWAY_FINALIZER, GATEWAY_UID_ANNOTATION, MACHINES_FINALIZER, is_deleted,
+use super::gateway_objects::{
+    BALANCER_FINALIZER, GATEWAY_FINALIZER, GATEWAY_UID_ANNOTATION, GatewayObjects, MACHINES_FINALIZER,
+    is_deleted,
 };
 use super::records::Object;
 use super::{Cluster, MANAGER, is_stale, keys, status, with_deadline};
@@ -56,18 +57,18 @@ enum Step {
 
 /// Each step's result shows in the watches and brings on the next.
 fn plan(
-    family: &Family,
+    objects: &GatewayObjects,
     key: Option<&keys::Stored>,
     status: Option<StaticGatewayConfigurationStatus>,
 ) -> Vec<Step> {
-    let Some(gateway) = family.parent() else {
-        let is_orphaned = family.malformed.is_none() && !family.children().all(is_deleted);
+    let Some(gateway) = objects.parent() else {
+        let is_orphaned = objects.malformed.is_none() && !objects.children().all(is_deleted);
         return is_orphaned.then_some(Step::DeleteOrphans).into_iter().collect();
     };
     let is_held = gateway.finalizers().iter().any(|finalizer| finalizer == GATEWAY_FINALIZER);
     let mut steps = Vec::new();
     if is_deleted(gateway.meta()) {
-        if family.children().next().is_none() {
+        if objects.children().next().is_none() {
             return is_held.then_some(Step::Finish).into_iter().collect();
         }
     } else if !is_held {
@@ -76,7 +77,7 @@ fn plan(
         return vec![Step::AddFinalizer(Box::new(held))];
     } else {
         steps.extend(plan_key(gateway, key, status.as_ref()));
-        steps.extend(plan_children(family, gateway));
+        steps.extend(plan_children(objects, gateway));
     }
     steps.extend(status.filter(|status| gateway.status.as_ref() != Some(status)).map(Step::WriteStatus));
     steps
@@ -100,22 +101,22 @@ fn plan_key(
     all_can_follow.then(|| Step::RotateKey { rotation, resource_version: key.resource_version.clone() })
 }
 
-fn plan_children(family: &Family, gateway: &StaticGatewayConfiguration) -> Vec<Step> {
-    let (name, egress) = (&family.key.name, &gateway.spec.egress);
+fn plan_children(objects: &GatewayObjects, gateway: &StaticGatewayConfiguration) -> Vec<Step> {
+    let (name, egress) = (&objects.key.name, &gateway.spec.egress);
     let mut balancer =
-        family.balancer.clone().unwrap_or_else(|| GatewayLBConfiguration::new(name, Default::default()));
+        objects.balancer.clone().unwrap_or_else(|| GatewayLBConfiguration::new(name, Default::default()));
     balancer.spec = GatewayLBConfigurationSpec { egress: egress.clone() };
     adopt(balancer.meta_mut(), gateway.controller_owner_ref(&()), BALANCER_FINALIZER);
-    if family.balancer.as_ref() != Some(&balancer) {
+    if objects.balancer.as_ref() != Some(&balancer) {
         return vec![Step::WriteBalancer(balancer)];
     }
 
     let mut machines =
-        family.machines.clone().unwrap_or_else(|| GatewayVMConfiguration::new(name, Default::default()));
+        objects.machines.clone().unwrap_or_else(|| GatewayVMConfiguration::new(name, Default::default()));
     machines.spec = GatewayVMConfigurationSpec { egress: egress.clone() };
     machines.annotations_mut().insert(GATEWAY_UID_ANNOTATION.to_owned(), gateway.uid().unwrap_or_default());
     adopt(machines.meta_mut(), balancer.controller_owner_ref(&()), MACHINES_FINALIZER);
-    (family.machines.as_ref() != Some(&machines))
+    (objects.machines.as_ref() != Some(&machines))
         .then_some(Step::WriteMachines(machines))
         .into_iter()
         .collect()
@@ -141,7 +142,8 @@ impl Cluster {
     pub async fn keep_gateways(mut self) {
         let recorder = Recorder::new(self.client.clone(), MANAGER.into());
         loop {
-            let passes = futures::stream::iter(self.families()).map(|family| self.keep(family, &recorder));
+            let passes =
+                futures::stream::iter(self.all_objects()).map(|objects| self.keep(objects, &recorder));
             let all_done =
                 passes.buffer_unordered(PARALLEL_GATEWAYS).fold(true, async |all, done| all && done).await;
             if self.has_running_drain() {
@@ -162,54 +164,55 @@ impl Cluster {
     }
 
     /// Says whether every step succeeded.
-    #[tracing::instrument(name = "gateway", level = "warn", skip_all, fields(gateway = %family.key))]
-    async fn keep(&self, family: Family, recorder: &Recorder) -> bool {
+    #[tracing::instrument(name = "gateway", level = "warn", skip_all, fields(gateway = %objects.key))]
+    async fn keep(&self, objects: GatewayObjects, recorder: &Recorder) -> bool {
         let _step = TASKS.step("gateway");
-        let (key, status) = self.observe(&family, &self.node_view());
+        let (key, status) = self.observe(&objects, &self.node_view());
         let mut done = true;
         let may_finish =
-            || family.parent().is_none_or(|gateway| self.has_recorded_selector(&family.key, gateway));
-        for step in plan(&family, key.as_ref(), status) {
+            || objects.parent().is_none_or(|gateway| self.has_recorded_selector(&objects.key, gateway));
+        for step in plan(&objects, key.as_ref(), status) {
             if matches!(step, Step::Finish) && !may_finish() {
                 continue;
             }
             let (started, deleting) =
-                (Instant::now(), family.parent().is_none_or(|gateway| is_deleted(gateway.meta())));
-            let result = with_deadline(async { Ok(self.apply(&family, step, recorder).await?) }).await;
+                (Instant::now(), objects.parent().is_none_or(|gateway| is_deleted(gateway.meta())));
+            let result = with_deadline(async { Ok(self.apply(&objects, step, recorder).await?) }).await;
             let failed = result.as_ref().is_err_and(|error| !is_stale(error));
-            Reconciliation { gateway: family.key.clone(), deleting }
+            Reconciliation { gateway: objects.key.clone(), deleting }
                 .record_in_cluster(started.elapsed(), failed);
             let Err(error) = result else { continue };
             if failed {
-                tracing::warn!(gateway = %family.key, "cannot update a gateway: {error:#}");
+                tracing::warn!(gateway = %objects.key, "cannot update a gateway: {error:#}");
             }
             done = false;
         }
         done
     }
 
-    async fn apply(&self, family: &Family, step: Step, recorder: &Recorder) -> kube::Result<()> {
-        let gateways: Api<StaticGatewayConfiguration> = self.api(&family.key);
-        let (name, uid) = (&family.key.name, family.parent().and_then(ResourceExt::uid).unwrap_or_default());
-        match (step, family.parent()) {
+    async fn apply(&self, objects: &GatewayObjects, step: Step, recorder: &Recorder) -> kube::Result<()> {
+        let gateways: Api<StaticGatewayConfiguration> = self.api(&objects.key);
+        let (name, uid) =
+            (&objects.key.name, objects.parent().and_then(ResourceExt::uid).unwrap_or_default());
+        match (step, objects.parent()) {
             (Step::AddFinalizer(held), _) => {
                 let patch = json!({"metadata": {"resourceVersion": held.resource_version(), "finalizers": held.finalizers()}});
                 gateways.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
             }
             (Step::CreateKey { rotation }, _) => self
                 .secrets()
-                .create(&PostParams::default(), &keys::generate(&family.key, &uid, rotation))
+                .create(&PostParams::default(), &keys::generate(&objects.key, &uid, rotation))
                 .await
                 .map(drop),
             (Step::LabelKey, _) => {
-                self.patch_key(&uid, json!({"metadata": {"labels": keys::labels(&family.key)}})).await
+                self.patch_key(&uid, json!({"metadata": {"labels": keys::labels(&objects.key)}})).await
             }
             (Step::RotateKey { rotation, resource_version }, _) => {
                 self.patch_key(&uid, keys::rotate(&rotation, &resource_version)).await
             }
-            (Step::WriteBalancer(child), _) => self.write_child(&family.key, &child).await,
-            (Step::WriteMachines(child), _) => self.write_child(&family.key, &child).await,
-            (Step::DeleteOrphans, _) => self.delete_orphans(family).await,
+            (Step::WriteBalancer(child), _) => self.write_child(&objects.key, &child).await,
+            (Step::WriteMachines(child), _) => self.write_child(&objects.key, &child).await,
+            (Step::DeleteOrphans, _) => self.delete_orphans(objects).await,
             (Step::WriteStatus(new), Some(gateway)) => {
                 let events = status::events(gateway.status.as_ref(), &new);
                 let updated = StaticGatewayConfiguration { status: Some(new), ..gateway.clone() };
@@ -239,18 +242,18 @@ impl Cluster {
     }
 
     /// This takes a gateway's tunnels down, so the API server itself must confirm that the gateway is gone.
-    async fn delete_orphans(&self, family: &Family) -> kube::Result<()> {
+    async fn delete_orphans(&self, objects: &GatewayObjects) -> kube::Result<()> {
         let current =
-            self.api::<StaticGatewayConfiguration>(&family.key).get_metadata_opt(&family.key.name).await?;
+            self.api::<StaticGatewayConfiguration>(&objects.key).get_metadata_opt(&objects.key.name).await?;
         if current.is_some_and(|current| {
-            family.parent_uid().is_none_or(|uid| current.metadata.uid.as_ref() == Some(uid))
+            objects.parent_uid().is_none_or(|uid| current.metadata.uid.as_ref() == Some(uid))
         }) {
             return Ok(());
         }
-        if let Some(child) = &family.machines {
+        if let Some(child) = &objects.machines {
             self.delete(child).await?;
         }
-        if let Some(child) = &family.balancer {
+        if let Some(child) = &objects.balancer {
             self.delete(child).await?;
         }
         Ok(())

@@ -20,7 +20,7 @@ use plan::{Demand, Guard, Step};
 use tokio::time::sleep;
 use uuid::Uuid;
 
-use super::family::is_deleted;
+use super::gateway_objects::is_deleted;
 use super::{Cluster, is_stale, read_node, records, status, with_deadline};
 
 const TEMPLATE: &str = "static-egress-drain-guard";
@@ -95,12 +95,12 @@ impl Cluster {
         let gateways: Vec<(Key, StaticGatewayConfiguration)> =
             self.gateways.read().valid.clone().into_iter().collect();
         for (key, gateway) in gateways.iter().filter(|(_, gateway)| !is_deleted(gateway.meta())) {
-            let due = self.family(key).and_then(|family| self.observe(&family, nodes).1);
+            let due = self.objects(key).and_then(|objects| self.observe(&objects, nodes).1);
             demand.add(key, gateway.status.as_ref(), due.as_ref(), nodes);
         }
         let malformed: Vec<Key> = self.gateways.read().malformed.keys().cloned().collect();
-        for family in malformed.iter().filter_map(|key| self.family(key)) {
-            demand.in_doubt.extend(records::read(&family).machines.into_iter().map(|machine| machine.name));
+        for objects in malformed.iter().filter_map(|key| self.objects(key)) {
+            demand.in_doubt.extend(records::read(&objects).machines.into_iter().map(|machine| machine.name));
         }
         demand
     }

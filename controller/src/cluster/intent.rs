@@ -8,17 +8,18 @@ use egress_common::names::INHERIT_ANNOTATION;
 use egress_common::selection::parse_reference;
 use kube::{Resource, ResourceExt};
 
-use super::family::{Family, is_deleted};
+use super::gateway_objects::{GatewayObjects, is_deleted};
 use super::{Cluster, status};
 use crate::provision::{Declared, Gateway, Intent, NodeReport};
 
 impl Cluster {
     pub(super) fn intent(&self) -> Intent {
-        let mut families = self.families();
-        families.sort_by_key(Family::created);
+        let mut all_objects = self.all_objects();
+        all_objects.sort_by_key(GatewayObjects::created);
         let nodes = self.node_view();
-        let gateway =
-            |family: &Family| Some(Gateway { reports: reports(family, &nodes), ..family.to_provision()? });
+        let gateway = |objects: &GatewayObjects| {
+            Some(Gateway { reports: reports(objects, &nodes), ..objects.to_provision()? })
+        };
         let gateways = self.gateways.read();
         let unreadable = |key: &Key| Declared {
             key: key.clone(),
@@ -37,7 +38,7 @@ impl Cluster {
         let stored =
             self.own_placements().into_iter().map(|stored| (stored.placement.id, stored.release_request));
         Intent {
-            gateways: families.iter().filter_map(gateway).collect(),
+            gateways: all_objects.iter().filter_map(gateway).collect(),
             declared: declared.chain(gateways.malformed.keys().map(unreadable)).collect(),
             nodes: self.nodes.read().valid.values().filter_map(|node| node.gateway.clone()).collect(),
             stored: stored.collect(),
@@ -52,16 +53,17 @@ pub fn inherit_from(gateway: &StaticGatewayConfiguration) -> Option<Key> {
 }
 
 /// Empty for a gateway with one tunnel, whose nodes' ups and downs are no reason to look at Azure.
-fn reports(family: &Family, states: &status::Nodes) -> BTreeMap<String, Vec<NodeReport>> {
-    let status = family.machines.as_ref().and_then(|child| child.status.as_ref());
+fn reports(objects: &GatewayObjects, states: &status::Nodes) -> BTreeMap<String, Vec<NodeReport>> {
+    let status = objects.machines.as_ref().and_then(|child| child.status.as_ref());
     let tunnels = status.map(|status| &status.tunnels).filter(|tunnels| tunnels.len() > 1);
-    let public_key =
-        family.parent().and_then(|gateway| Some(&gateway.status.as_ref()?.gateway_server_profile.public_key));
+    let public_key = objects
+        .parent()
+        .and_then(|gateway| Some(&gateway.status.as_ref()?.gateway_server_profile.public_key));
     let of = |tunnel: &Tunnel| {
-        let nodes = status::nodes_of(&family.key, tunnel, public_key.map_or("", |key| key), states);
+        let nodes = status::nodes_of(&objects.key, tunnel, public_key.map_or("", |key| key), states);
         let report = |node: egress_common::api::GatewayNode| {
             let state = states.get(&node.machine.name).filter(|_| node.reason != Reason::NotRunning)?;
-            let connections = state.served(&family.key, tunnel.port).and_then(|served| served.connections);
+            let connections = state.served(&objects.key, tunnel.port).and_then(|served| served.connections);
             Some(NodeReport {
                 cordoned: state.cordoned,
                 ready: node.ready,

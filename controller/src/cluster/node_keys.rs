@@ -99,11 +99,11 @@ impl Cluster {
         }
         let mut pools = Pools::new();
         let gateways = Vec::from_iter(self.gateways.read().valid.keys().cloned());
-        for family in gateways.iter().filter_map(|key| self.family(key)) {
-            let record = records::read(&family);
+        for objects in gateways.iter().filter_map(|key| self.objects(key)) {
+            let record = records::read(&objects);
             let tunnels = record.tunnels.into_iter().flat_map(|tunnel| tunnel.machines);
             let machines = Vec::from_iter(record.machines.into_iter().chain(tunnels));
-            let uid = family.parent().and_then(ResourceExt::uid).filter(|_| !machines.is_empty());
+            let uid = objects.parent().and_then(ResourceExt::uid).filter(|_| !machines.is_empty());
             pools.extend(uid.map(|uid| (uid, machines)));
         }
         let by_uid = |(secret, key): (&Key, &keys::Stored)| {

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use egress_common::api::{GatewayLBConfiguration, GatewayVMConfiguration, Reason};
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::names;
 use egress_common::review::{Finding, Review, Unplanned};
 use kube::core::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
 use super::Cluster;
-use super::family::{BALANCER_FINALIZER, Family, MACHINES_FINALIZER, is_deleted};
+use super::gateway_objects::{BALANCER_FINALIZER, GatewayObjects, MACHINES_FINALIZER, is_deleted};
 use crate::azure::Arm;
 use crate::provision::{self, Intent};
 
@@ -19,20 +19,21 @@ const KEY: &str = "key";
 
 impl Cluster {
     pub(crate) async fn review(&self, arm: &Arm) -> Review {
-        let mut families = self.families();
-        families.sort_by_key(Family::created);
-        let gateways = families.iter().filter_map(|family| with_children(family).to_provision()).collect();
+        let mut all_objects = self.all_objects();
+        all_objects.sort_by_key(GatewayObjects::created);
+        let gateways =
+            all_objects.iter().filter_map(|objects| with_children(objects).to_provision()).collect();
         let intent = Intent { gateways, ..self.intent() };
         let mut review =
             provision::preview(arm, self.settings.clone(), &intent, Arc::new(self.clone())).await;
 
-        review.checks.extend(families.iter().filter_map(|family| self.check_key(family)));
+        review.checks.extend(all_objects.iter().filter_map(|objects| self.check_key(objects)));
         let mut malformed = self.gateways.read().malformed.clone();
         malformed.extend(self.balancers.read().malformed.clone());
         malformed.extend(self.machines.read().malformed.clone());
         malformed.retain(|key, _| intent.gateways.iter().all(|gateway| gateway.key != *key));
         for (key, error) in malformed {
-            let why = Verdict::no(
+            let why = Condition::no(
                 Reason::InvalidSpec,
                 format!("It or one of its children cannot be read: {error}"),
             );
@@ -47,12 +48,12 @@ impl Cluster {
     }
 
     /// Running pods know the key that the status shows. `None` if it shows none yet.
-    fn check_key(&self, family: &Family) -> Option<Finding> {
-        let gateway = family.parent().filter(|gateway| !is_deleted(gateway.meta()))?;
+    fn check_key(&self, objects: &GatewayObjects) -> Option<Finding> {
+        let gateway = objects.parent().filter(|gateway| !is_deleted(gateway.meta()))?;
         let profile = &gateway.status.as_ref()?.gateway_server_profile;
         let published = Some(&profile.public_key).filter(|key| !key.is_empty())?;
         let secret = Key::new(&self.secret_namespace, &names::key_secret(&gateway.uid()?));
-        let changes = |message: String| Finding::failed(KEY, Verdict::no(Reason::KeyWouldChange, message));
+        let changes = |message: String| Finding::failed(KEY, Condition::no(Reason::KeyWouldChange, message));
         let finding = match self.keys.read().valid.get(&secret) {
             Some(key) if key.public_key.as_ref() == Some(published) => Finding::ok(KEY, "It keeps its key."),
             Some(_) => changes(format!("The Secret {secret} does not hold the key that its pods know.")),
@@ -63,27 +64,27 @@ impl Cluster {
                 changes(format!("There is no Secret {secret}.{}", hint.unwrap_or_default()))
             }
         };
-        Some(finding.about(&family.key))
+        Some(finding.about(&objects.key))
     }
 }
 
-/// The family as it would be once the controller had made and adopted the children.
-fn with_children(family: &Family) -> Family {
-    let mut family = family.clone();
-    let Some(uid) = family.parent().filter(|gateway| !is_deleted(gateway.meta())).and_then(ResourceExt::uid)
+/// The objects as they would be once the controller had made and adopted the children.
+fn with_children(objects: &GatewayObjects) -> GatewayObjects {
+    let mut objects = objects.clone();
+    let Some(uid) = objects.parent().filter(|gateway| !is_deleted(gateway.meta())).and_then(ResourceExt::uid)
     else {
-        return family;
+        return objects;
     };
     let adopt = |child: &mut ObjectMeta, finalizer: &str| {
         child.uid.get_or_insert_with(|| format!("new-{uid}"));
         child.finalizers.get_or_insert_default().push(finalizer.to_owned());
     };
-    let name = family.key.name.clone();
+    let name = objects.key.name.clone();
     let balancer =
-        family.balancer.get_or_insert_with(|| GatewayLBConfiguration::new(&name, Default::default()));
+        objects.balancer.get_or_insert_with(|| GatewayLBConfiguration::new(&name, Default::default()));
     adopt(balancer.meta_mut(), BALANCER_FINALIZER);
     let machines =
-        family.machines.get_or_insert_with(|| GatewayVMConfiguration::new(&name, Default::default()));
+        objects.machines.get_or_insert_with(|| GatewayVMConfiguration::new(&name, Default::default()));
     adopt(machines.meta_mut(), MACHINES_FINALIZER);
-    family
+    objects
 }

@@ -7,8 +7,8 @@ use anyhow::Context;
 use async_trait::async_trait;
 use egress_common::api::{AzureNames, GatewayLBConfigurationStatus, GatewayVMConfigurationStatus};
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use egress_common::conditions::Condition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition as StoredCondition;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use kube::{Api, Resource, ResourceExt};
@@ -16,7 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::family::{BALANCER_FINALIZER, Family, MACHINES_FINALIZER};
+use super::gateway_objects::{BALANCER_FINALIZER, GatewayObjects, MACHINES_FINALIZER};
 use super::{Cluster, with_deadline};
 use crate::provision::{Gateway, Placement, Record, Records, Stage};
 
@@ -41,16 +41,16 @@ impl<
 }
 
 /// The GatewayVMConfiguration holds all of it, unless kube-egress-gateway or format 1 wrote the children.
-pub fn read(family: &Family) -> Record {
-    let balancer = family.balancer.as_ref().and_then(|child| child.status.clone()).unwrap_or_default();
-    let machines = family.machines.as_ref().and_then(|child| child.status.clone()).unwrap_or_default();
+pub fn read(objects: &GatewayObjects) -> Record {
+    let balancer = objects.balancer.as_ref().and_then(|child| child.status.clone()).unwrap_or_default();
+    let machines = objects.machines.as_ref().and_then(|child| child.status.clone()).unwrap_or_default();
     // The other child's condition alone would pass for a record that has nothing.
-    let conditions = if machines.conditions.is_empty() {
+    let stored = if machines.conditions.is_empty() {
         Vec::new()
     } else {
         [machines.conditions, balancer.conditions].concat()
     };
-    let verdict = |stage: Stage| Some((stage, Verdict::find(&conditions, stage.condition_type())?));
+    let condition = |stage: Stage| Some((stage, Condition::find(&stored, stage.condition_type())?));
     let (frontend, port) = match machines.tunnels.first() {
         Some(tunnel) => (&tunnel.frontend_ip, tunnel.port),
         None => (&balancer.frontend_ip, u16::try_from(balancer.server_port).ok().filter(|port| *port != 0)),
@@ -60,7 +60,7 @@ pub fn read(family: &Family) -> Record {
         names: machines
             .tunnels
             .first()
-            .map_or_else(|| last_names(family), |tunnel| tunnel.azure_names.clone()),
+            .map_or_else(|| last_names(objects), |tunnel| tunnel.azure_names.clone()),
         claimed_prefixes: machines.claimed_prefix_ids.iter().filter_map(|id| id.parse().ok()).collect(),
         managed_prefix: machines.managed_prefix_id.parse().ok(),
         frontend: frontend.parse().ok(),
@@ -70,14 +70,17 @@ pub fn read(family: &Family) -> Record {
         machines: machines.machines,
         tunnels: machines.tunnels,
         generation: machines.gateway_generation,
-        verdicts: Stage::ALL.into_iter().chain([Stage::HandedBack]).filter_map(verdict).collect(),
+        conditions: Stage::ALL.into_iter().chain([Stage::HandedBack]).filter_map(condition).collect(),
     }
 }
 
 /// The gateway's own status keeps them, in case a child has had to be made again.
-fn last_names(family: &Family) -> AzureNames {
-    let derived = family.upstream_names().unwrap_or_default();
-    match family.parent().and_then(|gateway| gateway.status.as_ref()).map(|status| status.azure_names.clone())
+fn last_names(objects: &GatewayObjects) -> AzureNames {
+    let derived = objects.upstream_names().unwrap_or_default();
+    match objects
+        .parent()
+        .and_then(|gateway| gateway.status.as_ref())
+        .map(|status| status.azure_names.clone())
     {
         Some(kept) if kept.ip_configuration.is_empty() => derived,
         Some(kept) if kept.probe.is_empty() => AzureNames { probe: derived.probe, ..kept },
@@ -86,11 +89,11 @@ fn last_names(family: &Family) -> AzureNames {
 }
 
 /// With what the gateway's own status shows, where its children have lost theirs.
-fn read_all(family: &Family) -> Record {
-    let mut record = read(family);
-    if let Some(status) = family.parent().and_then(|gateway| gateway.status.as_ref()) {
+fn read_all(objects: &GatewayObjects) -> Record {
+    let mut record = read(objects);
+    if let Some(status) = objects.parent().and_then(|gateway| gateway.status.as_ref()) {
         let endpoint = status.gateway_server_profile.endpoint().filter(|_| record.tunnels.is_empty());
-        if record.verdicts.is_empty() && record.addresses.is_empty() {
+        if record.conditions.is_empty() && record.addresses.is_empty() {
             record.addresses.clone_from(&status.egress_ip_prefix);
             record.claimed_prefixes.extend(status.public_ip_prefix_id.parse().ok());
         }
@@ -101,14 +104,14 @@ fn read_all(family: &Family) -> Record {
     record
 }
 
-fn conditions(
-    verdicts: &BTreeMap<Stage, Verdict>,
+fn to_stored(
+    conditions: &BTreeMap<Stage, Condition>,
     for_balancer: bool,
-    previous: &[Condition],
-) -> Vec<Condition> {
-    let here = verdicts.iter().filter(|(stage, _)| !for_balancer || **stage == Stage::LoadBalancer);
-    here.map(|(stage, verdict)| {
-        verdict.to_condition(stage.condition_type(), None, previous, Timestamp::now())
+    previous: &[StoredCondition],
+) -> Vec<StoredCondition> {
+    let here = conditions.iter().filter(|(stage, _)| !for_balancer || **stage == Stage::LoadBalancer);
+    here.map(|(stage, condition)| {
+        condition.to_stored(stage.condition_type(), None, previous, Timestamp::now())
     })
     .collect()
 }
@@ -118,7 +121,7 @@ fn balancer_status(record: &Record, previous: &GatewayLBConfigurationStatus) -> 
         frontend_ip: record.frontend.map(|address| address.to_string()).unwrap_or_default(),
         server_port: record.port.unwrap_or_default().into(),
         egress_ip_prefix: record.addresses.clone(),
-        conditions: conditions(&record.verdicts, true, &previous.conditions),
+        conditions: to_stored(&record.conditions, true, &previous.conditions),
     }
 }
 
@@ -132,16 +135,17 @@ fn machines_status(record: &Record, previous: &GatewayVMConfigurationStatus) -> 
         claimed_prefix_ids: record.claimed_prefixes.iter().map(ToString::to_string).collect(),
         managed_prefix_id: record.managed_prefix.as_ref().map(ToString::to_string).unwrap_or_default(),
         gateway_generation: record.generation,
-        conditions: conditions(&record.verdicts, false, &previous.conditions),
+        conditions: to_stored(&record.conditions, false, &previous.conditions),
     }
 }
 
 impl Cluster {
     /// The children that this gateway's record is in, and never a successor's.
-    fn family_of(&self, gateway: &Gateway) -> anyhow::Result<Family> {
-        let is_same =
-            |family: &Family| family.to_provision().is_some_and(|current| current.uid == gateway.uid);
-        self.family(&gateway.key)
+    fn objects_of(&self, gateway: &Gateway) -> anyhow::Result<GatewayObjects> {
+        let is_same = |objects: &GatewayObjects| {
+            objects.to_provision().is_some_and(|current| current.uid == gateway.uid)
+        };
+        self.objects(&gateway.key)
             .filter(is_same)
             .context("the gateway's child resources are missing or malformed")
     }
@@ -196,21 +200,21 @@ impl Records for Cluster {
     }
 
     fn load(&self, gateway: &Gateway) -> Record {
-        self.family(&gateway.key).as_ref().map(read_all).unwrap_or_default()
+        self.objects(&gateway.key).as_ref().map(read_all).unwrap_or_default()
     }
 
     async fn save(&self, gateway: &Gateway, record: &Record, changed: bool) -> anyhow::Result<()> {
-        let family = self.family_of(gateway)?;
+        let objects = self.objects_of(gateway)?;
         with_deadline(async {
             // First, because the agents and the gateway's status go by it.
-            if let Some(child) = &family.machines {
+            if let Some(child) = &objects.machines {
                 let old = child.status.clone().unwrap_or_default();
                 let new = machines_status(record, &old);
                 if changed || new != old {
                     self.replace_status(child, json!(new)).await?;
                 }
             }
-            if let Some(child) = &family.balancer {
+            if let Some(child) = &objects.balancer {
                 let old = child.status.clone().unwrap_or_default();
                 let new = balancer_status(record, &old);
                 if changed || new != old {
@@ -223,20 +227,20 @@ impl Records for Cluster {
     }
 
     async fn finish(&self, gateway: &Gateway) -> anyhow::Result<()> {
-        let family = self.family_of(gateway)?;
+        let objects = self.objects_of(gateway)?;
         with_deadline(async {
             // Otherwise a restart between the two children would take what is left for unfinished work.
-            if let Some(child) = &family.balancer {
+            if let Some(child) = &objects.balancer {
                 self.replace_status(child, json!({})).await?;
             }
-            if let Some(child) = &family.machines {
+            if let Some(child) = &objects.machines {
                 self.delete(child).await?;
                 self.remove_finalizer(child, MACHINES_FINALIZER).await?;
             }
-            if family.parent().is_none() {
+            if objects.parent().is_none() {
                 self.delete_key(&gateway.uid).await?;
             }
-            if let Some(child) = &family.balancer {
+            if let Some(child) = &objects.balancer {
                 self.delete(child).await?;
                 self.remove_finalizer(child, BALANCER_FINALIZER).await?;
             }

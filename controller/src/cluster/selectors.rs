@@ -8,7 +8,7 @@ use egress_common::api::StaticGatewayConfiguration;
 use egress_common::cache::Key;
 use egress_common::coverage::Stage;
 use egress_common::listing;
-use egress_common::selection::Candidate;
+use egress_common::selection::PodInfo;
 use egress_common::selector_records::{Record, State};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use k8s_openapi::jiff::Timestamp;
@@ -17,7 +17,7 @@ use kube::{Api, Resource};
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
 
-use super::family::is_deleted;
+use super::gateway_objects::is_deleted;
 use super::{Cluster, MANAGER, with_deadline};
 
 /// Lets the watch catch up with our own writes.
@@ -106,14 +106,14 @@ impl Cluster {
     async fn sweep_selectors(&self) -> anyhow::Result<()> {
         let is_over = |record: &&Record| matches!(record.state, State::Ended(_));
         let ended =
-            Vec::from_iter(self.selectors.read().valid.values().filter(is_over).map(Record::to_offer));
-        for (gateway, offer) in ended {
+            Vec::from_iter(self.selectors.read().valid.values().filter(is_over).map(Record::to_selectors));
+        for (gateway, selectors) in ended {
             let mut is_used = false;
             // By the pods themselves: one whose node has restarted has no PodEndpoint.
             let look = |pod: Pod| {
                 is_used |= Stage::of(&pod) != Stage::Ended
-                    && Candidate::of(&pod, &self.namespace)
-                        .choose(None, [(&gateway, &offer)])
+                    && PodInfo::of(&pod, &self.namespace)
+                        .choose(None, [(&gateway, &selectors)])
                         .is_some_and(|choice| choice.gateway == gateway);
                 Ok(())
             };

@@ -9,14 +9,14 @@ pub use drain::{Clock, is_draining};
 use egress_common::api::{GatewayNode, Reason, ServerProfile, StaticGatewayConfigurationStatus, Tunnel};
 use egress_common::cache::Key;
 use egress_common::cidr;
-use egress_common::conditions::{DEGRADED, READY, Verdict};
+use egress_common::conditions::{Condition, DEGRADED, READY};
 pub use events::events;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Resource;
 pub use nodes::{NodeView, Nodes, is_changing_key, nodes_of};
 pub use warnings::Warnings;
 
-use super::family::{Family, is_deleted};
+use super::gateway_objects::{GatewayObjects, is_deleted};
 use super::{keys, records};
 use crate::provision::{Record, Stage};
 
@@ -24,17 +24,17 @@ const NODES_READY: &str = "NodesReady";
 
 /// `None` if there is nothing to add to what the gateway's status says.
 pub fn compute(
-    family: &Family,
+    objects: &GatewayObjects,
     (secret, key): (&Key, Option<&keys::Stored>),
     states: &Nodes,
     warnings: &Warnings,
     clock: Clock,
 ) -> Option<StaticGatewayConfigurationStatus> {
-    let gateway = family.parent()?;
+    let gateway = objects.parent()?;
     let old = gateway.status.clone().unwrap_or_default();
-    let mut record = records::read(family);
+    let mut record = records::read(objects);
     // kube-egress-gateway, or an earlier child, left a working status. It stands until Azure has been read.
-    if record.verdicts.is_empty() && !old.egress_ip_prefix.is_empty() {
+    if record.conditions.is_empty() && !old.egress_ip_prefix.is_empty() {
         return None;
     }
     let public_key = key.map_or(old.gateway_server_profile.public_key.clone(), |key| {
@@ -52,14 +52,14 @@ pub fn compute(
         }),
         public_key,
     };
-    let mut nodes = all_nodes(&family.key, &record, &profile.public_key, states);
-    drain::apply(&family.key, (&profile.public_key, record.port), &mut nodes, &old.nodes, states, clock);
+    let mut nodes = all_nodes(&objects.key, &record, &profile.public_key, states);
+    drain::apply(&objects.key, (&profile.public_key, record.port), &mut nodes, &old.nodes, states, clock);
     // Its next source waits for a node that needs attention.
     let next = record.tunnels.iter().filter(|tunnel| tunnel.next);
     let is_moving =
-        record.verdicts.get(&Stage::UpToDate).is_some_and(|verdict| verdict.reason == Reason::Moving);
+        record.conditions.get(&Stage::UpToDate).is_some_and(|condition| condition.reason == Reason::Moving);
     let stuck =
-        next.flat_map(|tunnel| nodes_of(&family.key, tunnel, &profile.public_key, states)).find(|node| {
+        next.flat_map(|tunnel| nodes_of(&objects.key, tunnel, &profile.public_key, states)).find(|node| {
             is_unready(node)
                 && node.reason != Reason::Provisioning
                 && states.get(&node.machine.name).is_none_or(|state| !state.cordoned)
@@ -69,21 +69,24 @@ pub fn compute(
             "{}: {} Traffic still leaves from {}.",
             node.machine.name, node.message, record.addresses
         );
-        record.verdicts.insert(Stage::UpToDate, Verdict::no(node.reason.clone(), message));
+        record.conditions.insert(Stage::UpToDate, Condition::no(node.reason.clone(), message));
     }
 
-    let waiting = || Verdict::no(Reason::Provisioning, "Waiting for the controller to read Azure.");
-    let stage =
-        |stage: Stage| (stage.condition_type(), record.verdicts.get(&stage).cloned().unwrap_or_else(waiting));
-    let mut verdicts = Vec::from(Stage::ALL.map(stage));
-    verdicts.push((NODES_READY, nodes_ready(&nodes, key, secret)));
-    let causes = || verdicts.iter().map(|(_, verdict)| verdict).filter(|verdict| !verdict.holds);
+    let waiting = || Condition::no(Reason::Provisioning, "Waiting for the controller to read Azure.");
+    let stage = |stage: Stage| {
+        (stage.condition_type(), record.conditions.get(&stage).cloned().unwrap_or_else(waiting))
+    };
+    let mut conditions = Vec::from(Stage::ALL.map(stage));
+    conditions.push((NODES_READY, nodes_ready(&nodes, key, secret)));
+    let causes = || conditions.iter().map(|(_, condition)| condition).filter(|condition| !condition.holds);
     let problem = causes()
-        .find(|verdict| ![Reason::Provisioning, Reason::Moving, Reason::Draining].contains(&verdict.reason))
+        .find(|condition| {
+            ![Reason::Provisioning, Reason::Moving, Reason::Draining].contains(&condition.reason)
+        })
         .cloned();
     // kube-egress-gateway's definition lets such an entry in.
     let unreadable = cidr::parse_list(&gateway.spec.exclude_cidrs).err().map(|error| {
-        Verdict::no(
+        Condition::no(
             Reason::InvalidSpec,
             format!("No new pod can start, and running ones keep their routes: in excludeCidrs, {error}."),
         )
@@ -92,11 +95,13 @@ pub fn compute(
     let serving = nodes.iter().filter(|node| node.ready).count();
 
     let ready = if is_deleted(gateway.meta()) {
-        Verdict::no(Reason::Deleting, problem.clone().unwrap_or_else(waiting).message)
+        Condition::no(Reason::Deleting, problem.clone().unwrap_or_else(waiting).message)
     } else if let Some(unreadable) = unreadable {
         unreadable
-    } else if serving > 0 && record.verdicts.get(&Stage::LoadBalancer).is_some_and(|verdict| verdict.holds) {
-        Verdict::yes(
+    } else if serving > 0
+        && record.conditions.get(&Stage::LoadBalancer).is_some_and(|condition| condition.holds)
+    {
+        Condition::yes(
             Reason::Serving,
             format!("{serving} of {} nodes carry the gateway's traffic.", nodes.len()),
         )
@@ -104,21 +109,21 @@ pub fn compute(
         problem.clone().or_else(|| causes().next().cloned()).unwrap_or_else(waiting)
     };
     let warnings = warnings.conditions(&nodes);
-    let problem = problem.or_else(|| warnings.first().map(|(_, verdict)| verdict.clone()));
+    let problem = problem.or_else(|| warnings.first().map(|(_, condition)| condition.clone()));
     let degraded = match problem.filter(|_| !is_deleted(gateway.meta())) {
-        Some(problem) => Verdict { holds: true, ..problem },
-        None => Verdict::no(Reason::AsExpected, ""),
+        Some(problem) => Condition { holds: true, ..problem },
+        None => Condition::no(Reason::AsExpected, ""),
     };
-    verdicts.splice(0..0, [(READY, ready), (DEGRADED, degraded)]);
-    verdicts.extend(warnings);
-    verdicts.extend(record.verdicts.contains_key(&Stage::HandedBack).then(|| stage(Stage::HandedBack)));
+    conditions.splice(0..0, [(READY, ready), (DEGRADED, degraded)]);
+    conditions.extend(warnings);
+    conditions.extend(record.conditions.contains_key(&Stage::HandedBack).then(|| stage(Stage::HandedBack)));
 
     let generation = record.generation;
-    let conditions = verdicts
+    let stored = conditions
         .iter()
-        .map(|(kind, verdict)| verdict.to_condition(kind, generation, &old.conditions, clock.now));
+        .map(|(kind, condition)| condition.to_stored(kind, generation, &old.conditions, clock.now));
     Some(StaticGatewayConfigurationStatus {
-        conditions: conditions.collect(),
+        conditions: stored.collect(),
         public_ip_prefix_id: record
             .tunnels
             .first()
@@ -163,9 +168,9 @@ fn is_unready(node: &GatewayNode) -> bool {
     !node.ready && !matches!(node.reason, Reason::NoAddress | Reason::Drained)
 }
 
-fn nodes_ready(nodes: &[GatewayNode], key: Option<&keys::Stored>, secret: &Key) -> Verdict {
+fn nodes_ready(nodes: &[GatewayNode], key: Option<&keys::Stored>, secret: &Key) -> Condition {
     if key.is_some_and(|key| key.public_key.is_none()) {
-        return Verdict::no(
+        return Condition::no(
             Reason::InvalidKey,
             format!(
                 "The Secret {secret} has no valid PrivateKey. Restore it, or delete it to get a new key."
@@ -174,8 +179,8 @@ fn nodes_ready(nodes: &[GatewayNode], key: Option<&keys::Stored>, secret: &Key) 
     }
     let unready = || nodes.iter().filter(|node| is_unready(node) && node.port.is_none());
     match unready().find(|node| node.reason != Reason::Provisioning).or_else(|| unready().next()) {
-        Some(node) => Verdict::no(node.reason.clone(), format!("{}: {}", node.machine.name, node.message)),
-        None if nodes.iter().any(|node| node.ready) => Verdict::yes(Reason::Serving, ""),
-        None => Verdict::no(Reason::Provisioning, "No node has the gateway's address yet."),
+        Some(node) => Condition::no(node.reason.clone(), format!("{}: {}", node.machine.name, node.message)),
+        None if nodes.iter().any(|node| node.ready) => Condition::yes(Reason::Serving, ""),
+        None => Condition::no(Reason::Provisioning, "No node has the gateway's address yet."),
     }
 }

@@ -8,7 +8,7 @@ use egress_common::api::PodEndpoint;
 use egress_common::cache::{Cache, Key};
 use egress_common::coverage::{Gap, expected_gateway};
 use egress_common::listing;
-use egress_common::selection::{Candidate, Current};
+use egress_common::selection::{Current, PodInfo};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::ListParams;
@@ -60,7 +60,7 @@ impl Cluster {
                 key,
                 pod.metadata.uid.clone().unwrap_or_default(),
                 stage,
-                Candidate::of(&pod, &self.namespace),
+                PodInfo::of(&pod, &self.namespace),
             ));
             Ok(())
         };

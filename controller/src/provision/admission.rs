@@ -2,13 +2,13 @@
 //! placement, and leaves what it already has.
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use serde_json::Value;
 
 use super::balancer::PORTS;
 use super::placement::{Placement, Prefix, Role, Site};
-use super::pool::{Carrier, PREFIX_SIZE_TAG};
-use super::world::World;
+use super::pool::{NicConfig, PREFIX_SIZE_TAG};
+use super::snapshot::Snapshot;
 use super::{Node, balancer, outbound};
 use crate::azure::Config;
 use crate::azure::json::{self, items, says, text};
@@ -22,39 +22,45 @@ const MAX_RULES_PER_BALANCER: usize = 1500;
 
 /// What a pool is to do for a placement.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Fate {
+pub enum Admission {
     Serve,
     /// It is retained: leave its machines and its rule as they are.
     Keep,
     /// Remove it from the pool.
     Release,
     /// Write nothing for it, for the reason given.
-    Hold(Verdict),
+    Hold(Condition),
 }
 
-pub fn admit(config: &Config, world: &World, nodes: &[Node], placement: &Placement, room: &mut Room) -> Fate {
+pub fn admit(
+    config: &Config,
+    snapshot: &Snapshot,
+    nodes: &[Node],
+    placement: &Placement,
+    free_capacity: &mut FreeCapacity,
+) -> Admission {
     let Some(site) = placement.site.as_ref().filter(|_| !placement.is_leaving()) else {
-        return Fate::Release;
+        return Admission::Release;
     };
     if placement.role == Role::Retained {
-        return Fate::Keep;
+        return Admission::Keep;
     }
     let mut check = || {
-        check_pool(world, nodes, site)?;
-        check_balancers(world)?;
+        check_pool(snapshot, nodes, site)?;
+        check_balancers(snapshot)?;
         if let Some(prefix) = &placement.prefix {
-            check_outbound(world, placement)?;
-            check_prefix(config, world, placement, prefix)?;
+            check_outbound(snapshot, placement)?;
+            check_prefix(config, snapshot, placement, prefix)?;
         }
-        room.take(world, site)
+        free_capacity.take(snapshot, site)
     };
-    check().map_or_else(Fate::Hold, |()| Fate::Serve)
+    check().map_or_else(Admission::Hold, |()| Admission::Serve)
 }
 
-fn check_pool(world: &World, nodes: &[Node], site: &Site) -> Result<(), Verdict> {
-    let pool = &world.pool;
+fn check_pool(snapshot: &Snapshot, nodes: &[Node], site: &Site) -> Result<(), Condition> {
+    let pool = &snapshot.pool;
     if !pool.exists {
-        return Err(Verdict::no(
+        return Err(Condition::no(
             Reason::PoolNotFound,
             "The gateway's pool has been deleted. Create it again, or choose another.",
         ));
@@ -62,19 +68,19 @@ fn check_pool(world: &World, nodes: &[Node], site: &Site) -> Result<(), Verdict>
     let is_gateway_pool = pool.tagged_for_gateways
         || pool.members.iter().any(|member| member.node(nodes).is_some())
         || !pool.unclear.is_empty()
-        || has_rule(world, site);
+        || has_rule(snapshot, site);
     if !is_gateway_pool {
         let message = format!(
             "None of the pool's nodes is labelled kubeegressgateway.azure.com/mode=true, and it has no {PREFIX_SIZE_TAG} tag. Label the pool and give it a node, or choose a gateway pool."
         );
-        return Err(Verdict::no(Reason::NotAGatewayPool, message));
+        return Err(Condition::no(Reason::NotAGatewayPool, message));
     }
     Ok(())
 }
 
-pub fn check_balancers(world: &World) -> Result<(), Verdict> {
-    let ours = world.backend_pool.root();
-    for (id, balancer) in &world.balancers {
+pub fn check_balancers(snapshot: &Snapshot) -> Result<(), Condition> {
+    let ours = snapshot.backend_pool.root();
+    for (id, balancer) in &snapshot.balancers {
         let name = id.name();
         let frontends = items(&balancer["properties"]["frontendIPConfigurations"]);
         let internal = frontends.iter().any(|frontend| frontend["properties"]["subnet"].is_object());
@@ -102,29 +108,29 @@ pub fn check_balancers(world: &World) -> Result<(), Verdict> {
         } else {
             continue;
         };
-        return Err(Verdict::no(reason, message));
+        return Err(Condition::no(reason, message));
     }
     Ok(())
 }
 
 /// An unreadable route table stops no gateway that has a prefix here, since its traffic may be flowing.
-fn check_outbound(world: &World, placement: &Placement) -> Result<(), Verdict> {
+fn check_outbound(snapshot: &Snapshot, placement: &Placement) -> Result<(), Condition> {
     let is_established = !placement.is_tentative() && placement.range().is_some();
-    let unknown = || outbound::unreadable_table(world).filter(|_| !is_established);
-    outbound::obstacle(world, &placement.observed).or_else(unknown).map_or(Ok(()), Err)
+    let unknown = || outbound::unreadable_table(snapshot).filter(|_| !is_established);
+    outbound::obstacle(snapshot, &placement.observed).or_else(unknown).map_or(Ok(()), Err)
 }
 
 fn check_prefix(
     config: &Config,
-    world: &World,
+    snapshot: &Snapshot,
     placement: &Placement,
     prefix: &Prefix,
-) -> Result<(), Verdict> {
+) -> Result<(), Condition> {
     let id = &prefix.id;
-    if let Some(error) = world.forbidden_prefixes.get(id) {
-        return Err(error.verdict());
+    if let Some(error) = snapshot.forbidden_prefixes.get(id) {
+        return Err(error.condition());
     }
-    let Some(found) = world.prefixes.get(id) else {
+    let Some(found) = snapshot.prefixes.get(id) else {
         let message = match placement.range() {
             _ if prefix.named && !prefix.managed => {
                 format!("There is no prefix {id}. Check publicIpPrefixId.")
@@ -135,10 +141,10 @@ fn check_prefix(
                 placement.addresses
             ),
         };
-        return Err(Verdict::no(Reason::PrefixNotFound, message));
+        return Err(Condition::no(Reason::PrefixNotFound, message));
     };
     let unusable =
-        |why: String| Err(Verdict::no(Reason::PrefixUnusable, format!("The prefix {} {why}.", id.name())));
+        |why: String| Err(Condition::no(Reason::PrefixUnusable, format!("The prefix {} {why}.", id.name())));
     let length = found["properties"]["prefixLength"].as_u64().unwrap_or_default();
     let asked = prefix.asked_size.filter(|size| *size != 0 && prefix.named && placement.is_tentative());
     let (sku, tier) = (text(&found["sku"]["name"]), text(&found["sku"]["tier"]));
@@ -159,57 +165,61 @@ fn check_prefix(
     }
 }
 
-fn rules(world: &World) -> &[Value] {
-    world.balancer().map_or(&[], |found| items(&found["properties"]["loadBalancingRules"]))
+fn rules(snapshot: &Snapshot) -> &[Value] {
+    snapshot.balancer().map_or(&[], |found| items(&found["properties"]["loadBalancingRules"]))
 }
 
-pub fn has_rule(world: &World, site: &Site) -> bool {
-    json::named(rules(world), &site.names.load_balancer_rule)
-        .is_some_and(|rule| balancer::rule_uses(rule, &world.backend_pool))
+pub fn has_rule(snapshot: &Snapshot, site: &Site) -> bool {
+    json::named(rules(snapshot), &site.names.load_balancer_rule)
+        .is_some_and(|rule| balancer::rule_uses(rule, &snapshot.backend_pool))
 }
 
 /// How much more Azure's limits allow. What a gateway already has, it keeps.
-pub struct Room {
-    /// For each of the pool's carriers.
+pub struct FreeCapacity {
+    /// For each of the pool's NIC configurations.
     addresses: Vec<usize>,
     pool_rules: usize,
     balancer_rules: usize,
     ports: usize,
 }
 
-impl Room {
-    pub fn measure(world: &World) -> Self {
-        let free =
-            |carrier: &Carrier| MAX_ADDRESSES_PER_NIC.saturating_sub(carrier.ip_configurations().len());
+impl FreeCapacity {
+    pub fn measure(snapshot: &Snapshot) -> Self {
+        let free = |nic_config: &NicConfig| {
+            MAX_ADDRESSES_PER_NIC.saturating_sub(nic_config.ip_configurations().len())
+        };
         let pool_rules =
-            rules(world).iter().filter(|rule| balancer::rule_uses(rule, &world.backend_pool)).count();
-        let frontend = world.backend_pool.root().child("frontendIPConfigurations", world.backend_pool.name());
+            rules(snapshot).iter().filter(|rule| balancer::rule_uses(rule, &snapshot.backend_pool)).count();
+        let frontend =
+            snapshot.backend_pool.root().child("frontendIPConfigurations", snapshot.backend_pool.name());
         let on_frontend =
             |rule: &&Value| json::refers_to(&rule["properties"]["frontendIPConfiguration"], &frontend);
-        let ports = rules(world)
+        let ports = rules(snapshot)
             .iter()
             .filter(on_frontend)
             .filter_map(balancer::port_of)
             .filter(|port| PORTS.contains(port));
         Self {
             ports: PORTS.len().saturating_sub(ports.count()),
-            addresses: world.pool.carriers().map(free).collect(),
+            addresses: snapshot.pool.nic_configs().map(free).collect(),
             pool_rules: MAX_RULES_PER_NIC.saturating_sub(pool_rules),
-            balancer_rules: MAX_RULES_PER_BALANCER.saturating_sub(rules(world).len()),
+            balancer_rules: MAX_RULES_PER_BALANCER.saturating_sub(rules(snapshot).len()),
         }
     }
 
-    fn take(&mut self, world: &World, site: &Site) -> Result<(), Verdict> {
-        let needed =
-            world.pool.carriers().map(|carrier| usize::from(!carrier.has(&site.names.ip_configuration)));
+    fn take(&mut self, snapshot: &Snapshot, site: &Site) -> Result<(), Condition> {
+        let needed = snapshot
+            .pool
+            .nic_configs()
+            .map(|nic_config| usize::from(!nic_config.has(&site.names.ip_configuration)));
         let left: Option<Vec<_>> =
             self.addresses.iter().zip(needed).map(|(free, needed)| free.checked_sub(needed)).collect();
-        let rule = usize::from(!has_rule(world, site));
+        let rule = usize::from(!has_rule(snapshot, site));
         if self.balancer_rules < rule {
             let message = format!(
                 "The load balancer, which all pools share, has reached its limit of {MAX_RULES_PER_BALANCER} rules. Delete a gateway."
             );
-            return Err(Verdict::no(Reason::LimitReached, message));
+            return Err(Condition::no(Reason::LimitReached, message));
         }
         let limits = [
             (left.is_none(), format!("{MAX_ADDRESSES_PER_NIC} addresses on a NIC")),
@@ -217,7 +227,7 @@ impl Room {
             (self.ports < rule, format!("the ports {} to {}", PORTS.start(), PORTS.end())),
         ];
         if let Some((_, limit)) = limits.iter().find(|(reached, _)| *reached) {
-            return Err(Verdict::no(
+            return Err(Condition::no(
                 Reason::LimitReached,
                 format!("The pool has reached its limit of {limit}. Delete a gateway, or use another pool."),
             ));

@@ -26,7 +26,7 @@ const PROBES: &str = "probes";
 
 /// What one pool wants of the load balancer.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Share {
+pub struct PoolSpec {
     pub pool_id: String,
     /// Where a missing frontend is made. `None` while an empty pool shows no subnet.
     pub subnet: Option<ResourceId>,
@@ -78,32 +78,38 @@ pub fn port_of(rule: &Value) -> Option<u16> {
     rule["properties"]["frontendPort"].as_u64()?.try_into().ok()
 }
 
-/// The write that gives every share what it wants, or `None` if they have it.
-pub fn plan(config: &Config, existing: Option<&Value>, shares: &[&Share], scope: PortScope) -> Option<Write> {
+/// The write that gives every pool its spec, or `None` if they have it.
+pub fn plan(
+    config: &Config,
+    existing: Option<&Value>,
+    pool_specs: &[&PoolSpec],
+    scope: PortScope,
+) -> Option<Write> {
     let blank = json!({"location": config.location, "sku": {"name": "Standard", "tier": "Regional"}});
     let before = Draft::new(config, existing.unwrap_or(&blank));
     let mut draft = before.clone();
-    for share in shares {
-        draft.remove_unwanted(share);
-        draft.add_wanted(share, scope);
+    for pool_spec in pool_specs {
+        draft.remove_unwanted(pool_spec);
+        draft.add_wanted(pool_spec, scope);
         // Also on the way out, since a policy may refuse any write that lacks them.
-        share.tags.put_on(&mut draft.document);
+        pool_spec.tags.put_on(&mut draft.document);
     }
     let has_changed = draft.lists != before.lists;
     let mut lacks_note = false;
-    for share in shares {
-        lacks_note |= draft.add_notes(share);
+    for pool_spec in pool_specs {
+        lacks_note |= draft.add_notes(pool_spec);
     }
     let id = config.balancer.clone();
     let Some(existing) = existing else {
         return has_changed.then(|| Write::create(id, draft.into_document()));
     };
-    let is_leaving = shares.iter().any(|share| !share.unwanted_rules.is_empty());
+    let is_leaving = pool_specs.iter().any(|pool_spec| !pool_spec.unwanted_rules.is_empty());
     if is_leaving && draft.is_empty() {
         return Some(Write::delete(id, existing));
     }
     // Writing it again is how a failed resource is repaired.
-    let lacks_tags = shares.iter().any(|share| !share.rules.is_empty() && !share.tags.are_on(existing));
+    let lacks_tags =
+        pool_specs.iter().any(|pool_spec| !pool_spec.rules.is_empty() && !pool_spec.tags.are_on(existing));
     let changed = has_changed || lacks_note || lacks_tags || json::state(existing) == State::Failed;
     changed.then(|| Write::update(id, existing, draft.into_document()))
 }
@@ -163,21 +169,21 @@ impl<'a> Draft<'a> {
         })
     }
 
-    fn remove_unwanted(&mut self, share: &Share) {
+    fn remove_unwanted(&mut self, pool_spec: &PoolSpec) {
         let mut pools = BTreeSet::new();
-        for name in &share.unwanted_rules {
+        for name in &pool_spec.unwanted_rules {
             // The rule says which pool it was in, even if that pool is gone.
             let backend = json::named(self.list(RULES), name)
                 .and_then(|rule| json::id_of(&rule["properties"]["backendAddressPool"]));
-            pools.extend(backend.filter(|_| share.pool_id.is_empty()).map(|id| id.name().to_owned()));
-            pools.insert(share.pool_id.clone());
+            pools.extend(backend.filter(|_| pool_spec.pool_id.is_empty()).map(|id| id.name().to_owned()));
+            pools.insert(pool_spec.pool_id.clone());
             self.remove(RULES, name);
             self.remove(PROBES, &format!("{name}{NOTE_NAME_END}"));
             if !self.is_referred_to(PROBES, name) {
                 self.remove(PROBES, name);
             }
         }
-        if share.rules.is_empty() && !share.has_members {
+        if pool_spec.rules.is_empty() && !pool_spec.has_members {
             pools.iter().for_each(|pool| self.remove_pool(pool));
         }
     }
@@ -199,27 +205,27 @@ impl<'a> Draft<'a> {
         }
     }
 
-    fn add_wanted(&mut self, share: &Share, scope: PortScope) {
-        if share.rules.is_empty() {
+    fn add_wanted(&mut self, pool_spec: &PoolSpec, scope: PortScope) {
+        if pool_spec.rules.is_empty() {
             return;
         }
-        let (balancer, pool) = (&self.config.balancer, &share.pool_id);
+        let (balancer, pool) = (&self.config.balancer, &pool_spec.pool_id);
         if json::named(self.list(FRONTENDS), pool).is_none() {
-            let Some(subnet) = &share.subnet else { return };
+            let Some(subnet) = &pool_spec.subnet else { return };
             let mut frontend = json!({"name": pool, "properties": {
                 "privateIPAllocationMethod": "Dynamic",
                 "privateIPAddressVersion": "IPv4",
                 "subnet": reference(subnet),
             }});
-            if !share.zones.is_empty() {
-                json::set(&mut frontend, &["zones"], json!(share.zones));
+            if !pool_spec.zones.is_empty() {
+                json::set(&mut frontend, &["zones"], json!(pool_spec.zones));
             }
             self.lists.entry(FRONTENDS).or_default().push(frontend);
         }
         self.ensure(BACKENDS, pool, &json!({}));
-        for (rule, port) in self.choose_ports(share, scope) {
+        for (rule, port) in self.choose_ports(pool_spec, scope) {
             let probe = json!({
-                "protocol": "Http", "port": share.probe_port, "requestPath": rule.probe_path,
+                "protocol": "Http", "port": pool_spec.probe_port, "requestPath": rule.probe_path,
                 "intervalInSeconds": 5, "probeThreshold": 1,
             });
             self.ensure(PROBES, &rule.name, &probe);
@@ -234,9 +240,9 @@ impl<'a> Draft<'a> {
     }
 
     /// Says whether one of them cannot wait for the next write.
-    fn add_notes(&mut self, share: &Share) -> bool {
+    fn add_notes(&mut self, pool_spec: &PoolSpec) -> bool {
         let mut is_urgent = false;
-        for note in &share.notes {
+        for note in &pool_spec.notes {
             let name = format!("{}{NOTE_NAME_END}", note.rule);
             let old = json::named(self.list(PROBES), &name).map(|probe| &probe["properties"]["requestPath"]);
             if old.is_none() && json::named(self.list(RULES), &note.rule).is_none() {
@@ -246,7 +252,7 @@ impl<'a> Draft<'a> {
             self.ensure(
                 PROBES,
                 &name,
-                &json!({"protocol": "Http", "port": share.probe_port, "requestPath": note.path}),
+                &json!({"protocol": "Http", "port": pool_spec.probe_port, "requestPath": note.path}),
             );
         }
         is_urgent
@@ -254,28 +260,30 @@ impl<'a> Draft<'a> {
 
     /// A rule keeps the port that pods use, else the one that it has, whatever the scope. Only a new
     /// one gets the lowest that is free, and is left out if there is none.
-    fn choose_ports<'s>(&self, share: &'s Share, scope: PortScope) -> Vec<(&'s Rule, u16)> {
-        let frontend = self.config.balancer.child(FRONTENDS, &share.pool_id);
+    fn choose_ports<'s>(&self, pool_spec: &'s PoolSpec, scope: PortScope) -> Vec<(&'s Rule, u16)> {
+        let frontend = self.config.balancer.child(FRONTENDS, &pool_spec.pool_id);
         let is_rival = |other: &&Value| {
             json::refers_to(&other["properties"]["frontendIPConfiguration"], &frontend)
-                && share.rules.iter().all(|rule| !says(&other["name"], &rule.name))
+                && pool_spec.rules.iter().all(|rule| !says(&other["name"], &rule.name))
         };
         let mut taken: BTreeSet<_> = self.list(RULES).iter().filter(is_rival).filter_map(port_of).collect();
-        // One with no port on record may have been published since the share was made.
+        // One with no port on record may have been published since the pool's spec was made.
         let preferences = |rule: &Rule| {
             let current = json::named(self.list(RULES), &rule.name).and_then(port_of);
             [current.filter(|port| rule.port.is_none_or(|wanted| wanted == *port)), rule.port, current]
         };
-        let mut ports = vec![None; share.rules.len()];
+        let mut ports = vec![None; pool_spec.rules.len()];
         for rank in 0..3 {
-            for (rule, port) in share.rules.iter().zip(&mut ports).filter(|(_, port)| port.is_none()) {
+            for (rule, port) in pool_spec.rules.iter().zip(&mut ports).filter(|(_, port)| port.is_none()) {
                 *port =
                     preferences(rule)[rank].filter(|wanted| PORTS.contains(wanted) && taken.insert(*wanted));
             }
         }
         if ports.contains(&None) {
-            let missing =
-                share.known_ports.iter().filter(|(name, _)| json::named(self.list(RULES), name).is_none());
+            let missing = pool_spec
+                .known_ports
+                .iter()
+                .filter(|(name, _)| json::named(self.list(RULES), name).is_none());
             taken.extend(missing.map(|(_, port)| port));
             taken
                 .extend(self.list(RULES).iter().filter(|_| scope == PortScope::Balancer).filter_map(port_of));
@@ -283,7 +291,7 @@ impl<'a> Draft<'a> {
         let mut free = |rule: &Rule| {
             PORTS.into_iter().find(|port| !rule.avoided_ports.contains(port) && taken.insert(*port))
         };
-        share
+        pool_spec
             .rules
             .iter()
             .zip(ports)

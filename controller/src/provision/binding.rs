@@ -10,13 +10,13 @@ mod switch;
 use std::collections::BTreeMap;
 
 use egress_common::api::{AzureNames, PoolReference, ReclaimPolicy};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use k8s_openapi::jiff::Timestamp;
 pub use switch::NOTICE;
 
-use super::ledger::{Edit, Entry};
 use super::lookups::{Lookups, Question};
 use super::placement::{Placement, Placements, Prefix, Role, Site, first_free};
+use super::store::{Edit, Entry};
 use super::{Gateway, Intent, Settings, Stage};
 use crate::azure::{Config, Error};
 
@@ -37,9 +37,9 @@ pub enum Step {
     /// What its objects held is in the placements now.
     Imported,
     /// Its spec cannot be served. What it has goes on.
-    Refuse(Stage, Verdict),
+    Refuse(Stage, Condition),
     /// Nothing. It asks for this placement, if any.
-    Rest(Option<String>, BTreeMap<Stage, Verdict>),
+    Rest(Option<String>, BTreeMap<Stage, Condition>),
     /// It is being deleted, and has no placement left.
     Finish,
 }
@@ -55,12 +55,12 @@ fn forget<T>(placement: &Placement) -> Flow<T> {
     Err(Step::Edit(Edit::Forget(placement.id.clone())))
 }
 
-fn refuse<T>(why: Verdict) -> Flow<T> {
+fn refuse<T>(why: Condition) -> Flow<T> {
     Err(Step::Refuse(Stage::Accepted, why))
 }
 
 fn unknown(error: &Error) -> Step {
-    Step::Refuse(Stage::AzureSynced, error.verdict())
+    Step::Refuse(Stage::AzureSynced, error.condition())
 }
 
 /// What a spec comes to.
@@ -68,7 +68,7 @@ struct Choice<'a> {
     pool: PoolReference,
     prefix: Option<Prefix>,
     /// The retained private addresses of another gateway that it takes.
-    bequest: Option<&'a Placement>,
+    inherited: Option<&'a Placement>,
 }
 
 impl<'a> Binder<'a> {
@@ -129,8 +129,8 @@ impl<'a> Binder<'a> {
             return put(Placement { prefix: Some(prefix), ..wanted.clone() });
         }
         self.switch_to(gateway, wanted)?;
-        let verdicts = gateway.hand_back.then(|| (Stage::HandedBack, self.handed_back(gateway, wanted)));
-        Ok(Step::Rest(Some(wanted.id.clone()), verdicts.into_iter().collect()))
+        let conditions = gateway.hand_back.then(|| (Stage::HandedBack, self.handed_back(gateway, wanted)));
+        Ok(Step::Rest(Some(wanted.id.clone()), conditions.into_iter().collect()))
     }
 
     /// The gateway's placement for this choice: one that it has, a retained one, or a new one.
@@ -150,7 +150,7 @@ impl<'a> Binder<'a> {
         let is_free = |placement: &&Placement| {
             placement.role == Role::Retained && (placement.prefix.is_some() || placement.owner == gateway.key)
         };
-        let retained = self.placements.iter().filter(is_free).chain(choice.bequest).filter(fits);
+        let retained = self.placements.iter().filter(is_free).chain(choice.inherited).filter(fits);
         match (retained.max_by_key(|placement| placement.serial), own.next()) {
             (None, Some(tentative)) => Ok(tentative),
             (Some(_), Some(tentative)) => forget(tentative),
@@ -185,12 +185,12 @@ impl<'a> Binder<'a> {
             ip_configuration: free(&upstreams.ip_configuration, |names| &names.ip_configuration),
             probe: free(&upstreams.probe, |names| &names.probe),
         };
-        let keeper = choice.prefix.as_ref().and_then(|prefix| self.placements.keeper(&prefix.id));
-        let owner = keeper.map_or(&gateway.key, |keeper| &keeper.owner).clone();
+        let owning = choice.prefix.as_ref().and_then(|prefix| self.placements.owner_of(&prefix.id));
+        let owner = owning.map_or(&gateway.key, |owning| &owning.owner).clone();
         Placement {
-            serial: keeper.map_or(0, |keeper| keeper.serial),
+            serial: owning.map_or(0, |owning| owning.serial),
             prefix: choice.prefix.clone(),
-            addresses: keeper.map(|keeper| keeper.addresses.clone()).unwrap_or_default(),
+            addresses: owning.map(|owning| owning.addresses.clone()).unwrap_or_default(),
             site: Some(Site { pool: choice.pool.clone(), names, ..Site::default() }),
             ..Placement::new(self.placements.new_id(&gateway.uid), owner, Role::Next, self.now)
         }
@@ -220,7 +220,7 @@ impl<'a> Binder<'a> {
             gateway.spec.public_ip_prefix_reclaim_policy == ReclaimPolicy::Delete && !is_shared && !has_heir;
         if is_released || (placement.prefix.is_none() && !was_used) {
             let mut released = placement.with_role(Role::Released, self.now);
-            released.observed.verdicts.clear();
+            released.observed.conditions.clear();
             return put(released);
         }
         put(placement

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use egress_common::api::{PoolReference, Reason};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use futures::future::join_all;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -19,7 +19,7 @@ pub const FRESH_FOR: Duration = Duration::from_secs(5);
 #[derive(Clone, Debug, PartialEq)]
 pub enum Found {
     Pool(PoolReference),
-    Nothing(Verdict),
+    Nothing(Condition),
     Unknown(Error),
 }
 
@@ -68,7 +68,7 @@ impl Discovery {
 }
 
 fn not_found(message: String) -> Found {
-    Found::Nothing(Verdict::no(Reason::PoolNotFound, message))
+    Found::Nothing(Condition::no(Reason::PoolNotFound, message))
 }
 
 /// All names share the same listings.
@@ -94,7 +94,7 @@ async fn find_by_name(arm: &Arm, names: &[String]) -> Result<Vec<Found>, Error> 
             let message = format!(
                 "The scale sets {first} and {second} are both tagged {name}. Choose one with gatewayVmssProfile."
             );
-            Found::Nothing(Verdict::no(Reason::PoolAmbiguous, message))
+            Found::Nothing(Condition::no(Reason::PoolAmbiguous, message))
         }
         // A Flexible set's VMs have its tag.
         [] if vms.iter().any(|vm| {

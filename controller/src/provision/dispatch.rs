@@ -12,9 +12,9 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::binding::{Binder, Step};
-use super::ledger::{Edit, Outcome, State};
 use super::lookups::{Lookups, Question};
 use super::placement::Placement;
+use super::store::{Edit, Outcome, State};
 use super::unrecorded_pools::PoolListing;
 use super::worker::{self, Assignment, Order};
 use super::{Intent, Shared, owner, retained};
@@ -45,7 +45,7 @@ pub async fn run(shared: Arc<Shared>, mut intent: watch::Receiver<Intent>) {
     loop {
         let current = intent.borrow_and_update().clone();
         let mut work = dispatch(&shared, &current, &mut lookups).await;
-        let unrecorded = shared.ledger.lock().await.unrecorded_pools.clone();
+        let unrecorded = shared.store.lock().await.unrecorded_pools.clone();
         for pool in listing.find(&shared.arm, &unrecorded).await {
             if work.pools.keys().all(|other| other.id != pool.id) {
                 work.pools.insert(pool, Assignment { orders: Vec::new(), nodes: current.nodes.clone() });
@@ -81,7 +81,7 @@ pub async fn run(shared: Arc<Shared>, mut intent: watch::Receiver<Intent>) {
                 let quiet = async { while let Ok(Ok(())) = timeout(QUIET_PERIOD, intent.changed()).await {} };
                 let _ = timeout(LONGEST_SETTLING, quiet).await;
             }
-            () = shared.ledger.changed.notified() => {}
+            () = shared.store.changed.notified() => {}
             () = sleep_until(lookups.next_retry().map_or(next, |retry| retry.min(next))) => {}
         }
     }
@@ -94,7 +94,7 @@ fn replace<T: PartialEq>(sender: &watch::Sender<T>, new: T) {
 pub async fn dispatch(shared: &Shared, intent: &Intent, lookups: &mut Lookups) -> Work {
     let _step = TASKS.step("dispatcher");
     lookups.expire();
-    let mut state = shared.ledger.lock().await;
+    let mut state = shared.store.lock().await;
     state.track(intent);
     let repaired = state.repair(intent).await;
     drop(state);
@@ -116,7 +116,7 @@ pub async fn dispatch(shared: &Shared, intent: &Intent, lookups: &mut Lookups) -
         }
     }
 
-    let state = shared.ledger.lock().await;
+    let state = shared.store.lock().await;
     let binder = pass.binder(&state, lookups);
     let until_deadline = binder.next_deadline().map(|time| time.duration_since(binder.now).unsigned_abs());
     let usual = if pass.has_failed { RETRY_INTERVAL } else { shared.settings.sync_interval };
@@ -125,11 +125,11 @@ pub async fn dispatch(shared: &Shared, intent: &Intent, lookups: &mut Lookups) -
 
 /// Gives a placement to each of these prefixes that is tagged for this cluster and has none.
 pub async fn rediscover(shared: &Shared, prefixes: &[Value]) -> anyhow::Result<()> {
-    let mut state = shared.ledger.lock().await;
+    let mut state = shared.store.lock().await;
     for prefix in prefixes {
         if let Some(placement) = owner::rediscovered(prefix, &state.placements, &shared.settings) {
             state.apply(placement.into()).await?;
-            shared.ledger.changed.notify_one();
+            shared.store.changed.notify_one();
         }
     }
     Ok(())
@@ -164,7 +164,7 @@ impl Pass<'_> {
             return;
         }
         for gateway in &self.intent.gateways {
-            let mut state = self.shared.ledger.lock().await;
+            let mut state = self.shared.store.lock().await;
             let settled = self.settle(&mut state, lookups, &gateway.uid).await;
             self.check(settled.map_err(|error| error.context(gateway.key.to_string())));
         }
@@ -177,7 +177,7 @@ impl Pass<'_> {
         lookups: &Lookups,
         decide: fn(&Binder, &Placement) -> Option<Edit>,
     ) -> bool {
-        let mut state = self.shared.ledger.lock().await;
+        let mut state = self.shared.store.lock().await;
         for id in Vec::from_iter(state.placements.0.keys().cloned()) {
             for _ in 0..MAX_STEPS {
                 let placement = state.placements.0.get(&id);
@@ -214,10 +214,10 @@ impl Pass<'_> {
                     return Ok(());
                 }
                 Step::Finish => return state.finish(uid).await,
-                Step::Refuse(stage, verdict) => {
-                    Outcome { generation, wanted: None, verdicts: [(stage, verdict)].into() }
+                Step::Refuse(stage, condition) => {
+                    Outcome { generation, wanted: None, conditions: [(stage, condition)].into() }
                 }
-                Step::Rest(wanted, verdicts) => Outcome { generation, wanted, verdicts },
+                Step::Rest(wanted, conditions) => Outcome { generation, wanted, conditions },
             };
             state.gateways.get_mut(uid).into_iter().for_each(|entry| entry.outcome = Some(outcome.clone()));
             return state.publish(uid).await;

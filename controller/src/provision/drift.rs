@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Node;
-use super::admission::Fate;
+use super::admission::Admission;
 use super::plan::{Change, Planner};
 use super::report::Report;
 use crate::azure::ResourceId;
@@ -17,25 +17,25 @@ pub struct Drift {
 
 impl Drift {
     pub fn observe(&mut self, planner: &Planner, changes: &[Change], reports: &[Report]) {
-        let members = planner.world.pool.members.iter().map(|member| member.carrier.id.clone());
+        let members = planner.snapshot.pool.members.iter().map(|member| member.nic_config.id.clone());
         let pool = (members.collect(), planner.nodes.to_vec());
         let mut before = std::mem::take(&mut self.settled);
         if pool != self.pool {
             self.pool = pool;
             before.clear();
         }
-        for (tenant, report) in planner.tenants.iter().zip(reports) {
+        for (goal, report) in planner.goals.iter().zip(reports) {
             let needs_nothing = || {
-                changes.iter().all(|change| !change.placements.contains(tenant.id()))
-                    && report.observed.verdicts.values().all(|verdict| verdict.holds)
+                changes.iter().all(|change| !change.placements.contains(goal.id()))
+                    && report.observed.conditions.values().all(|condition| condition.holds)
             };
-            let version = (tenant.generation, tenant.placement.serial);
-            let is_moving = !tenant.siblings.is_empty();
-            if tenant.fate == Fate::Serve
+            let version = (goal.generation, goal.placement.serial);
+            let is_moving = !goal.siblings.is_empty();
+            if goal.admission == Admission::Serve
                 && !is_moving
-                && (before.get(tenant.id()) == Some(&version) || needs_nothing())
+                && (before.get(goal.id()) == Some(&version) || needs_nothing())
             {
-                self.settled.insert(tenant.id().clone(), version);
+                self.settled.insert(goal.id().clone(), version);
             }
         }
     }

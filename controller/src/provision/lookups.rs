@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::Settings;
 use super::discovery::{Discovery, FRESH_FOR, Found};
 use super::intent::Selector;
-use super::world::read_prefixes;
+use super::snapshot::read_prefixes;
 use crate::azure::{Arm, Collection, Error, ResourceId};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,71 +1,72 @@
 //! Whether traffic from a pool's subnet leaves from the machines' own public addresses.
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 
 use super::Stage;
 use super::owner::some_of;
 use super::placement::Observed;
 use super::routes::Routing;
-use super::world::World;
+use super::snapshot::Snapshot;
 
 /// Whether it is one of [`obstacle`]'s.
-pub fn stops_traffic(verdict: &Verdict) -> bool {
-    [Reason::SubnetHasDefaultRoute, Reason::SubnetHasNatGateway].contains(&verdict.reason)
+pub fn stops_traffic(condition: &Condition) -> bool {
+    [Reason::SubnetHasDefaultRoute, Reason::SubnetHasNatGateway].contains(&condition.reason)
 }
 
 /// Why a public gateway's traffic would leave from another address, and so must not be sent.
-pub fn obstacle(world: &World, observed: &Observed) -> Option<Verdict> {
+pub fn obstacle(snapshot: &Snapshot, observed: &Observed) -> Option<Condition> {
     // Losing sight of a route does not remove it.
     let last_seen = || {
-        let is_withheld = unreadable_table(world).is_some() && observed.profiles.is_empty();
+        let is_withheld = unreadable_table(snapshot).is_some() && observed.profiles.is_empty();
         observed
-            .verdicts
+            .conditions
             .get(&Stage::Accepted)
-            .filter(|verdict| is_withheld && verdict.reason == Reason::SubnetHasDefaultRoute)
+            .filter(|condition| is_withheld && condition.reason == Reason::SubnetHasDefaultRoute)
     };
-    nat_gateway(world).or_else(|| default_route(world)).or_else(|| last_seen().cloned())
+    nat_gateway(snapshot).or_else(|| default_route(snapshot)).or_else(|| last_seen().cloned())
 }
 
-pub fn nat_gateway(world: &World) -> Option<Verdict> {
-    let (id, _) = world.subnets.iter().find(|(_, subnet)| subnet["properties"]["natGateway"].is_object())?;
+pub fn nat_gateway(snapshot: &Snapshot) -> Option<Condition> {
+    let (id, _) =
+        snapshot.subnets.iter().find(|(_, subnet)| subnet["properties"]["natGateway"].is_object())?;
     let message = format!(
         "The subnet {} has a NAT gateway, whose address would replace the gateway's. Put the pool in a subnet without one.",
         id.name()
     );
-    Some(Verdict::no(Reason::SubnetHasNatGateway, message))
+    Some(Condition::no(Reason::SubnetHasNatGateway, message))
 }
 
-pub fn default_route(world: &World) -> Option<Verdict> {
-    world.route_tables.iter().find_map(|(id, routing)| {
+pub fn default_route(snapshot: &Snapshot) -> Option<Condition> {
+    snapshot.route_tables.iter().find_map(|(id, routing)| {
         let Ok(Routing::Diverted(routes)) = routing else { return None };
         let message = format!(
             "The route table {id} of the pool's subnet sends {}, so traffic would not leave from the gateway's addresses. Put the pool in a subnet whose default route leads to Internet, or set provisionPublicIps to false and let the firewall give the public address.",
             some_of(routes)
         );
-        Some(Verdict::no(Reason::SubnetHasDefaultRoute, message))
+        Some(Condition::no(Reason::SubnetHasDefaultRoute, message))
     })
 }
 
-pub fn unreadable_table(world: &World) -> Option<Verdict> {
-    world.route_tables.iter().find_map(|(id, routing)| {
+pub fn unreadable_table(snapshot: &Snapshot) -> Option<Condition> {
+    snapshot.route_tables.iter().find_map(|(id, routing)| {
         let message = format!(
             "Cannot tell whether the route table {} of the pool's subnet lets traffic leave from the gateway's addresses: {}",
             id.name(),
             routing.as_ref().err()?
         );
-        Some(Verdict::no(Reason::RouteTableUnreadable, message))
+        Some(Condition::no(Reason::RouteTableUnreadable, message))
     })
 }
 
-/// The verdict holds, because such routes are exceptions that someone chose.
-pub fn narrower_routes(world: &World) -> Option<Verdict> {
-    world.route_tables.iter().find_map(|(id, routing)| {
+/// The condition holds, because such routes are exceptions that someone chose.
+pub fn narrower_routes(snapshot: &Snapshot) -> Option<Condition> {
+    snapshot.route_tables.iter().find_map(|(id, routing)| {
         let Ok(Routing::PartlyDiverted(routes)) = routing else { return None };
         let message = format!(
             "The route table {id} of the pool's subnet sends {}. Those destinations do not see the gateway's public addresses.",
             some_of(routes)
         );
-        Some(Verdict::yes(Reason::RoutedElsewhere, message))
+        Some(Condition::yes(Reason::RoutedElsewhere, message))
     })
 }

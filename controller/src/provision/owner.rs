@@ -39,7 +39,10 @@ impl Owner {
         // A new cluster id must not take the prefix from a cluster that shares the old one.
         let is_shared =
             placement.has_another_clusters_tags(settings) && !placement.observed.used_by.is_empty();
-        (placement.is_managed() && placement.role != Role::Released && all.is_keeper(placement) && !is_shared)
+        (placement.is_managed()
+            && placement.role != Role::Released
+            && all.owns_its_prefix(placement)
+            && !is_shared)
             .then(|| Self {
                 cluster: settings.cluster.id.to_lowercase(),
                 gateway: placement.owner.clone(),

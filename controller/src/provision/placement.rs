@@ -9,7 +9,7 @@ use std::net::Ipv4Addr;
 use egress_common::addresses::{ReleaseAnswer, State, Summary};
 use egress_common::api::{AzureNames, Machine, PoolReference, Reason, TunnelDrain, VmProfile};
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use ipnet::Ipv4Net;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -98,7 +98,7 @@ pub struct Site {
 pub struct Observed {
     /// The last generation of its gateway that asked for it.
     pub generation: Option<i64>,
-    pub verdicts: BTreeMap<Stage, Verdict>,
+    pub conditions: BTreeMap<Stage, Condition>,
     pub machines: Vec<Machine>,
     /// The machines that have its ipConfiguration.
     pub holders: Vec<VmProfile>,
@@ -195,11 +195,11 @@ impl Placement {
     }
 
     pub(super) fn holds(&self, stage: Stage) -> bool {
-        self.observed.verdicts.get(&stage).is_some_and(|verdict| verdict.holds)
+        self.observed.conditions.get(&stage).is_some_and(|condition| condition.holds)
     }
 
     pub(super) fn is_refused_as(&self, reason: Reason) -> bool {
-        self.observed.verdicts.get(&Stage::Accepted).is_some_and(|verdict| verdict.reason == reason)
+        self.observed.conditions.get(&Stage::Accepted).is_some_and(|condition| condition.reason == reason)
     }
 
     /// Of the placements that share a prefix, the greatest speaks for it.
@@ -244,19 +244,19 @@ impl Site {
     }
 
     /// Why the configuration no longer leads to its resources. Nothing is then read or written for it.
-    pub(super) fn stranded(&self, config: &Config) -> Option<Verdict> {
+    pub(super) fn stranded(&self, config: &Config) -> Option<Condition> {
         let remedy = "It keeps its addresses, but nothing is repaired. Set the Azure configuration back.";
         if let Some(old) = self.balancer.as_ref().filter(|old| **old != config.balancer) {
             let message = format!(
                 "The gateway is in the load balancer {old}, and not in {}. {remedy}",
                 config.balancer
             );
-            return Some(Verdict::no(Reason::LoadBalancerChanged, message));
+            return Some(Condition::no(Reason::LoadBalancerChanged, message));
         }
         let new = config.group.group_name();
         let old = self.group.as_ref().filter(|old| !old.eq_ignore_ascii_case(new))?;
         let message = format!("The gateway was set up with the resourceGroup {old}, and not {new}. {remedy}");
-        Some(Verdict::no(Reason::ResourceGroupChanged, message))
+        Some(Condition::no(Reason::ResourceGroupChanged, message))
     }
 }
 
@@ -285,12 +285,12 @@ impl Placements {
         all.filter(|other| other.id != placement.id)
     }
 
-    /// The one that says whose the prefix is.
-    pub fn keeper<'a>(&'a self, prefix: &'a ResourceId) -> Option<&'a Placement> {
+    /// The placement that says whose the prefix is.
+    pub fn owner_of<'a>(&'a self, prefix: &'a ResourceId) -> Option<&'a Placement> {
         self.holding(prefix).max_by_key(|placement| placement.rank())
     }
 
-    pub fn is_keeper(&self, placement: &Placement) -> bool {
+    pub fn owns_its_prefix(&self, placement: &Placement) -> bool {
         self.siblings(placement).all(|other| other.rank() < placement.rank())
     }
 

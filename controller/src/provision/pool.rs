@@ -1,14 +1,14 @@
 //! A pool of gateway machines, in one shape whether it is a Uniform scale set, a Flexible one,
 //! or plain VMs.
 
-mod carrier;
 mod consistency;
+mod nic_config;
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-pub use carrier::{Carrier, Shape};
 use egress_common::api::{Machine, PoolReference};
+pub use nic_config::{NicConfig, Shape};
 use serde_json::Value;
 use uuid::Uuid;
 
@@ -34,21 +34,21 @@ pub struct Pool {
     /// Its tags say that it is meant for gateways.
     pub tagged_for_gateways: bool,
     /// What new members are made from.
-    pub model: Option<Carrier>,
+    pub model: Option<NicConfig>,
     pub members: Vec<Member>,
     /// NICs beside the pool, among which are any that have left it with our addresses still on them.
-    pub other_nics: Vec<Carrier>,
+    pub other_nics: Vec<NicConfig>,
     /// The scale set is being deleted. It cannot be written to, but still holds what it had.
     pub departing: bool,
     /// The NICs of instances of which the same is true.
-    pub departing_nics: Vec<Carrier>,
+    pub departing_nics: Vec<NicConfig>,
     /// Machines that are in none of these lists, because the listings disagree about them.
     pub unclear: Vec<consistency::Unclear>,
 }
 
 #[derive(Clone, Debug)]
 pub struct Member {
-    pub carrier: Carrier,
+    pub nic_config: NicConfig,
     /// The NIC as it is, which in a Uniform set can differ from the instance's configuration.
     pub nic: Value,
     /// `None` for a NIC that is waiting for a VM.
@@ -88,29 +88,29 @@ pub fn vm_pool_reference(name: &str) -> PoolReference {
 }
 
 pub fn primary_nic_id(vm: &Value) -> Option<ResourceId> {
-    carrier::primary(items(&vm["properties"]["networkProfile"]["networkInterfaces"])).and_then(json::id_of)
+    nic_config::primary(items(&vm["properties"]["networkProfile"]["networkInterfaces"])).and_then(json::id_of)
 }
 
 impl Pool {
     pub fn uniform(set: &Value, instances: &[Value], nics: &[Value]) -> Self {
         let mut pool = Self::scale_set(set, Shape::UniformModel);
         for instance in instances {
-            let carrier =
-                Carrier::new(Shape::Instance, instance).filter(|carrier| carrier.state != State::Deleting);
-            let (Some(carrier), Some(vm)) =
-                (carrier, Vm::read(instance, &instance["properties"]["instanceView"]))
+            let nic_config = NicConfig::new(Shape::Instance, instance)
+                .filter(|nic_config| nic_config.state != State::Deleting);
+            let (Some(nic_config), Some(vm)) =
+                (nic_config, Vm::read(instance, &instance["properties"]["instanceView"]))
             else {
-                let is_its = |nic: &Carrier| json::id_of(instance).is_some_and(|id| nic.id.is_within(&id));
+                let is_its = |nic: &NicConfig| json::id_of(instance).is_some_and(|id| nic.id.is_within(&id));
                 pool.departing_nics
-                    .extend(nics.iter().filter_map(|nic| Carrier::new(Shape::Nic, nic)).filter(is_its));
+                    .extend(nics.iter().filter_map(|nic| NicConfig::new(Shape::Nic, nic)).filter(is_its));
                 continue;
             };
-            let nic_id = carrier.id.child("networkInterfaces", carrier.nic_name());
+            let nic_id = nic_config.id.child("networkInterfaces", nic_config.nic_name());
             let nic = nics.iter().find(|nic| json::refers_to(nic, &nic_id)).cloned().unwrap_or_default();
             let profile_name = text(&instance["properties"]["osProfile"]["computerName"]).to_owned();
-            pool.members.push(Member { carrier, nic, vm: Some(vm), profile_name });
+            pool.members.push(Member { nic_config, nic, vm: Some(vm), profile_name });
         }
-        pool.members.sort_by_key(|member| member.carrier.id.name().parse::<u64>().ok());
+        pool.members.sort_by_key(|member| member.nic_config.id.name().parse::<u64>().ok());
         pool
     }
 
@@ -159,7 +159,7 @@ impl Pool {
             prefix_length: prefix_length(set),
             capacity: set["sku"]["capacity"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0),
             tagged_for_gateways: json::tag(set, PREFIX_SIZE_TAG).is_some(),
-            model: Carrier::new(shape, set),
+            model: NicConfig::new(shape, set),
             ..Self::default()
         }
     }
@@ -172,21 +172,21 @@ impl Pool {
     ) {
         let vms: Vec<_> = vms.filter(|(vm, _)| json::state(vm) != State::Deleting).collect();
         for nic in nics {
-            let Some(carrier) = Carrier::new(Shape::Nic, nic) else { continue };
-            let vm = vms.iter().find(|(vm, _)| primary_nic_id(vm).as_ref() == Some(&carrier.id));
+            let Some(nic_config) = NicConfig::new(Shape::Nic, nic) else { continue };
+            let vm = vms.iter().find(|(vm, _)| primary_nic_id(vm).as_ref() == Some(&nic_config.id));
             let vm = vm.and_then(|(vm, view)| Vm::read(vm, view));
-            if carrier.state != State::Deleting && (vm.is_some() || is_reserved(nic)) {
+            if nic_config.state != State::Deleting && (vm.is_some() || is_reserved(nic)) {
                 self.members.push(Member {
-                    profile_name: carrier.id.name().to_owned(),
-                    carrier,
+                    profile_name: nic_config.id.name().to_owned(),
+                    nic_config,
                     nic: nic.clone(),
                     vm,
                 });
             } else {
-                self.other_nics.push(carrier);
+                self.other_nics.push(nic_config);
             }
         }
-        self.members.sort_by(|a, b| a.carrier.id.cmp(&b.carrier.id));
+        self.members.sort_by(|a, b| a.nic_config.id.cmp(&b.nic_config.id));
     }
 
     /// The length of the smallest prefix with an address for each machine and one for a surge node.
@@ -198,12 +198,12 @@ impl Pool {
 
     /// The subnet of the model's primary ipConfiguration, or else of the first member's.
     pub fn subnet(&self) -> Option<ResourceId> {
-        self.carriers().find_map(Carrier::subnet)
+        self.nic_configs().find_map(NicConfig::subnet)
     }
 
     /// The model and the members.
-    pub fn carriers(&self) -> impl Iterator<Item = &Carrier> {
-        self.model.iter().chain(self.members.iter().map(|member| &member.carrier))
+    pub fn nic_configs(&self) -> impl Iterator<Item = &NicConfig> {
+        self.model.iter().chain(self.members.iter().map(|member| &member.nic_config))
     }
 }
 
@@ -215,7 +215,7 @@ impl Member {
     }
 
     fn actual_primary(&self) -> Option<&Value> {
-        carrier::primary(items(&self.nic["properties"]["ipConfigurations"]))
+        nic_config::primary(items(&self.nic["properties"]["ipConfigurations"]))
     }
 
     pub fn primary_ip(&self) -> Option<Ipv4Addr> {
@@ -224,7 +224,7 @@ impl Member {
 
     pub fn is_in(&self, backend_pool: &ResourceId) -> bool {
         self.actual_primary()
-            .is_some_and(|primary| carrier::backend_pools(primary).any(|id| id == *backend_pool))
+            .is_some_and(|primary| nic_config::backend_pools(primary).any(|id| id == *backend_pool))
     }
 
     pub fn is_running(&self) -> bool {

@@ -15,21 +15,21 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use changes::Changes;
 use egress_common::api::{PoolReference, Reason};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::{Finding, Plan, Review, Unplanned};
 use roles::Needs;
 use tokio::sync::watch;
 
 use super::attempts::Attempts;
-use super::ledger::{Ledger, State};
+use super::goal::Goal;
 use super::lookups::{Lookups, survey};
 use super::placement::{Placement, Role};
 use super::plan::Planner;
 use super::record::problem;
 use super::report::Reporter;
-use super::tenant::Tenant;
+use super::snapshot::Snapshot;
+use super::store::{PlacementStore, State};
 use super::worker::Worker;
-use super::world::World;
 use super::{Gateway, Intent, Record, Records, Settings, Shared, Stage, balancer, dispatch, retained};
 use crate::azure::{Arm, Error};
 
@@ -65,61 +65,61 @@ impl Records for Unsaved {
 }
 
 struct Reading {
-    world: Result<World, Error>,
-    tenants: Vec<Tenant>,
+    snapshot: Result<Snapshot, Error>,
+    goals: Vec<Goal>,
     ports: Arc<BTreeMap<String, u16>>,
 }
 
 pub async fn preview(arm: &Arm, settings: Settings, intent: &Intent, records: Arc<dyn Records>) -> Review {
     let arm = arm.read_only();
     let (writer, _) = balancer::Writer::new(arm.clone());
-    let ledger = Ledger::new(Arc::new(Unsaved(Arc::clone(&records))));
-    let shared = Arc::new(Shared { arm: arm.clone(), settings, writer, ledger });
+    let store = PlacementStore::new(Arc::new(Unsaved(Arc::clone(&records))));
+    let shared = Arc::new(Shared { arm: arm.clone(), settings, writer, store });
     // What cannot be read here shows in the checks of the identity and its roles. Nothing is stored, so nothing else fails.
     let _ = dispatch::rediscover(&shared, &survey(&arm, &shared.settings).await.unwrap_or_default()).await;
     let readings = read_pools(&shared, intent).await;
 
     let (mut pool_checks, mut changes, mut needs) = (Vec::new(), Changes::default(), Needs::default());
     let mut interruptions = Vec::new();
-    for (pool, Reading { world, tenants, ports }) in &readings {
-        let Ok(world) = world else { continue };
+    for (pool, Reading { snapshot, goals, ports }) in &readings {
+        let Ok(snapshot) = snapshot else { continue };
         let planner = Planner {
             config: &arm.config,
             settings: &shared.settings,
             pool_id: &pool.id,
-            world,
+            snapshot,
             nodes: &intent.nodes,
-            tenants,
+            goals,
             ports: Arc::clone(ports),
             refusals: BTreeMap::new(),
         };
         let planned = planner.plan();
         let reporter = Reporter { planner: &planner, changes: &planned, attempts: &Attempts::default() };
-        for tenant in tenants {
-            let (report, now) = (reporter.report(tenant), shared.settings.clock.now());
-            interruptions.extend(interruptions::check(world, tenant, &report.observed, &planned));
-            let _ = shared.ledger.update(tenant.id(), |placement| report.apply(tenant, placement, now)).await;
+        for goal in goals {
+            let (report, now) = (reporter.report(goal), shared.settings.clock.now());
+            interruptions.extend(interruptions::check(snapshot, goal, &report.observed, &planned));
+            let _ = shared.store.update(goal.id(), |placement| report.apply(goal, placement, now)).await;
         }
         changes.add(&planner, &planned);
-        needs.add(&arm.config, &shared.settings, world, tenants);
-        pool_checks.extend(pools::check(pool, world, &intent.nodes, tenants));
+        needs.add(&arm.config, &shared.settings, snapshot, goals);
+        pool_checks.extend(pools::check(pool, snapshot, &intent.nodes, goals));
     }
-    let worlds: Vec<_> = readings.values().filter_map(|reading| reading.world.as_ref().ok()).collect();
+    let worlds: Vec<_> = readings.values().filter_map(|reading| reading.snapshot.as_ref().ok()).collect();
     pool_checks.extend(pools::check_unused(&arm, &shared.settings, &intent.nodes, &worlds, &mut needs).await);
     let unplaced = retained::round(&shared, &watch::channel(intent.clone()).1, &Attempts::default()).await;
 
     let mut checks = roles::check(&arm, needs).await;
     checks.extend(pool_checks);
     checks.extend(interruptions);
-    let state = shared.ledger.lock().await;
+    let state = shared.store.lock().await;
     changes.add_unplaced(&unplaced.unwrap_or_default(), &state.placements);
     checks.extend(lasting::check(&arm.config, &shared.settings, &state.placements));
     let mut unplanned = Vec::new();
     for gateway in &intent.gateways {
         let Some(record) = state.record(&gateway.uid) else { continue };
         checks.push(judge(gateway, &records.load(gateway), &record, &state).about(&gateway.key));
-        if let Some((Stage::AzureSynced | Stage::Accepted, Verdict { reason, message, .. })) =
-            problem(&record.verdicts)
+        if let Some((Stage::AzureSynced | Stage::Accepted, Condition { reason, message, .. })) =
+            problem(&record.conditions)
         {
             unplanned.push(Unplanned {
                 gateway: gateway.key.to_string(),
@@ -139,18 +139,18 @@ async fn read_pools(shared: &Arc<Shared>, intent: &Intent) -> BTreeMap<PoolRefer
         let mut earlier = std::mem::take(&mut readings);
         for (pool, assignment) in dispatch::dispatch(shared, intent, &mut lookups).await.pools {
             let mut worker = Worker::new(Arc::clone(shared), pool.clone());
-            let world = match earlier.remove(&pool) {
-                Some(reading) => reading.world,
+            let snapshot = match earlier.remove(&pool) {
+                Some(reading) => reading.snapshot,
                 None => worker.read(&assignment).await,
             };
-            let (tenants, ports) = match &world {
-                Ok(world) => worker.take_in(&assignment, world).await,
+            let (goals, ports) = match &snapshot {
+                Ok(snapshot) => worker.take_in(&assignment, snapshot).await,
                 Err(error) => {
                     worker.report_unreadable(&assignment, error).await;
                     Default::default()
                 }
             };
-            readings.insert(pool, Reading { world, tenants, ports: Arc::new(ports) });
+            readings.insert(pool, Reading { snapshot, goals, ports: Arc::new(ports) });
         }
     }
     readings
@@ -163,7 +163,7 @@ fn judge(gateway: &Gateway, stored: &Record, record: &Record, state: &State) -> 
         .filter(|placement| matches!(placement.role, Role::Next | Role::Current));
     let wanted = bound.max_by_key(|placement| placement.role == Role::Next);
     let (old, new) = (&stored.addresses, wanted.map_or("", |placement| &placement.addresses));
-    if let Some((_, why)) = problem(&record.verdicts) {
+    if let Some((_, why)) = problem(&record.conditions) {
         Finding::failed(GATEWAY, why.clone())
     } else if gateway.deleting {
         Finding::ok(GATEWAY, "It is being deleted.")
@@ -174,7 +174,7 @@ fn judge(gateway: &Gateway, stored: &Record, record: &Record, state: &State) -> 
     } else if !same_addresses(old, new) {
         let new = if new.is_empty() { "new ones" } else { new };
         let message = format!("Its addresses would change from {old} to {new}.");
-        Finding::failed(GATEWAY, Verdict::no(Reason::AddressesWouldChange, message))
+        Finding::failed(GATEWAY, Condition::no(Reason::AddressesWouldChange, message))
     } else {
         Finding::ok(GATEWAY, format!("It keeps {old}."))
     }

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 
 use async_trait::async_trait;
 use egress_common::api::{AzureNames, Machine, PoolReference, Reason, Tunnel, VmProfile};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use serde::{Deserialize, Serialize};
 
 use super::placement::{Placement, Placements, Role};
@@ -13,18 +13,18 @@ use super::{Gateway, outbound};
 use crate::azure::ResourceId;
 
 /// Whether it waits for Azure rather than for a person.
-pub(super) fn is_passing(verdict: &Verdict) -> bool {
+pub(super) fn is_passing(condition: &Condition) -> bool {
     [Reason::Provisioning, Reason::Reconfiguring, Reason::Moving, Reason::Draining, Reason::Deleting]
-        .contains(&verdict.reason)
+        .contains(&condition.reason)
 }
 
 /// The first thing that waits for a person.
-pub(super) fn problem(verdicts: &BTreeMap<Stage, Verdict>) -> Option<(Stage, &Verdict)> {
-    let mut verdicts = verdicts.iter().map(|(stage, verdict)| (*stage, verdict));
-    verdicts.find(|(_, verdict)| !verdict.holds && !is_passing(verdict))
+pub(super) fn problem(conditions: &BTreeMap<Stage, Condition>) -> Option<(Stage, &Condition)> {
+    let mut conditions = conditions.iter().map(|(stage, condition)| (*stage, condition));
+    conditions.find(|(_, condition)| !condition.holds && !is_passing(condition))
 }
 
-/// All but `tunnels`, `claimed_prefixes` and the verdicts are those of the current placement.
+/// All but `tunnels`, `claimed_prefixes` and the conditions are those of the current placement.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
     pub pool: Option<PoolReference>,
@@ -38,9 +38,9 @@ pub struct Record {
     pub profiles: Vec<VmProfile>,
     pub machines: Vec<Machine>,
     pub tunnels: Vec<Tunnel>,
-    /// The generation of the gateway that the verdicts are about.
+    /// The generation of the gateway that the conditions are about.
     pub generation: Option<i64>,
-    pub verdicts: BTreeMap<Stage, Verdict>,
+    pub conditions: BTreeMap<Stage, Condition>,
 }
 
 impl Record {
@@ -59,30 +59,30 @@ impl Record {
         let previous = with_role(Role::Previous).max_by_key(|placement| placement.serial);
         let Some(current) = with_role(Role::Current).next().or(previous) else {
             let deleting =
-                Verdict::no(Reason::Deleting, "Waiting for Azure to release the gateway's addresses.");
-            let failure = bound().find_map(|placement| problem(&placement.observed.verdicts));
-            let (stage, verdict) = failure.unwrap_or((Stage::Accepted, &deleting));
-            let verdicts = gateway.deleting.then(|| (stage, verdict.clone())).into_iter().collect();
-            return Self { verdicts, ..Self::default() };
+                Condition::no(Reason::Deleting, "Waiting for Azure to release the gateway's addresses.");
+            let failure = bound().find_map(|placement| problem(&placement.observed.conditions));
+            let (stage, condition) = failure.unwrap_or((Stage::Accepted, &deleting));
+            let conditions = gateway.deleting.then(|| (stage, condition.clone())).into_iter().collect();
+            return Self { conditions, ..Self::default() };
         };
 
-        let mut verdicts = current.observed.verdicts.clone();
+        let mut conditions = current.observed.conditions.clone();
         let next = with_role(Role::Next).next();
         let up_to_date = match (next, previous) {
             (Some(next), _) => {
                 let new =
                     next.range().map_or("The gateway's next source".to_owned(), |range| range.to_string());
-                Verdict::no(
+                Condition::no(
                     Reason::Moving,
                     format!("{new} is being set up. Traffic still leaves from {}.", current.addresses),
                 )
             }
             (None, Some(old)) => {
-                Verdict::no(Reason::Draining, format!("Connections from {} are finishing.", old.addresses))
+                Condition::no(Reason::Draining, format!("Connections from {} are finishing.", old.addresses))
             }
-            (None, None) => Verdict::yes(Reason::Applied, ""),
+            (None, None) => Condition::yes(Reason::Applied, ""),
         };
-        verdicts.insert(Stage::UpToDate, up_to_date);
+        conditions.insert(Stage::UpToDate, up_to_date);
 
         let others = bound().filter(|other| other.is_live() && other.id != current.id);
         let placed = [current].into_iter().chain(others).filter(|placement| !placement.is_tentative());
@@ -99,9 +99,9 @@ impl Record {
             machines: current.observed.machines.clone(),
             tunnels: placed.filter_map(tunnel).collect(),
             generation: None,
-            verdicts,
+            conditions,
         };
-        if let Some((stage, why)) = next.and_then(|next| problem(&next.observed.verdicts)) {
+        if let Some((stage, why)) = next.and_then(|next| problem(&next.observed.conditions)) {
             record.hold_back(why);
             if stage == Stage::Accepted {
                 record.add(stage, why);
@@ -110,20 +110,20 @@ impl Record {
         record
     }
 
-    /// Adds a verdict about the spec, which must not hide why the current source carries no traffic.
-    pub(super) fn add(&mut self, stage: Stage, verdict: &Verdict) {
-        if !self.verdicts.get(&stage).is_some_and(outbound::stops_traffic) {
-            self.verdicts.insert(stage, verdict.clone());
+    /// Adds a condition about the spec, which must not hide why the current source carries no traffic.
+    pub(super) fn add(&mut self, stage: Stage, condition: &Condition) {
+        if !self.conditions.get(&stage).is_some_and(outbound::stops_traffic) {
+            self.conditions.insert(stage, condition.clone());
         }
     }
 
     /// Says why the spec has not replaced the source that is in use.
-    pub(super) fn hold_back(&mut self, why: &Verdict) {
+    pub(super) fn hold_back(&mut self, why: &Condition) {
         let mut message = why.message.clone();
         if !self.profiles.is_empty() {
             message += &format!(" Traffic still leaves from {}.", self.addresses);
         }
-        self.verdicts.insert(Stage::UpToDate, Verdict::no(why.reason.clone(), message));
+        self.conditions.insert(Stage::UpToDate, Condition::no(why.reason.clone(), message));
     }
 }
 

@@ -12,10 +12,10 @@ use serde_json::Value;
 
 use super::Settings;
 use super::balancer::{self, Note};
-use super::ledger::State;
 use super::placement::{NAME_START, Placement, Prefix, Role, Site};
 use super::plan::public_ip_name;
-use super::world::World;
+use super::snapshot::Snapshot;
+use super::store::State;
 use crate::azure::json::{self, items, text};
 
 const NOTE_PATH_START: &str = "/static-egress/";
@@ -33,23 +33,29 @@ pub fn note(placement: &Placement, site: &Site, is_due: bool) -> Note {
     }
 }
 
-/// A placement that this pool holds and the ledger lacks. It comes back as retained.
-pub fn find(world: &World, pool: &PoolReference, state: &State, settings: &Settings) -> Option<Placement> {
-    find_configured(world, pool, state, settings).or_else(|| find_half_removed(world, pool, state, settings))
+/// A placement that this pool holds and the store lacks. It comes back as retained.
+pub fn find(
+    snapshot: &Snapshot,
+    pool: &PoolReference,
+    state: &State,
+    settings: &Settings,
+) -> Option<Placement> {
+    find_configured(snapshot, pool, state, settings)
+        .or_else(|| find_half_removed(snapshot, pool, state, settings))
 }
 
 /// The ids of all pools that have a note.
-pub fn noted_pools(world: &World) -> BTreeSet<String> {
-    probes(world).iter().filter_map(read_note).map(|(pool, _)| pool.to_owned()).collect()
+pub fn noted_pools(snapshot: &Snapshot) -> BTreeSet<String> {
+    probes(snapshot).iter().filter_map(read_note).map(|(pool, _)| pool.to_owned()).collect()
 }
 
-fn probes(world: &World) -> &[Value] {
-    world.balancer().map_or(&[], |found| items(&found["properties"]["probes"]))
+fn probes(snapshot: &Snapshot) -> &[Value] {
+    snapshot.balancer().map_or(&[], |found| items(&found["properties"]["probes"]))
 }
 
 /// One that had left the NICs, but whose public IPs still draw on its prefix.
 fn find_half_removed(
-    world: &World,
+    snapshot: &Snapshot,
     pool: &PoolReference,
     state: &State,
     settings: &Settings,
@@ -58,9 +64,9 @@ fn find_half_removed(
     if state.gateways.values().any(|entry| entry.unimported.is_some()) {
         return None;
     }
-    world.public_ips.iter().find_map(|(id, found)| {
+    snapshot.public_ips.iter().find_map(|(id, found)| {
         let prefix = json::id_of(&found["properties"]["publicIPPrefix"])?;
-        let mut nics = world.pool.carriers();
+        let mut nics = snapshot.pool.nic_configs();
         let is_stray = found["properties"]["ipConfiguration"].is_null()
             && json::state(found) != json::State::Deleting
             && all.holding(&prefix).all(|holder| holder.site.is_none())
@@ -71,15 +77,15 @@ fn find_half_removed(
         let id = all.new_id(id.as_str());
         let site = Some(Site::for_leftovers(pool.clone(), &id));
         let unknown = Placement::new(id.clone(), Key::new("", ""), Role::Retained, settings.clock.now());
-        Some(match all.keeper(&prefix) {
-            Some(keeper) => Placement { id, site, observed: Default::default(), ..keeper.clone() },
+        Some(match all.owner_of(&prefix) {
+            Some(owning) => Placement { id, site, observed: Default::default(), ..owning.clone() },
             None => Placement { prefix: Some(Prefix::of_the_user(prefix)), site, ..unknown },
         })
     })
 }
 
 fn find_configured(
-    world: &World,
+    snapshot: &Snapshot,
     pool: &PoolReference,
     state: &State,
     settings: &Settings,
@@ -90,17 +96,17 @@ fn find_configured(
         let unimported = state.gateways.values().filter_map(|entry| Some(&entry.unimported.as_ref()?.names));
         admitted.chain(unimported).any(|names| names.ip_configuration.eq_ignore_ascii_case(name))
     };
-    let probes = probes(world);
+    let probes = probes(snapshot);
     let noted = probes.iter().filter_map(read_note).filter(|(id, _)| *id == pool.id).map(|(_, noted)| noted);
     // What kube-egress-gateway made has no note, but it draws on a prefix that is known.
-    let configured = world
+    let configured = snapshot
         .pool
-        .carriers()
-        .flat_map(|carrier| carrier.ip_configurations())
+        .nic_configs()
+        .flat_map(|nic_config| nic_config.ip_configurations())
         .map(|entry| text(&entry["name"]));
     let unnoted =
         configured.filter(|name| name.starts_with(NAME_START) && !is_known(name)).filter_map(|name| {
-            let prefix = world.prefix_of(name)?;
+            let prefix = snapshot.prefix_of(name)?;
             let is_free = |other: &&Placement| {
                 other.prefix_id() == Some(&prefix) && (other.site.is_none() || other.is_tentative())
             };
@@ -114,14 +120,14 @@ fn find_configured(
         });
 
     noted.chain(unnoted).filter(|noted| !is_known(noted.ip_configuration)).find_map(|noted| {
-        let prefix = world.prefix_of(noted.ip_configuration).filter(|_| !noted.is_private);
+        let prefix = snapshot.prefix_of(noted.ip_configuration).filter(|_| !noted.is_private);
         let role = match (noted.is_private, &prefix) {
-            (false, None) if !world.pool.unclear.is_empty() => return None,
+            (false, None) if !snapshot.pool.unclear.is_empty() => return None,
             // Only its rule is left.
             (false, None) => Role::Released,
             _ => Role::Retained,
         };
-        let keeper = prefix.as_ref().and_then(|id| all.keeper(id));
+        let owning = prefix.as_ref().and_then(|id| all.owner_of(id));
         let probed = json::named(probes, noted.rule).map(|probe| text(&probe["properties"]["requestPath"]));
         let names = AzureNames {
             load_balancer_rule: noted.rule.to_owned(),
@@ -131,16 +137,16 @@ fn find_configured(
                 .unwrap_or(noted.rule)
                 .to_owned(),
         };
-        let owner = keeper.map_or(noted.owner, |keeper| keeper.owner.clone());
+        let owner = owning.map_or(noted.owner, |owning| owning.owner.clone());
         Some(Placement {
-            serial: keeper.map_or(u32::from(noted.is_private), |keeper| keeper.serial),
+            serial: owning.map_or(u32::from(noted.is_private), |owning| owning.serial),
             addresses: match noted.is_private {
                 // At once, so that nobody is asked to release addresses that are not shown.
-                true => private_addresses(world, noted.ip_configuration),
-                false => keeper.map(|keeper| keeper.addresses.clone()).unwrap_or_default(),
+                true => private_addresses(snapshot, noted.ip_configuration),
+                false => owning.map(|owning| owning.addresses.clone()).unwrap_or_default(),
             },
-            prefix: keeper
-                .and_then(|keeper| keeper.prefix.clone())
+            prefix: owning
+                .and_then(|owning| owning.prefix.clone())
                 .or(prefix.clone().map(Prefix::of_the_user)),
             site: Some(Site { pool: pool.clone(), names, admitted: true, ..Site::default() }),
             ..Placement::new(all.new_id(noted.ip_configuration), owner, role, settings.clock.now())
@@ -148,8 +154,8 @@ fn find_configured(
     })
 }
 
-fn private_addresses(world: &World, ip_configuration: &str) -> String {
-    let held = world.pool.members.iter().filter_map(|member| member.actual(ip_configuration));
+fn private_addresses(snapshot: &Snapshot, ip_configuration: &str) -> String {
+    let held = snapshot.pool.members.iter().filter_map(|member| member.actual(ip_configuration));
     Vec::from_iter(held.filter_map(|found| found["privateIPAddress"].as_str())).join(",")
 }
 

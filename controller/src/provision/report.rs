@@ -5,16 +5,16 @@ mod machines;
 use std::net::Ipv4Addr;
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use k8s_openapi::jiff::Timestamp;
 
-use super::admission::{self, Fate};
+use super::admission::{self, Admission};
 use super::attempts::Attempts;
+use super::goal::Goal;
 use super::owner::{self, Owner};
 use super::placement::{Observed, Placement, Role};
 use super::plan::{Allocation, Change, Planner};
 use super::pool::Shape;
-use super::tenant::Tenant;
 use super::{Stage, balancer, outbound};
 use crate::azure::json::{self, State, items};
 use crate::azure::{Kind, ResourceId};
@@ -42,19 +42,19 @@ pub struct Report {
 
 impl Report {
     /// Changes only a worker's part: the dispatcher may have changed its own since the reading.
-    pub fn apply(self, tenant: &Tenant, placement: &mut Placement, now: Timestamp) {
-        let then = &tenant.placement;
+    pub fn apply(self, goal: &Goal, placement: &mut Placement, now: Timestamp) {
+        let then = &goal.placement;
         if (placement.pool(), placement.prefix_id(), placement.is_leaving())
             != (then.pool(), then.prefix_id(), then.is_leaving())
         {
             return;
         }
-        let generation = tenant.generation.filter(|_| placement.gateway_uid == then.gateway_uid);
+        let generation = goal.generation.filter(|_| placement.gateway_uid == then.gateway_uid);
         placement.observed =
             Observed { generation: generation.or(placement.observed.generation), ..self.observed };
         placement.addresses = self.addresses;
         if let Some(prefix) = placement.prefix.as_mut().filter(|_| self.is_tagged) {
-            prefix.tagged.clone_from(&tenant.owner);
+            prefix.tagged.clone_from(&goal.owner);
         }
         if let Some((site, (frontend, port))) = placement.site.as_mut().zip(self.endpoint) {
             (site.frontend, site.port) = (Some(frontend), Some(port));
@@ -69,107 +69,109 @@ impl Report {
 }
 
 impl Reporter<'_> {
-    pub fn report(&self, tenant: &Tenant) -> Report {
-        let (planner, world) = (self.planner, self.planner.world);
-        let has_nics =
-            world.pool.carriers().any(|carrier| matches!(carrier.shape, Shape::Nic | Shape::FlexibleModel));
-        let prefix = tenant.prefix_id().and_then(|id| world.prefixes.get(id));
+    pub fn report(&self, goal: &Goal) -> Report {
+        let (planner, snapshot) = (self.planner, self.planner.snapshot);
+        let has_nics = snapshot
+            .pool
+            .nic_configs()
+            .any(|nic_config| matches!(nic_config.shape, Shape::Nic | Shape::FlexibleModel));
+        let prefix = goal.prefix_id().and_then(|id| snapshot.prefixes.get(id));
         let mut report = Report {
-            observed: tenant.placement.observed.clone(),
-            addresses: tenant.placement.addresses.clone(),
+            observed: goal.placement.observed.clone(),
+            addresses: goal.placement.addresses.clone(),
             endpoint: None,
             home: (
                 planner.config.balancer.clone(),
                 has_nics.then(|| planner.config.group.group_name().to_owned()),
             ),
-            is_tagged: tenant.owner.is_some() && prefix.and_then(Owner::tagged_on) == tenant.owner,
+            is_tagged: goal.owner.is_some() && prefix.and_then(Owner::tagged_on) == goal.owner,
             has_left: false,
             is_gone: false,
         };
-        let verdicts = &mut report.observed.verdicts;
-        verdicts.insert(Stage::AzureSynced, Verdict::yes(Reason::Synced, ""));
-        match &tenant.fate {
-            Fate::Serve | Fate::Keep => self.serving(tenant, &mut report),
-            Fate::Release => {
-                let waiting = Verdict::no(
+        let conditions = &mut report.observed.conditions;
+        conditions.insert(Stage::AzureSynced, Condition::yes(Reason::Synced, ""));
+        match &goal.admission {
+            Admission::Serve | Admission::Keep => self.serving(goal, &mut report),
+            Admission::Release => {
+                let waiting = Condition::no(
                     Reason::Deleting,
                     "Waiting for Azure to take the addresses off the machines.",
                 );
-                *verdicts = [(Stage::Accepted, self.failure(tenant, |_| true).unwrap_or(waiting))].into();
-                self.describe_machines(tenant, &mut report.addresses.clone(), &mut report.observed);
+                *conditions = [(Stage::Accepted, self.failure(goal, |_| true).unwrap_or(waiting))].into();
+                self.describe_machines(goal, &mut report.addresses.clone(), &mut report.observed);
                 (report.observed.profiles, report.observed.public_ips) = Default::default();
-                report.has_left = self.has_left(tenant);
+                report.has_left = self.has_left(goal);
             }
-            Fate::Hold(why) => {
-                verdicts.insert(Stage::Accepted, why.clone());
-                if tenant.site.admitted {
-                    if !admission::has_rule(world, &tenant.site) {
+            Admission::Hold(why) => {
+                conditions.insert(Stage::Accepted, why.clone());
+                if goal.site.admitted {
+                    if !admission::has_rule(snapshot, &goal.site) {
                         let message =
                             "The gateway has no load balancer rule, and gets none until it is accepted.";
-                        verdicts.insert(Stage::LoadBalancer, Verdict::no(Reason::RuleMissing, message));
+                        conditions.insert(Stage::LoadBalancer, Condition::no(Reason::RuleMissing, message));
                     }
-                    self.describe_machines(tenant, &mut report.addresses, &mut report.observed);
+                    self.describe_machines(goal, &mut report.addresses, &mut report.observed);
                 }
             }
         }
         report
     }
 
-    fn has_left(&self, tenant: &Tenant) -> bool {
+    fn has_left(&self, goal: &Goal) -> bool {
         // A scale set can stay Failed for reasons of its own. Then what it shows has to be enough.
         let is_awaited = |change: &&Change| {
             !(matches!(change.target.kind(), Some(Kind::ScaleSet | Kind::Instance))
                 && self.attempts.keeps_failing(&change.target))
         };
-        self.planner.has_released(tenant, self.changes.iter().filter(is_awaited))
-            && !self.attempts.is_running_for(tenant.id())
+        self.planner.has_released(goal, self.changes.iter().filter(is_awaited))
+            && !self.attempts.is_running_for(goal.id())
     }
 
-    fn serving(&self, tenant: &Tenant, report: &mut Report) {
-        let (planner, before) = (self.planner, &tenant.placement.observed);
-        let allocation = planner.allocate(tenant);
-        if let Some(range) = tenant.prefix_id().and_then(|prefix| planner.world.range(prefix)) {
+    fn serving(&self, goal: &Goal, report: &mut Report) {
+        let (planner, before) = (self.planner, &goal.placement.observed);
+        let allocation = planner.allocate(goal);
+        if let Some(range) = goal.prefix_id().and_then(|prefix| planner.snapshot.range(prefix)) {
             report.addresses = range.to_string();
         }
         let observed = &mut report.observed;
-        self.describe_machines(tenant, &mut report.addresses, observed);
-        observed.public_ips = planner.wanted_public_ips(tenant, &allocation);
+        self.describe_machines(goal, &mut report.addresses, observed);
+        observed.public_ips = planner.wanted_public_ips(goal, &allocation);
         observed.used_by = owner::describe_users(allocation.foreign.iter().cloned());
         observed.awaits_addresses = allocation.awaits_addresses;
 
         let was_set_up = before
-            .verdicts
+            .conditions
             .get(&Stage::Machines)
-            .is_some_and(|verdict| verdict.reason != Reason::Provisioning);
-        let balancer = self.balancer(tenant);
-        let addresses = self.addresses(tenant, &allocation);
-        let machines = self.machines(tenant, &allocation, observed, &addresses, was_set_up);
+            .is_some_and(|condition| condition.reason != Reason::Provisioning);
+        let balancer = self.balancer(goal);
+        let addresses = self.addresses(goal, &allocation);
+        let machines = self.machines(goal, &allocation, observed, &addresses, was_set_up);
         report.endpoint = balancer.as_ref().ok().copied();
-        observed.verdicts = [
-            (Stage::AzureSynced, Verdict::yes(Reason::Synced, "")),
-            (Stage::Accepted, Verdict::yes(Reason::Accepted, "")),
-            (Stage::LoadBalancer, balancer.err().unwrap_or(Verdict::yes(Reason::Configured, ""))),
+        observed.conditions = [
+            (Stage::AzureSynced, Condition::yes(Reason::Synced, "")),
+            (Stage::Accepted, Condition::yes(Reason::Accepted, "")),
+            (Stage::LoadBalancer, balancer.err().unwrap_or(Condition::yes(Reason::Configured, ""))),
             (Stage::Addresses, addresses),
             (Stage::Machines, machines),
         ]
         .into();
-        report.is_gone = tenant.fate == Fate::Keep
-            && tenant.prefix().is_none()
-            && !planner.is_on_machines(tenant)
-            && !self.attempts.is_running_for(tenant.id());
+        report.is_gone = goal.admission == Admission::Keep
+            && goal.prefix().is_none()
+            && !planner.is_on_machines(goal)
+            && !self.attempts.is_running_for(goal.id());
     }
 
-    fn changes_for<'s>(&'s self, tenant: &'s Tenant) -> impl Iterator<Item = &'s Change> {
-        self.changes.iter().filter(|change| change.placements.contains(tenant.id()))
+    fn changes_for<'s>(&'s self, goal: &'s Goal) -> impl Iterator<Item = &'s Change> {
+        self.changes.iter().filter(|change| change.placements.contains(goal.id()))
     }
 
     /// The first error among the placement's changes to these kinds of resource.
-    fn failure(&self, tenant: &Tenant, among: impl Fn(Option<Kind>) -> bool) -> Option<Verdict> {
+    fn failure(&self, goal: &Goal, among: impl Fn(Option<Kind>) -> bool) -> Option<Condition> {
         let mut targets =
-            self.changes_for(tenant).map(|change| &change.target).filter(|target| among(target.kind()));
+            self.changes_for(goal).map(|change| &change.target).filter(|target| among(target.kind()));
         targets.find_map(|target| {
             let error = self.attempts.error(target)?;
-            Some(Verdict::no(
+            Some(Condition::no(
                 error.reason(),
                 format!("Cannot write {}: {error} It will be tried again.", short_name(target)),
             ))
@@ -177,69 +179,69 @@ impl Reporter<'_> {
     }
 
     /// The frontend and the port, or why they do not work.
-    fn balancer(&self, tenant: &Tenant) -> Result<(Ipv4Addr, u16), Verdict> {
-        let world = self.planner.world;
+    fn balancer(&self, goal: &Goal) -> Result<(Ipv4Addr, u16), Condition> {
+        let snapshot = self.planner.snapshot;
         let is_balancer = |kind| kind == Some(Kind::LoadBalancer);
-        let child = |kind: &str, name: &str| json::named(items(&world.balancer()?["properties"][kind]), name);
+        let child =
+            |kind: &str, name: &str| json::named(items(&snapshot.balancer()?["properties"][kind]), name);
         let frontend = child("frontendIPConfigurations", self.planner.pool_id)
             .and_then(|frontend| json::address(&frontend["properties"]["privateIPAddress"]));
-        let port = child("loadBalancingRules", tenant.rule()).and_then(balancer::port_of);
-        let is_pending = self.changes_for(tenant).any(|change| is_balancer(change.target.kind()));
+        let port = child("loadBalancingRules", goal.rule()).and_then(balancer::port_of);
+        let is_pending = self.changes_for(goal).any(|change| is_balancer(change.target.kind()));
         // Another gateway's write, even a failed one, leaves a rule that was working as it is.
-        let was_working = tenant.placement.holds(Stage::LoadBalancer)
-            && (tenant.site.frontend, tenant.site.port) == (frontend, port);
-        let is_applied = match world.balancer().map(json::state) {
+        let was_working = goal.placement.holds(Stage::LoadBalancer)
+            && (goal.site.frontend, goal.site.port) == (frontend, port);
+        let is_applied = match snapshot.balancer().map(json::state) {
             Some(State::Succeeded) => !is_pending,
             Some(State::Changing) => was_working && !is_pending,
             Some(State::Failed) => was_working,
             _ => false,
         };
         frontend.zip(port).filter(|_| is_applied).ok_or_else(|| {
-            self.failure(tenant, is_balancer).unwrap_or(Verdict::no(
+            self.failure(goal, is_balancer).unwrap_or(Condition::no(
                 Reason::Provisioning,
                 "Waiting for Azure to update the load balancer.",
             ))
         })
     }
 
-    fn addresses(&self, tenant: &Tenant, allocation: &Allocation) -> Verdict {
-        if let Some(failure) =
-            self.failure(tenant, |kind| matches!(kind, Some(Kind::Prefix | Kind::PublicIp)))
+    fn addresses(&self, goal: &Goal, allocation: &Allocation) -> Condition {
+        if let Some(failure) = self.failure(goal, |kind| matches!(kind, Some(Kind::Prefix | Kind::PublicIp)))
         {
             return failure;
         }
-        let Some(prefix) = tenant.prefix() else {
-            return Verdict::yes(Reason::Private, "");
+        let Some(prefix) = goal.prefix() else {
+            return Condition::yes(Reason::Private, "");
         };
-        let world = self.planner.world;
-        let (Some(range), Some(capacity)) = (world.range(&prefix.id), allocation.capacity) else {
-            return Verdict::no(Reason::Provisioning, "Waiting for Azure to allocate the prefix.");
+        let snapshot = self.planner.snapshot;
+        let (Some(range), Some(capacity)) = (snapshot.range(&prefix.id), allocation.capacity) else {
+            return Condition::no(Reason::Provisioning, "Waiting for Azure to allocate the prefix.");
         };
-        let (machines, foreign) = (world.pool.members.len(), allocation.foreign.len());
+        let (machines, foreign) = (snapshot.pool.members.len(), allocation.foreign.len());
         if machines > capacity && foreign > 0 {
             let message = format!(
                 "{foreign} of the {} addresses of {range} are held by {}. That leaves {capacity} for the pool's {machines} machines. Free some there, or use another prefix.",
                 capacity + foreign,
                 owner::some_of(&owner::describe_users(allocation.foreign.iter().cloned()))
             );
-            Verdict::no(Reason::PrefixShared, message)
+            Condition::no(Reason::PrefixShared, message)
         } else if machines > capacity {
             let message = format!(
                 "The pool has {machines} machines, but the prefix {range} has {capacity} addresses for them. Shrink the pool, or use a larger prefix."
             );
-            Verdict::no(Reason::PrefixTooSmall, message)
+            Condition::no(Reason::PrefixTooSmall, message)
         } else if let Some(wanted) =
-            tenant.asked_length().filter(|wanted| *wanted != range.prefix_len() && !prefix.named)
+            goal.asked_length().filter(|wanted| *wanted != range.prefix_len() && !prefix.named)
         {
             let message = format!(
                 "The gateway keeps its prefix {range}, although its size is {wanted}. For other addresses, set the size to {} and then to {wanted} again.",
                 range.prefix_len()
             );
-            Verdict::no(Reason::PrefixSizeIsFixed, message)
+            Condition::no(Reason::PrefixSizeIsFixed, message)
         } else {
-            outbound::unreadable_table(world)
-                .or_else(|| outbound::narrower_routes(world))
-                .unwrap_or(Verdict::yes(Reason::Allocated, ""))
+            outbound::unreadable_table(snapshot)
+                .or_else(|| outbound::narrower_routes(snapshot))
+                .unwrap_or(Condition::yes(Reason::Allocated, ""))
         }
     }
 }

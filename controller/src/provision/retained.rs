@@ -11,13 +11,13 @@ use tokio::time::{Instant, sleep_until};
 
 use super::attempts::{Attempts, RETRIES};
 use super::dispatch::rediscover;
-use super::ledger::Edit;
 use super::lookups::survey;
 use super::owner::{Owner, users_of};
 use super::placement::{Placement, Placements, Role};
 use super::plan::{Action, Change, Phase};
+use super::snapshot::read_prefixes;
+use super::store::Edit;
 use super::worker::{Order, WATCH_INTERVAL, apply};
-use super::world::read_prefixes;
 use super::{Intent, Settings, Shared, Stage};
 use crate::azure::json::{self, State, text};
 use crate::azure::{Collection, Error, Write};
@@ -70,7 +70,7 @@ pub async fn run(
 /// So that a rebuilt cluster lists what its predecessor left. A cluster that has its records spends one call on it.
 async fn survey_at_start(shared: &Shared) -> anyhow::Result<()> {
     let (arm, settings) = (&shared.arm, &shared.settings);
-    let has_records = !shared.ledger.lock().await.placements.0.is_empty();
+    let has_records = !shared.store.lock().await.placements.0.is_empty();
     let prefixes = match has_records {
         true => arm.list(Collection::Prefixes(settings.prefix_group(&arm.config))).await?,
         false => survey(arm, settings).await?,
@@ -86,7 +86,7 @@ pub async fn round(
 ) -> anyhow::Result<Vec<Change>> {
     let unplaced =
         |all: &Placements| Vec::from_iter(all.iter().filter(|placement| placement.site.is_none()).cloned());
-    let before = unplaced(&shared.ledger.lock().await.placements);
+    let before = unplaced(&shared.store.lock().await.placements);
     let ids = BTreeSet::from_iter(before.iter().filter_map(Placement::prefix_id).cloned());
     let mut read = read_prefixes(&shared.arm, ids.clone(), &ids).await?;
     // A listing can be old, and what is about to be deleted or spared must be judged as it is.
@@ -99,7 +99,7 @@ pub async fn round(
         read.extend(read_prefixes(&shared.arm, [id.clone()].into(), &ids).await?);
     }
 
-    let mut state = shared.ledger.lock().await;
+    let mut state = shared.store.lock().await;
     let mut changes = Vec::new();
     let is_as_read = |now: &Placement| before.iter().any(|then| (&then.id, then.role) == (&now.id, now.role));
     for placement in unplaced(&state.placements).into_iter().filter(is_as_read) {
@@ -108,15 +108,21 @@ pub async fn round(
         match read.get(id) {
             None => {
                 state.apply(Edit::Forget(placement.id.clone())).await?;
-                shared.ledger.changed.notify_one();
+                shared.store.changed.notify_one();
                 continue;
             }
             Some(Err(error)) => failure = Some(error),
             Some(Ok(found)) => {
                 let is_busy = matches!(json::state(found), State::Changing | State::Deleting)
                     || attempts.is_writing(id);
-                let write =
-                    tend(&mut edited, found, is_busy, &state.placements, &intent.borrow(), &shared.settings);
+                let write = reconcile(
+                    &mut edited,
+                    found,
+                    is_busy,
+                    &state.placements,
+                    &intent.borrow(),
+                    &shared.settings,
+                );
                 changes.extend(write.map(|write| Change {
                     target: id.clone(),
                     phase: Phase::Discard,
@@ -126,11 +132,11 @@ pub async fn round(
                 }));
             }
         }
-        edited.observed.verdicts =
-            failure.map(|error| (Stage::Accepted, error.verdict())).into_iter().collect();
+        edited.observed.conditions =
+            failure.map(|error| (Stage::Accepted, error.condition())).into_iter().collect();
         if edited != placement {
             state.apply(edited.into()).await?;
-            shared.ledger.changed.notify_one();
+            shared.store.changed.notify_one();
         }
     }
     // A gateway that names a prefix may have come while the records were being stored.
@@ -143,7 +149,7 @@ pub async fn round(
 }
 
 /// Brings the placement in line with its prefix, and returns the write that the prefix needs.
-fn tend(
+fn reconcile(
     placement: &mut Placement,
     found: &Value,
     is_busy: bool,

@@ -12,15 +12,15 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use tracing::Instrument;
 
-use super::admission::{self, Fate};
+use super::admission::{self, Admission};
 use super::attempts::{Attempts, RETRIES};
 use super::drift::Drift;
+use super::goal::Goal;
 use super::placement::{Observed, Placement, Placements, Role};
 use super::plan::{Action, Change, Planner};
 use super::record::is_passing;
 use super::report::{Report, Reporter};
-use super::tenant::Tenant;
-use super::world::World;
+use super::snapshot::Snapshot;
 use super::{Node, Shared, Stage, recovery};
 use crate::azure::{Error, ResourceId};
 use crate::metrics::{self, Reconciliation};
@@ -37,7 +37,7 @@ pub struct Assignment {
     pub nodes: Vec<Node>,
 }
 
-/// One placement for a worker to look after. The worker reads the placement itself from the ledger.
+/// One placement for a worker to look after. The worker reads the placement itself from the store.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Order {
     /// Without what workers find out, so that only a change of the dispatcher's brings on a reading.
@@ -150,41 +150,40 @@ impl Worker {
         let shared = Arc::clone(&self.shared);
         (self.interval, self.balancer_is_free) = (shared.settings.sync_interval, None);
         let (_planning, ends) = (shared.writer.announce(), shared.writer.ends());
-        let world = self.read(assignment).await?;
-        let (tenants, ports) = self.take_in(assignment, &world).await;
+        let snapshot = self.read(assignment).await?;
+        let (goals, ports) = self.take_in(assignment, &snapshot).await;
         let planner = Planner {
             config: &shared.arm.config,
             settings: &shared.settings,
             pool_id: &self.pool.id.clone(),
-            world: &world,
+            snapshot: &snapshot,
             nodes: &assignment.nodes,
-            tenants: &tenants,
+            goals: &goals,
             ports: Arc::new(ports),
             refusals: self.attempts.refusals(),
         };
         let changes = planner.plan();
         let reporter = Reporter { planner: &planner, changes: &changes, attempts: &self.attempts };
-        let reports = Vec::from_iter(tenants.iter().map(|tenant| reporter.report(tenant)));
-        if !self.confirms_losses(&tenants, &reports) {
+        let reports = Vec::from_iter(goals.iter().map(|goal| reporter.report(goal)));
+        if !self.confirms_losses(&goals, &reports) {
             self.interval = CONFIRMATION_PAUSE;
             return Ok(());
         }
-        let mut is_unfinished = !world.pool.unclear.is_empty();
+        let mut is_unfinished = !snapshot.pool.unclear.is_empty();
         self.drift.observe(&planner, &changes, &reports);
         // Pools wait for each other to store their records, and a reading takes megabytes.
-        drop(world);
-        for (tenant, report) in tenants.iter().zip(reports) {
-            is_unfinished |= tenant.fate != Fate::Keep && report.observed.verdicts.values().any(is_passing);
+        drop(snapshot);
+        for (goal, report) in goals.iter().zip(reports) {
+            is_unfinished |=
+                goal.admission != Admission::Keep && report.observed.conditions.values().any(is_passing);
             let now = shared.settings.clock.now();
-            let stored = shared
-                .ledger
-                .update(&tenant.placement.id, |placement| report.apply(tenant, placement, now))
-                .await;
+            let stored =
+                shared.store.update(&goal.placement.id, |placement| report.apply(goal, placement, now)).await;
             self.check_stored(stored);
         }
         for change in self.attempts.start(&changes, Instant::now()) {
             let is_repair = self.drift.is_repair(&change);
-            self.writes.spawn(measure(&shared, &tenants, is_repair, change));
+            self.writes.spawn(measure(&shared, &goals, is_repair, change));
         }
         let mut held_up =
             changes.iter().filter(|change| change.blocked && !self.attempts.is_writing(&change.target));
@@ -199,9 +198,9 @@ impl Worker {
 
     /// A listing can be out of date and show no sign of it, so a machine loses its address only if
     /// two readings in a row say so. Until then nothing is recorded or written.
-    fn confirms_losses(&mut self, tenants: &[Tenant], reports: &[Report]) -> bool {
+    fn confirms_losses(&mut self, goals: &[Goal], reports: &[Report]) -> bool {
         let mut losses = BTreeSet::new();
-        for (Tenant { placement, .. }, report) in tenants.iter().zip(reports) {
+        for (Goal { placement, .. }, report) in goals.iter().zip(reports) {
             let (before, after): (&Observed, _) = (&placement.observed, &report.observed);
             let lost = [(&before.profiles, &after.profiles), (&before.holders, &after.holders)]
                 .into_iter()
@@ -221,8 +220,8 @@ impl Worker {
         are_confirmed
     }
 
-    pub async fn read(&self, assignment: &Assignment) -> Result<World, Error> {
-        let state = self.shared.ledger.lock().await;
+    pub async fn read(&self, assignment: &Assignment) -> Result<Snapshot, Error> {
+        let state = self.shared.store.lock().await;
         let placements =
             assignment.orders.iter().filter_map(|order| state.placements.0.get(&order.decided.id));
         let ids = |placements: &mut dyn Iterator<Item = &Placement>| {
@@ -236,34 +235,34 @@ impl Worker {
             expected.insert(self.shared.arm.config.balancer.clone());
         }
         drop(state);
-        World::read(&self.shared.arm, &self.pool, all, &expected).await
+        Snapshot::read(&self.shared.arm, &self.pool, all, &expected).await
     }
 
-    /// Decides each placement's fate, and stores that it is admitted before anything is written for it.
+    /// Decides each placement's admission, and stores that it is admitted before anything is written for it.
     /// Also returns every placement's port, by the name of its rule.
     pub async fn take_in(
         &mut self,
         assignment: &Assignment,
-        world: &World,
-    ) -> (Vec<Tenant>, BTreeMap<String, u16>) {
+        snapshot: &Snapshot,
+    ) -> (Vec<Goal>, BTreeMap<String, u16>) {
         let shared = Arc::clone(&self.shared);
-        let mut state = shared.ledger.lock().await;
-        while let Some(found) = recovery::find(world, &self.pool, &state, &shared.settings) {
-            shared.ledger.changed.notify_one();
+        let mut state = shared.store.lock().await;
+        while let Some(found) = recovery::find(snapshot, &self.pool, &state, &shared.settings) {
+            shared.store.changed.notify_one();
             if !self.check_stored(state.apply(found.into()).await) {
                 return Default::default();
             }
         }
 
-        let mut unrecorded = recovery::noted_pools(world);
+        let mut unrecorded = recovery::noted_pools(snapshot);
         unrecorded.retain(|id| state.placements.sites().all(|site| site.pool.id != *id));
         if state.unrecorded_pools != unrecorded {
             state.unrecorded_pools = unrecorded;
-            shared.ledger.changed.notify_one();
+            shared.store.changed.notify_one();
         }
 
-        let mut room = admission::Room::measure(world);
-        let mut tenants = Vec::new();
+        let mut free_capacity = admission::FreeCapacity::measure(snapshot);
+        let mut goals = Vec::new();
         for order in &assignment.orders {
             let found = state
                 .placements
@@ -271,28 +270,35 @@ impl Worker {
                 .get(&order.decided.id)
                 .filter(|placement| placement.pool() == Some(&self.pool));
             // A prefix that it did not have when the pool was read is not in the reading.
-            let found = found.filter(|placement| placement.prefix_id().is_none_or(|id| world.has_read(id)));
+            let found =
+                found.filter(|placement| placement.prefix_id().is_none_or(|id| snapshot.has_read(id)));
             let Some(mut placement) =
                 found.filter(|placement| !is_forestalled(placement, &state.placements)).cloned()
             else {
                 continue;
             };
-            let fate = admission::admit(&shared.arm.config, world, &assignment.nodes, &placement, &mut room);
-            if fate == Fate::Serve && placement.is_tentative() {
+            let admission = admission::admit(
+                &shared.arm.config,
+                snapshot,
+                &assignment.nodes,
+                &placement,
+                &mut free_capacity,
+            );
+            if admission == Admission::Serve && placement.is_tentative() {
                 placement = placement.with_site(|site| site.admitted = true);
-                shared.ledger.changed.notify_one();
+                shared.store.changed.notify_one();
                 if !self.check_stored(state.apply(placement.clone().into()).await) {
                     continue;
                 }
             }
             let generation = order.generation.filter(|_| order.decided.gateway_uid == placement.gateway_uid);
-            tenants.extend(Tenant::new(placement, fate, generation, &state.placements, &shared.settings));
+            goals.extend(Goal::new(placement, admission, generation, &state.placements, &shared.settings));
         }
         let ports = state
             .placements
             .sites()
             .filter_map(|site| Some((site.names.load_balancer_rule.clone(), site.port?)));
-        (tenants, ports.collect())
+        (goals, ports.collect())
     }
 
     /// Nothing else in the records changes: unknown is not absent.
@@ -300,9 +306,9 @@ impl Worker {
         tracing::warn!(pool = self.pool.id, %error, "cannot read a pool");
         for order in &assignment.orders {
             let edit = |placement: &mut Placement| {
-                drop(placement.observed.verdicts.insert(Stage::AzureSynced, error.verdict()))
+                drop(placement.observed.conditions.insert(Stage::AzureSynced, error.condition()))
             };
-            let stored = self.shared.ledger.update(&order.decided.id, edit).await;
+            let stored = self.shared.store.update(&order.decided.id, edit).await;
             self.check_stored(stored);
         }
     }
@@ -336,23 +342,23 @@ fn is_forestalled(placement: &Placement, all: &Placements) -> bool {
 
 fn measure(
     shared: &Arc<Shared>,
-    tenants: &[Tenant],
+    goals: &[Goal],
     is_repair: bool,
     change: Change,
 ) -> impl Future<Output = (ResourceId, Result<(), Error>)> + use<> {
     let (shared, started) = (Arc::clone(shared), Instant::now());
-    let placements = tenants.iter().map(|tenant| &tenant.placement);
-    let shares: Vec<_> = placements
+    let placements = goals.iter().map(|goal| &goal.placement);
+    let reconciliations: Vec<_> = placements
         .filter(|placement| change.placements.contains(&placement.id) && placement.gateway_uid.is_some())
         .map(|placement| Reconciliation { gateway: placement.owner.clone(), deleting: !placement.is_live() })
         .collect();
-    let gateways = Vec::from_iter(shares.iter().map(|share| share.gateway.to_string())).join(",");
+    let gateways = Vec::from_iter(reconciliations.iter().map(|each| each.gateway.to_string())).join(",");
     let span = tracing::warn_span!("write", gateways);
     async move {
         let (target, result) = apply(Arc::clone(&shared), change).instrument(span).await;
         let failed = result.as_ref().is_err_and(|error| !error.is_lost_race());
-        for share in shares {
-            share.record_in_azure(&target, &shared.arm.config.group, started.elapsed(), failed);
+        for reconciliation in reconciliations {
+            reconciliation.record_in_azure(&target, &shared.arm.config.group, started.elapsed(), failed);
         }
         if is_repair && result.is_ok() {
             metrics::count_repair(&target);
@@ -366,7 +372,7 @@ pub async fn apply(shared: Arc<Shared>, change: Change) -> (ResourceId, Result<(
         Action::Write(write) => {
             (if write.body.is_some() { "write" } else { "delete" }, shared.arm.write(&write).await)
         }
-        Action::Balance(share) => ("write", shared.writer.write(share).await),
+        Action::Balance(pool_spec) => ("write", shared.writer.write(pool_spec).await),
     };
     let resource = change.target.as_str();
     match &result {

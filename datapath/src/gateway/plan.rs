@@ -111,8 +111,8 @@ fn mappings(inner: &Observed) -> impl Iterator<Item = (u16, Ipv4Addr)> {
     entries.filter_map(|(link, address)| Some((port_of(link)?, address.parse().ok()?)))
 }
 
-fn forget(addresses: BTreeSet<Ipv4Addr>, spared: BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> Option<Step> {
-    (!addresses.is_empty()).then_some(Step::Forget(addresses, spared))
+fn flush_conntrack(addresses: BTreeSet<Ipv4Addr>, spared: BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> Option<Step> {
+    (!addresses.is_empty()).then_some(Step::FlushConntrack(addresses, spared))
 }
 
 pub fn peer(pod: Ipv4Addr) -> Peer {
@@ -193,7 +193,11 @@ impl Planner<'_> {
             }
         }
         spared.retain(|(pod, _)| addresses.contains(pod));
-        self.add(Side::Inner, None, closing.into_iter().chain(forget(addresses, spared)).chain(clearing));
+        self.add(
+            Side::Inner,
+            None,
+            closing.into_iter().chain(flush_conntrack(addresses, spared)).chain(clearing),
+        );
     }
 
     fn make_veth(&mut self) {
@@ -226,7 +230,7 @@ impl Planner<'_> {
         let mut steps: Vec<_> =
             retiring.iter().filter_map(|address| self.inner.set_route(note(address))).collect();
         steps.extend(self.inner.set_table(inner));
-        steps.extend(forget(retiring.clone(), BTreeSet::new()));
+        steps.extend(flush_conntrack(retiring.clone(), BTreeSet::new()));
         steps.extend(retiring.iter().map(|address| Step::RemoveRoute(note(address))));
         let host = rules::host(&self.translations, &frontends, &reserved::addresses(self.intent, &self.host));
         self.add(Side::Host, None, self.host.set_table(host));

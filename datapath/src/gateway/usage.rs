@@ -37,7 +37,7 @@ pub struct TunnelCounts {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Census {
+pub struct ConntrackScan {
     /// By secondary address. One that is absent has no connections.
     pub addresses: BTreeMap<Ipv4Addr, AddressUse>,
     /// The entries in the connection table, which all gateways share.
@@ -55,7 +55,7 @@ pub struct AddressUse {
 }
 
 impl Node {
-    /// Cheap, unlike [`Self::census`].
+    /// Cheap, unlike [`Self::scan`].
     pub async fn counts(&self) -> anyhow::Result<Counts> {
         let Some(namespace) = Netns::open(&self.namespace_path)? else {
             return Ok(Counts::default());
@@ -83,17 +83,17 @@ impl Node {
     }
 
     /// Walks the whole connection table.
-    pub async fn census(&self) -> anyhow::Result<Census> {
+    pub async fn scan(&self) -> anyhow::Result<ConntrackScan> {
         let Some(namespace) = Netns::open(&self.namespace_path)? else {
-            return Ok(Census::default());
+            return Ok(ConntrackScan::default());
         };
         let take = || {
-            let mut taker = CensusTaker::default();
-            conntrack::Table::open()?.each(|connection| taker.count(&connection))?;
+            let mut scanner = Scanner::default();
+            conntrack::Table::open()?.each(|connection| scanner.count(&connection))?;
             let limit = std::fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_max");
-            Ok(Census {
+            Ok(ConntrackScan {
                 limit: limit.context("cannot read nf_conntrack_max")?.trim().parse()?,
-                ..taker.census
+                ..scanner.scan
             })
         };
         namespace.run(take).await
@@ -118,20 +118,20 @@ struct Rivals {
 }
 
 #[derive(Default)]
-struct CensusTaker {
-    census: Census,
+struct Scanner {
+    scan: ConntrackScan,
     ports_held: HashMap<Rivals, u32>,
 }
 
-impl CensusTaker {
+impl Scanner {
     fn count(&mut self, connection: &Connection) {
         let &Connection { source, destination, translated, is_tcp, is_open, .. } = connection;
-        self.census.tracked += 1;
+        self.scan.tracked += 1;
         // A probe, which is answered here.
         if translated == *source.ip() {
             return;
         }
-        let address = self.census.addresses.entry(translated).or_default();
+        let address = self.scan.addresses.entry(translated).or_default();
         address.open += u32::from(is_open);
         // One that has ended still holds its port, until the table forgets it.
         let ports = match source.port() {

@@ -1,4 +1,4 @@
-//! Which way a pod's new connections should go.
+//! Which endpoint a pod's new connections should go to.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddrV4;
@@ -8,9 +8,9 @@ use egress_model::NodeState;
 use crate::probe::{Health, Reports};
 use crate::{PublicKey, hash};
 
-/// All the ways to one gateway.
+/// The endpoints at which one gateway can be reached: its nodes and its load balancer.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Ways {
+pub struct GatewayEndpoints {
     pub public_key: PublicKey,
     pub balancer: SocketAddrV4,
     pub nodes: Vec<Node>,
@@ -27,24 +27,24 @@ pub struct Node {
     pub nearby: bool,
 }
 
-/// What one pod knows beyond that.
+/// What one pod knows of its own tunnel.
 pub struct Position<'a> {
     pub pod: PublicKey,
     pub current: Option<SocketAddrV4>,
-    /// Did not answer this pod's own handshake.
-    pub shunned: &'a BTreeSet<SocketAddrV4>,
+    /// The endpoints that did not answer this pod's own handshake.
+    pub ejected: &'a BTreeSet<SocketAddrV4>,
     /// It has no open connection.
     pub idle: bool,
 }
 
-impl Ways {
+impl GatewayEndpoints {
     pub fn health(&self, endpoint: SocketAddrV4) -> Health {
         let health = self.reports.get(&endpoint).map(|report| report.health).unwrap_or_default();
         // Its probe reaches one node, and the pod may be on another.
         if endpoint == self.balancer { health.max(Health::Unknown) } else { health }
     }
 
-    /// Nothing more will come back by this way.
+    /// Nothing more will come back from this endpoint.
     pub fn is_over(&self, endpoint: SocketAddrV4) -> bool {
         self.health(endpoint) == Health::GivenUp
             || self.node(endpoint).is_some_and(|node| node.state == NodeState::OutOfService)
@@ -54,13 +54,13 @@ impl Ways {
         self.nodes.iter().find(|node| node.endpoint == endpoint)
     }
 
-    /// `None` to stay, or to wait.
+    /// The endpoint to move to. `None` to stay, or to wait.
     ///
-    /// The load balancer leads to an unknown node, and two lanes to one node would end each other's
-    /// sessions. So this crosses between it and the direct path only with nothing left to lose.
+    /// The load balancer leads to an unknown node, and two tunnels to one node would end each other's
+    /// sessions. So a pod changes between it and the direct path only while it has no working connection.
     pub fn choose(&self, position: &Position) -> Option<SocketAddrV4> {
         let is_lost = |endpoint| {
-            position.shunned.contains(&endpoint)
+            position.ejected.contains(&endpoint)
                 || self.health(endpoint).is_silent()
                 || self.is_over(endpoint)
         };

@@ -1,4 +1,4 @@
-//! Asking, through a lane, which node is at its other end. The load balancer does not say.
+//! Asking, through a tunnel, which node is at its other end. The load balancer does not say.
 
 use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
 use std::time::{Duration, Instant};

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::json;
 
-use super::Lane;
+use super::TunnelId;
 use crate::nft::words::*;
 use crate::nft::{self, Chain, Table};
 use crate::{Netns, Ranges, Shared, probe};
@@ -48,7 +48,7 @@ pub async fn denied_packets(pod: &Netns) -> anyhow::Result<Option<u64>> {
 /// A permit's ranges and ports are sets of their own, so its cost is their sum and not their product.
 pub(super) fn restrict(mut table: Table, permits: &[Permit]) -> Table {
     let exempt = [
-        is_not(meta("oifname"), json!({"set": Lane::ALL.map(Lane::link)})),
+        is_not(meta("oifname"), json!({"set": TunnelId::ALL.map(TunnelId::link)})),
         has_flag(ct("state"), ["established", "related"]),
         is(field("ip", "daddr"), probe::ANSWERER),
     ];

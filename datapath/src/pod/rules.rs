@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::lane::{ABANDONED, Lane, MARK_MASK};
 use super::own_networks::OwnNetworks;
+use super::tunnel::{ABANDONED, MARK_MASK, TunnelId};
 use super::{DIRECT_MARK, Permit, ServicePort, policy};
 use crate::nft::words::*;
 use crate::nft::{Chain, Table};
@@ -35,8 +35,9 @@ pub fn table(contents: &Contents) -> Table {
     };
     // What the pod forwards comes in by another link too, and must get no mark for that.
     let answered_directly = [vec![is(ct("direction"), "reply")], came_directly()].concat();
-    let pin = |lane: Lane| vec![is(meta("iifname"), lane.link()), with_mark(ct("mark"), lane.mark())];
-    // Kernel WireGuard fails a new connection outright while a lane has no peer, as for a moment in each
+    let pin =
+        |tunnel: TunnelId| vec![is(meta("iifname"), tunnel.link()), with_mark(ct("mark"), tunnel.mark())];
+    // Kernel WireGuard fails a new connection outright while a tunnel has no peer, as for a moment in each
     // new handshake. Without its answer the SYN is sent again.
     let await_peer = vec![
         is(field("icmp", "type"), "destination-unreachable"),
@@ -61,7 +62,7 @@ pub fn table(contents: &Contents) -> Table {
             meant_for_gateway(Family::V6, then("drop")),
         ],
     ];
-    let mark_inbound = [has_path(), answered_directly].into_iter().chain(Lane::ALL.map(pin)).collect();
+    let mark_inbound = [has_path(), answered_directly].into_iter().chain(TunnelId::ALL.map(pin)).collect();
 
     // Every packet pays for each chain, so there are few, and the common case leaves them early.
     let mut table = Table::default()
@@ -98,7 +99,7 @@ fn forward(table: Table, contents: &Contents, own: &OwnNetworks) -> Table {
     let refuse = [vec![reset_abandoned()], refuse_ipv6(contents)];
     // A gateway takes no other source. Ahead of the pod's own masquerade rule, which may name only eth0.
     let translate = vec![
-        is(meta("oifname"), json!({"set": Lane::ALL.map(Lane::link)})),
+        is(meta("oifname"), json!({"set": TunnelId::ALL.map(TunnelId::link)})),
         is_not(field("ip", "saddr"), own.address),
         json!({"snat": {"family": "ip", "addr": own.address}}),
     ];
@@ -120,8 +121,13 @@ fn follow_marks(contents: &Contents) -> Vec<Rule> {
         assign(ct("mark"), json!({"&": [ct("mark"), !DIRECT_MARK]})),
     ];
     let go_directly = || [with_mark(meta("mark"), DIRECT_MARK), then("accept")];
-    let follow = |lane: Lane| {
-        vec![has_lane(lane.mark()), outbound(), with_mark(meta("mark"), lane.mark()), then("accept")]
+    let follow = |tunnel: TunnelId| {
+        vec![
+            has_tunnel_mark(tunnel.mark()),
+            outbound(),
+            with_mark(meta("mark"), tunnel.mark()),
+            then("accept"),
+        ]
     };
     let to_service = (!contents.services.is_empty()).then(|| {
         let destination = json!({"concat": [field("ip", "daddr"), meta("l4proto"), field("th", "dport")]});
@@ -130,7 +136,7 @@ fn follow_marks(contents: &Contents) -> Vec<Rule> {
             .concat()
     });
     let stay_direct = [&[is_direct()][..], &go_directly()].concat();
-    [start_afresh, stay_direct].into_iter().chain(Lane::ALL.map(follow)).chain(to_service).collect()
+    [start_afresh, stay_direct].into_iter().chain(TunnelId::ALL.map(follow)).chain(to_service).collect()
 }
 
 /// The tunnel carries no IPv6. Refusing it at once makes clients fall back to IPv4.
@@ -161,7 +167,7 @@ fn meant_for_gateway(family: Family, action: Value) -> Rule {
 }
 
 fn reset_abandoned() -> Rule {
-    vec![has_lane(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()]
+    vec![has_tunnel_mark(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()]
 }
 
 fn chain(
@@ -176,7 +182,7 @@ fn with_mark(mark: Value, bits: u32) -> Value {
     assign(mark.clone(), json!({"|": [mark, bits]}))
 }
 
-fn has_lane(bits: u32) -> Value {
+fn has_tunnel_mark(bits: u32) -> Value {
     is(json!({"&": [ct("mark"), MARK_MASK]}), bits)
 }
 
@@ -189,7 +195,7 @@ fn outbound() -> Value {
 }
 
 fn inner_links() -> Value {
-    json!({"set": Vec::from_iter(Lane::ALL.map(Lane::link).into_iter().chain(["lo".to_owned()]))})
+    json!({"set": Vec::from_iter(TunnelId::ALL.map(TunnelId::link).into_iter().chain(["lo".to_owned()]))})
 }
 
 fn tcp_reset() -> Value {

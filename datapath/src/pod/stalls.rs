@@ -1,7 +1,7 @@
-//! Notices that a lane carries no data, which a handshake does not show: a fault in some kernels stops one
+//! Notices that a tunnel carries no data, which a handshake does not show: a fault in some kernels stops one
 //! peer's data for good, at either end, while its handshakes go on.
 //!
-//! Each lane gets a ping, which the gateway's kernel answers. The answer is seen in the link's counters,
+//! Each tunnel gets a ping, which the gateway's kernel answers. The answer is seen in the link's counters,
 //! which no firewall in the pod can change.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,7 +16,7 @@ use nix::sys::socket::{
 };
 
 use super::counters::{Counters, LinkCounts};
-use super::{Gateway, Lane};
+use super::{Gateway, TunnelId};
 use crate::{packets, probe};
 
 const PING_INTERVAL: Duration = Duration::from_secs(15);
@@ -34,10 +34,10 @@ const POLLING: (Duration, u32) = (Duration::from_millis(10), 25);
 pub struct Stalls {
     pinger: Pinger,
     counters: Counters,
-    lanes: BTreeMap<Lane, Watch>,
+    tunnels: BTreeMap<TunnelId, Watch>,
 }
 
-/// One lane's pings. It does no I/O and reads no clock.
+/// One tunnel's pings. It does no I/O and reads no clock.
 struct Watch {
     gateway: Gateway,
     next_ping: Instant,
@@ -48,9 +48,9 @@ struct Watch {
     next_renewal: Instant,
 }
 
-/// A stalled lane whose peer should be made anew.
+/// A stalled tunnel whose peer should be made anew.
 pub struct Renewal {
-    pub lane: Lane,
+    pub tunnel: TunnelId,
     pub gateway: Gateway,
     /// An earlier one has not helped.
     pub is_repeated: bool,
@@ -58,19 +58,19 @@ pub struct Renewal {
 
 impl Stalls {
     pub fn new(pinger: Pinger, counters: Counters) -> Self {
-        Self { pinger, counters, lanes: BTreeMap::new() }
+        Self { pinger, counters, tunnels: BTreeMap::new() }
     }
 
-    /// Watches just these lanes from now on, and sends the pings that are due.
-    pub fn look(&mut self, lanes: BTreeMap<Lane, Gateway>, now: Instant) {
-        self.lanes.retain(|lane, watch| lanes.get(lane) == Some(&watch.gateway));
-        for (lane, gateway) in lanes {
-            let watch = self.lanes.entry(lane).or_insert_with(|| Watch::new(gateway, now));
+    /// Watches just these tunnels from now on, and sends the pings that are due.
+    pub fn look(&mut self, tunnels: BTreeMap<TunnelId, Gateway>, now: Instant) {
+        self.tunnels.retain(|tunnel, watch| tunnels.get(tunnel) == Some(&watch.gateway));
+        for (tunnel, gateway) in tunnels {
+            let watch = self.tunnels.entry(tunnel).or_insert_with(|| Watch::new(gateway, now));
             if watch.awaiting.is_none() && now < watch.next_ping {
                 continue;
             }
-            let is_testable = match self.counters.read(&lane.link()) {
-                Some(counts) => !watch.wants_ping(counts, now) || self.pinger.ping(lane),
+            let is_testable = match self.counters.read(&tunnel.link()) {
+                Some(counts) => !watch.wants_ping(counts, now) || self.pinger.ping(tunnel),
                 None => false,
             };
             if !is_testable {
@@ -79,44 +79,44 @@ impl Stalls {
         }
     }
 
-    /// Brings the lane's next ping forward.
-    pub fn suspect(&mut self, lane: Lane, now: Instant) {
-        if let Some(watch) = self.lanes.get_mut(&lane).filter(|watch| watch.awaiting.is_none()) {
+    /// Brings the tunnel's next ping forward.
+    pub fn suspect(&mut self, tunnel: TunnelId, now: Instant) {
+        if let Some(watch) = self.tunnels.get_mut(&tunnel).filter(|watch| watch.awaiting.is_none()) {
             watch.next_ping = now;
         }
     }
 
     pub fn next_look(&self) -> Option<Instant> {
-        self.lanes.values().map(|watch| watch.next_ping).min()
+        self.tunnels.values().map(|watch| watch.next_ping).min()
     }
 
-    /// The stalled lanes, each with where it leads.
-    pub fn stalled(&self) -> BTreeSet<(Lane, SocketAddrV4)> {
-        let stalled = self.lanes.iter().filter(|(_, watch)| watch.is_stalled());
-        stalled.map(|(lane, watch)| (*lane, watch.gateway.endpoint)).collect()
+    /// The stalled tunnels, each with where it leads.
+    pub fn stalled(&self) -> BTreeSet<(TunnelId, SocketAddrV4)> {
+        let stalled = self.tunnels.iter().filter(|(_, watch)| watch.is_stalled());
+        stalled.map(|(tunnel, watch)| (*tunnel, watch.gateway.endpoint)).collect()
     }
 
     pub fn is_renewal_due(&self, now: Instant) -> bool {
-        self.lanes.values().any(|watch| watch.is_renewal_due(now))
+        self.tunnels.values().any(|watch| watch.is_renewal_due(now))
     }
 
     pub fn take_renewals(&mut self, now: Instant) -> Vec<Renewal> {
-        let due = self.lanes.iter_mut().filter(|(_, watch)| watch.is_renewal_due(now));
-        let renew = |(lane, watch): (&Lane, &mut Watch)| {
+        let due = self.tunnels.iter_mut().filter(|(_, watch)| watch.is_renewal_due(now));
+        let renew = |(tunnel, watch): (&TunnelId, &mut Watch)| {
             watch.renewals = watch.renewals.saturating_add(1);
             watch.next_renewal =
                 now + if watch.renewals < QUICK_RENEWALS { RENEWAL_INTERVAL } else { SLOW_RENEWAL_INTERVAL };
-            Renewal { lane: *lane, gateway: watch.gateway, is_repeated: watch.renewals > 1 }
+            Renewal { tunnel: *tunnel, gateway: watch.gateway, is_repeated: watch.renewals > 1 }
         };
         due.map(renew).collect()
     }
 
-    /// Waits for data on a lane. One that cannot be tested passes.
-    pub async fn carries_data(&mut self, lane: Lane, patience: Duration) -> bool {
-        let (link, deadline) = (lane.link(), Instant::now() + patience);
+    /// Waits for data on a tunnel. One that cannot be tested passes.
+    pub async fn carries_data(&mut self, tunnel: TunnelId, patience: Duration) -> bool {
+        let (link, deadline) = (tunnel.link(), Instant::now() + patience);
         let Some(before) = self.counters.read(&link) else { return true };
         while Instant::now() < deadline {
-            if !self.pinger.ping(lane) {
+            if !self.pinger.ping(tunnel) {
                 return true;
             }
             for _ in 0..POLLING.1 {
@@ -174,10 +174,10 @@ impl Pinger {
     }
 
     /// Returns `false` if the pod's own firewall forbids it. Any other failure is a ping that is lost.
-    fn ping(&self, lane: Lane) -> bool {
+    fn ping(&self, tunnel: TunnelId) -> bool {
         let packet = packets::echo_request(self.pod, probe::ANSWERER);
         let to = SockaddrIn::from(SocketAddrV4::new(probe::ANSWERER, 0));
-        let sent = setsockopt(&self.socket, sockopt::BindToDevice, &lane.link().into())
+        let sent = setsockopt(&self.socket, sockopt::BindToDevice, &tunnel.link().into())
             .and_then(|()| sendto(self.socket.as_raw_fd(), &packet, &to, MsgFlags::empty()));
         sent != Err(Errno::EPERM)
     }
@@ -188,7 +188,7 @@ mod tests {
     use super::*;
     use crate::PublicKey;
 
-    /// The seconds at which a lane is stalled, given the size of what answers a ping sent at each.
+    /// The seconds at which a tunnel is stalled, given the size of what answers a ping sent at each.
     fn stalled_seconds(answer: impl Fn(u64) -> Option<u64>) -> Vec<u64> {
         let gateway =
             Gateway { public_key: PublicKey([0; 32]), endpoint: SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1) };

@@ -1,13 +1,13 @@
-//! Taking over a running pod from kube-egress-gateway. Its `wg0` becomes the first lane, with the same
+//! Taking over a running pod from kube-egress-gateway. Its `wg0` becomes the first tunnel, with the same
 //! key and UDP port, so the load balancer and the gateway node see no change.
 
 use std::net::Ipv4Addr;
 
 use anyhow::Context;
 
-use super::lane::MARK_MASK;
 use super::recovery::gateway_of;
-use super::{DIRECT_MARK, LINK, Lane, Sandbox, Steering, rules};
+use super::tunnel::MARK_MASK;
+use super::{DIRECT_MARK, LINK, NetworkSpec, Sandbox, TunnelId, rules};
 use crate::iptables::Removal;
 use crate::state::{MAIN_TABLE, Observed, Route, Rule, Step};
 use crate::{Backend, conntrack, engine};
@@ -30,22 +30,22 @@ impl Sandbox {
         &self,
         sandbox_id: &str,
         address: Ipv4Addr,
-    ) -> anyhow::Result<Option<Steering>> {
+    ) -> anyhow::Result<Option<NetworkSpec>> {
         let Some(link) = self.pod.observe().await?.links.remove(LINK).filter(|link| !link.ours) else {
             return Ok(None);
         };
         if link.backend == Some(Backend::Userspace) {
             let born_as = format!("wg{}", sandbox_id.get(..8).unwrap_or(sandbox_id));
-            engine::alias(&born_as, &self.tunnel.on_host)?;
+            engine::alias(&born_as, &self.first_name.on_host)?;
         }
-        let control = self.pod.control(&self.tunnel).await?;
+        let control = self.pod.control(&self.first_name).await?;
         let key = control.private_key().await?.with_context(|| format!("the pod's {LINK} has no key"))?;
         let gateway = gateway_of(&control.observe().await?);
-        Ok(Some(Steering { key, gateway, ..Steering::new(address, link.mtu) }))
+        Ok(Some(NetworkSpec { key, gateway, ..NetworkSpec::new(address, link.mtu) }))
     }
 
     /// After each step every packet still has its path. It can be repeated from any of them.
-    pub async fn take_over(&self, steering: &Steering) -> anyhow::Result<()> {
+    pub async fn take_over(&self, spec: &NetworkSpec) -> anyhow::Result<()> {
         let observed = self.pod.observe().await?;
         let marking = observed.table.is_none().then(|| Step::SetTable(rules::table(&Default::default())));
         self.apply(observed.add_rule(BRIDGE).into_iter().chain(marking).collect()).await?;
@@ -53,7 +53,7 @@ impl Sandbox {
         self.remove_its_rules(|rule| rule.starts_with("PREROUTING -j CONNMARK --save-mark")).await?;
         self.pod.netns.run(convert_marks).await?;
         self.apply(vec![Step::Claim(LINK.to_owned())]).await?;
-        self.converge(steering).await?;
+        self.converge(spec).await?;
         self.remove_its_rules(sets_its_mark).await?;
         self.apply(restore_main_table(&self.pod.observe().await?)).await.map(drop)
     }
@@ -69,7 +69,7 @@ fn convert_marks() -> anyhow::Result<()> {
         if connection.mark == MARK_AND_TABLE {
             table.set_mark(&connection, DIRECT_MARK)?;
         } else if connection.is_answered && !connection.is_local {
-            table.set_mark(&connection, connection.mark | Lane::default().mark())?;
+            table.set_mark(&connection, connection.mark | TunnelId::default().mark())?;
         }
     }
     Ok(())

@@ -96,9 +96,9 @@ async fn create_link(host: &Netns, name: &str, maker: Maker) {
     }
 }
 
-/// The judge's rules would cost every packet on both sides.
+/// The leak check's rules would cost every packet on both sides.
 async fn start_measuring(rig: &Rig) -> Pod {
-    nft(&rig.network, "delete table ip judge").await;
+    nft(&rig.network, "delete table ip leak_check").await;
     load::serve(&rig.network).await;
     let pod = rig.steered_pod(PORT_A).await;
     assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
@@ -156,7 +156,7 @@ fn new_connections() {
                 pod.netns.run(load::connections_a_second).await.unwrap();
             }
             for netns in [&pod.netns, &rig.inner()] {
-                forget_all_connections(netns).await;
+                flush_conntrack(netns).await;
             }
             sample(&format!("connections-{count}"), pod.netns.run(load::connections_a_second).await.unwrap());
         }

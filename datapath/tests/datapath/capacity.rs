@@ -14,16 +14,16 @@ fn lists_of_8192_ranges_fit() {
         let apart = |first: u32| (0..8192).map(move |index| Ipv4Net::from(Ipv4Addr::from(first + index * 2)));
         let mut pod = rig.pod(PORT_A).await;
         let ending_at = |last: Ipv4Addr| apart(last.to_bits() - 8191 * 2);
-        pod.steering.tunnelled = ending_at(OUTSIDE).chain([OTHER_OUTSIDE.into()]).collect();
-        pod.steering.direct = ending_at(OTHER_OUTSIDE).collect();
+        pod.spec.tunnelled = ending_at(OUTSIDE).chain([OTHER_OUTSIDE.into()]).collect();
+        pod.spec.direct = ending_at(OTHER_OUTSIDE).collect();
         rig.intent.borrow_mut().forbidden = ending_at(OTHER_OUTSIDE).collect();
         rig.admit(&pod).await;
         pod.converge().await;
 
-        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert!(pod.sandbox.is_converged(&pod.spec).await.unwrap());
         assert_eq!(rig.converge_gateway().await.steps, 0);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
-        assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), pod.steering.address);
+        assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), pod.spec.address);
         assert_eq!(rig.leaked_packets().await, 0);
     });
 }
@@ -34,11 +34,11 @@ fn a_policy_of_5000_blocks_and_11000_ports_fits() {
         let mut pod = rig.steered_pod(PORT_A).await;
         let blocks = (0..5000).map(|index| Ipv4Net::from(Ipv4Addr::from(OUTSIDE.to_bits() - index * 2)));
         let ports = (0..11_000).map(|index| (6, 80 + index * 2..=80 + index * 2));
-        pod.steering.permits =
+        pod.spec.permits =
             Some(vec![Permit { destinations: blocks.collect(), ports: Some(ports.collect()) }]);
         pod.converge().await;
 
-        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert!(pod.sandbox.is_converged(&pod.spec).await.unwrap());
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert!(connect(&pod.netns, OUTSIDE.into(), 7, SILENCE).await.is_err());
         assert!(!pod.reaches(OTHER_OUTSIDE).await);

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use egress_datapath::pod::Steering;
+use egress_datapath::pod::NetworkSpec;
 
 use crate::rig::*;
 
@@ -12,7 +12,7 @@ const BULK: usize = 1 << 17;
 fn each_connection_keeps_its_path_while_the_pod_joins_changes_and_leaves_gateways() {
     run(async |rig| {
         let mut pod = rig.pod(PORT_A).await;
-        let (own, Steering { tunnelled, direct, .. }) = (pod.steering.address, pod.steering.clone());
+        let (own, NetworkSpec { tunnelled, direct, .. }) = (pod.spec.address, pod.spec.clone());
         serve(&pod.netns).await;
         let open = async |pod: &Pod| {
             let mut stream = connect(&pod.netns, OTHER_OUTSIDE.into(), 7, PATIENCE).await.unwrap();
@@ -45,18 +45,18 @@ fn each_connection_keeps_its_path_while_the_pod_joins_changes_and_leaves_gateway
         rig.admit(&pod).await;
         check(&pod, SECONDARY_A).await;
         assert!(!pod.sandbox.keep_open_connections().await.unwrap());
-        pod.steering.direct =
-            pod.steering.direct.with(format!("{OTHER_OUTSIDE}/32").parse::<ipnet::IpNet>().unwrap());
+        pod.spec.direct =
+            pod.spec.direct.with(format!("{OTHER_OUTSIDE}/32").parse::<ipnet::IpNet>().unwrap());
         check(&pod, own).await;
 
-        let key = pod.steering.key.public_key();
+        let key = pod.spec.key.public_key();
         rig.intent.borrow_mut().tunnels.get_mut(&PORT_B).unwrap().pods.insert(key, own);
         rig.converge_gateway().await;
-        pod.steering.change_gateway("a", Some("b"));
-        (pod.steering.tunnelled, pod.steering.direct) = (tunnelled, direct);
-        pod.steering.gateway = Some(rig.gateway_at(PORT_B));
+        pod.spec.change_gateway("a", Some("b"));
+        (pod.spec.tunnelled, pod.spec.direct) = (tunnelled, direct);
+        pod.spec.gateway = Some(rig.gateway_at(PORT_B));
         check(&pod, SECONDARY_B).await;
-        pod.steering.change_gateway("b", None);
+        pod.spec.change_gateway("b", None);
         check(&pod, own).await;
 
         // The first gateway lets the pod go, and the second does not notice.
@@ -81,11 +81,11 @@ fn a_flow_that_is_never_answered_survives_a_change_to_a_gateway_on_the_same_node
             .get_mut(&PORT_B)
             .unwrap()
             .pods
-            .insert(pod.steering.key.public_key(), pod.steering.address);
+            .insert(pod.spec.key.public_key(), pod.spec.address);
         rig.converge_gateway().await;
-        pod.sandbox.keep_unanswered_flows(&pod.steering).await.unwrap();
-        pod.steering.change_gateway("a", Some("b"));
-        pod.steering.gateway = Some(rig.gateway_at(PORT_B));
+        pod.sandbox.keep_unanswered_flows(&pod.spec).await.unwrap();
+        pod.spec.change_gateway("a", Some("b"));
+        pod.spec.gateway = Some(rig.gateway_at(PORT_B));
         pod.converge().await;
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
         assert_eq!(flow.client_says(b"later").await, flow.seen_as);

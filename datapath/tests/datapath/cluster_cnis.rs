@@ -96,14 +96,14 @@ async fn add(rig: &Rig, cni: &Cni) -> Pod {
     sysctl(&netns, &format!("ipv4/conf/{pod_link}/rp_filter"), "1").await;
     serve(&netns).await;
     let mut pod = rig.pod_in(netns, name, cni.address, PORT_A).await;
-    pod.steering.direct = pod.steering.direct.with(ipnet::Ipv4Net::from(LINK_LOCAL));
+    pod.spec.direct = pod.spec.direct.with(ipnet::Ipv4Net::from(LINK_LOCAL));
     pod
 }
 
 async fn assert_answers_udp(rig: &Rig, pod: &Pod) {
     let client = udp(&rig.network, OTHER_OUTSIDE).await;
     let server = udp(&pod.netns, Ipv4Addr::UNSPECIFIED).await;
-    let service = (pod.steering.address, server.local_addr().unwrap().port()).into();
+    let service = (pod.spec.address, server.local_addr().unwrap().port()).into();
     let caller = deliver(b"question", &client, service, &server).await;
     assert_eq!(deliver(b"answer", &server, caller, &client).await, service);
 }

@@ -1,4 +1,4 @@
-//! A pod, its pilot and the probes, with a gateway on two nodes.
+//! A pod, its failover and the probes, with a gateway on two nodes.
 
 use std::cell::RefCell;
 use std::io::ErrorKind;
@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use egress_datapath::gateway::{self, Intent};
-use egress_datapath::pod::{self, Lane, Node, Pilot, Steering, Ways};
+use egress_datapath::pod::{self, Failover, GatewayEndpoints, NetworkSpec, Node, TunnelId};
 use egress_datapath::probe::{self, Health, Reports, Target, Targets};
 use egress_datapath::{Netns, PrivateKey};
 use egress_model::NodeState;
@@ -33,9 +33,9 @@ struct Pair<'a> {
     pod: Pod,
     direct: bool,
     states: RefCell<[NodeState; 2]>,
-    /// The worst that the pilot is told of a node.
+    /// The worst that the failover is told of a node.
     worst_health: RefCell<Health>,
-    steering: RefCell<Steering>,
+    spec: RefCell<NetworkSpec>,
     failovers: RefCell<u64>,
     targets: watch::Sender<Targets>,
     reports: watch::Receiver<Reports>,
@@ -54,9 +54,9 @@ fn with_pair(direct: bool, firewall: &'static str, test: impl AsyncFnOnce(&Pair)
         let pair = Pair::new(rig, direct).await;
         pair.rig.block(firewall).await;
         pair.converge().await;
-        let mut steering = pair.pod.steering.clone();
-        pod::board(&pair.pod.sandbox, &mut steering, || Some(pair.ways()), &|_| ()).await.unwrap();
-        pair.steering.replace(steering);
+        let mut spec = pair.pod.spec.clone();
+        pod::connect_new_pod(&pair.pod.sandbox, &mut spec, || Some(pair.endpoints()), &|_| ()).await.unwrap();
+        pair.spec.replace(spec);
         tokio::select! {
             () = test(&pair) => {}
             () = pair.keep_flying() => {}
@@ -96,7 +96,7 @@ impl<'a> Pair<'a> {
         let (targets, aimed) = watch::channel(Targets::new());
         let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
         let prober_port = only_udp_port(&rig.worker).await;
-        let (states, steering) = (RefCell::new([NodeState::Serving; 2]), RefCell::new(pod.steering.clone()));
+        let (states, spec) = (RefCell::new([NodeState::Serving; 2]), RefCell::new(pod.spec.clone()));
         let (failovers, restart, starts) = (RefCell::new(0), Notify::new(), RefCell::new(0));
         let worst_health = RefCell::new(Health::GivenUp);
         Self {
@@ -106,7 +106,7 @@ impl<'a> Pair<'a> {
             direct,
             states,
             worst_health,
-            steering,
+            spec,
             failovers,
             targets,
             reports,
@@ -129,7 +129,7 @@ impl<'a> Pair<'a> {
         );
     }
 
-    fn ways(&self) -> Ways {
+    fn endpoints(&self) -> GatewayEndpoints {
         let node = |index: usize| Node {
             endpoint: at(PRIMARIES[index]),
             state: self.states.borrow()[index],
@@ -139,7 +139,7 @@ impl<'a> Pair<'a> {
         for report in reports.values_mut() {
             report.health = report.health.max(*self.worst_health.borrow());
         }
-        Ways {
+        GatewayEndpoints {
             public_key: self.rig.gateway_at(PORT_A).public_key,
             balancer: at(FRONTEND),
             nodes: vec![node(0), node(1)],
@@ -148,26 +148,28 @@ impl<'a> Pair<'a> {
         }
     }
 
-    /// Each pilot starts with only what the last one stored.
+    /// Each agent starts with only what the last one stored.
     async fn keep_flying(&self) {
         loop {
-            let stored = self.steering.borrow().clone();
+            let stored = self.spec.borrow().clone();
             self.fly(stored).await;
         }
     }
 
     /// As the pod agent does, until it is restarted.
-    async fn fly(&self, mut steering: Steering) {
-        let mut pilot = Pilot::new(&self.pod.sandbox, &steering, true).await.unwrap();
-        pilot.steer(&self.pod.sandbox, &mut steering, &self.ways(), &|_| ()).await.unwrap();
-        self.steering.replace(steering.clone());
+    async fn fly(&self, mut spec: NetworkSpec) {
+        let mut failover = Failover::new(&self.pod.sandbox, &spec, true).await.unwrap();
+        failover.steer(&self.pod.sandbox, &mut spec, &self.endpoints(), &|_| ()).await.unwrap();
+        self.spec.replace(spec.clone());
         *self.starts.borrow_mut() += 1;
         loop {
-            let ways = self.ways();
-            if pilot.has_work(&steering, &ways) || steering.gateway.unwrap().public_key != ways.public_key {
-                pilot.steer(&self.pod.sandbox, &mut steering, &ways, &|_| ()).await.unwrap();
-                self.steering.replace(steering.clone());
-                *self.failovers.borrow_mut() += pilot.take_failovers();
+            let endpoints = self.endpoints();
+            if failover.has_work(&spec, &endpoints)
+                || spec.gateway.unwrap().public_key != endpoints.public_key
+            {
+                failover.steer(&self.pod.sandbox, &mut spec, &endpoints, &|_| ()).await.unwrap();
+                self.spec.replace(spec.clone());
+                *self.failovers.borrow_mut() += failover.take_failovers();
             }
             if tokio::time::timeout(Duration::from_millis(100), self.restart.notified()).await.is_ok() {
                 return;
@@ -183,7 +185,7 @@ impl<'a> Pair<'a> {
     /// A stream through that node, once new connections go there.
     async fn stream_by(&self, node: usize) -> TcpStream {
         let has_arrived = async || {
-            let way = *self.steering.borrow().gateway.unwrap().endpoint.ip();
+            let way = *self.spec.borrow().gateway.unwrap().endpoint.ip();
             [PRIMARIES[node], FRONTEND].contains(&way)
                 && self.pod.seen_from(OUTSIDE).await.unwrap() == SECONDARIES[node]
         };
@@ -193,18 +195,18 @@ impl<'a> Pair<'a> {
         stream
     }
 
-    async fn link_number(&self, lane: Lane) -> String {
-        sh(&self.pod.netns, &format!("ip -o link show {} | cut -d: -f1", lane.link())).await
+    async fn link_number(&self, tunnel: TunnelId) -> String {
+        sh(&self.pod.netns, &format!("ip -o link show {} | cut -d: -f1", tunnel.link())).await
     }
 
     async fn await_spare(&self) -> String {
-        eventually("a lane is spare", async || self.steering.borrow().spare_lane.is_some()).await;
-        let lane = self.steering.borrow().spare_lane.unwrap();
-        self.link_number(lane).await
+        eventually("a tunnel is on standby", async || self.spec.borrow().standby_tunnel.is_some()).await;
+        let tunnel = self.spec.borrow().standby_tunnel.unwrap();
+        self.link_number(tunnel).await
     }
 
     async fn await_health(&self, node: usize, holds: fn(Health) -> bool) {
-        let agree = async || holds(self.ways().health(at(PRIMARIES[node])));
+        let agree = async || holds(self.endpoints().health(at(PRIMARIES[node])));
         if !comes_true(agree).await {
             self.show_counters(node).await;
             panic!("timed out waiting for the probes of node {node}");
@@ -237,8 +239,8 @@ fn a_dead_nodes_connections_are_reset_and_its_return_takes_only_new_ones() {
         let spare = pair.await_spare().await;
         pair.cut(&[0]).await;
         let mut survivor = pair.stream_by(1).await;
-        let lane = pair.steering.borrow().lane;
-        assert_eq!(pair.link_number(lane).await, spare);
+        let tunnel = pair.spec.borrow().tunnel;
+        assert_eq!(pair.link_number(tunnel).await, spare);
         assert!(pair.await_spare().await != spare);
         assert!(is_reset(&mut doomed).await);
         assert_eq!(*pair.failovers.borrow(), 1);
@@ -247,7 +249,8 @@ fn a_dead_nodes_connections_are_reset_and_its_return_takes_only_new_ones() {
         let mut last = pair.stream_by(0).await;
         echo(&mut survivor, 1 << 16).await;
         drop(survivor);
-        eventually("the empty lane is closed", async || pair.steering.borrow().old_lanes.is_empty()).await;
+        eventually("the empty tunnel is closed", async || pair.spec.borrow().draining_tunnels.is_empty())
+            .await;
 
         pair.cut(&[0, 1]).await;
         assert!(!pair.pod.reaches(OUTSIDE).await && is_reset(&mut last).await);
@@ -300,7 +303,7 @@ fn loss_and_a_starved_cpu_break_no_connection_and_move_no_pod_to_and_fro() {
                 assert!(SECONDARIES.map(IpAddr::from).contains(&pair.pod.seen_from(OUTSIDE).await.unwrap()));
             }
         };
-        // A false verdict can be over before the pilot looks.
+        // A false alarm can be over before the failover looks.
         let returns = || PRIMARIES.map(|node| pair.reports.borrow()[&at(node)].returns);
         let before = returns();
         pair.rig.block(LOSS).await;
@@ -320,19 +323,19 @@ fn loss_and_a_starved_cpu_break_no_connection_and_move_no_pod_to_and_fro() {
 
 /// The pod is not on the node that a fresh choice would give it.
 #[test]
-fn a_restarted_pilot_and_prober_break_no_connection_and_move_no_pod() {
+fn a_restarted_agent_and_prober_break_no_connection_and_move_no_pod() {
     with_pair(true, "", async |pair| {
         let mut old = pair.stream_by(0).await;
         pair.states.borrow_mut()[0] = NodeState::Draining;
         let mut new = pair.stream_by(1).await;
-        let place = || (pair.steering.borrow().lane, pair.steering.borrow().gateway);
+        let place = || (pair.spec.borrow().tunnel, pair.spec.borrow().gateway);
         let before = place();
 
         pair.targets.send_replace(Targets::new());
         eventually("the prober has forgotten", async || pair.reports.borrow().is_empty()).await;
         pair.states.borrow_mut()[0] = NodeState::Serving;
         pair.restart.notify_one();
-        eventually("another pilot has steered", async || *pair.starts.borrow() == 2).await;
+        eventually("another agent has steered", async || *pair.starts.borrow() == 2).await;
         assert_eq!(place(), before);
 
         pair.converge().await;
@@ -379,7 +382,7 @@ fn a_drain_fails_no_new_connection_and_lets_old_ones_run_until_it_is_over() {
 #[test]
 fn the_load_balancer_stands_in_while_no_node_can_be_reached_directly() {
     with_pair(true, "ip saddr 10.0.1.4 ip daddr { 10.0.2.4, 10.0.4.4 } drop", async |pair| {
-        let way = || *pair.steering.borrow().gateway.unwrap().endpoint.ip();
+        let way = || *pair.spec.borrow().gateway.unwrap().endpoint.ip();
         let mut stream = pair.stream_by(0).await;
         assert_eq!(way(), FRONTEND);
         pair.rig.block("ip saddr 10.0.2.4 ip daddr 10.0.1.4 drop").await;
@@ -395,7 +398,7 @@ fn the_load_balancer_stands_in_while_no_node_can_be_reached_directly() {
 fn a_busy_pod_leaves_the_load_balancer_for_the_same_node_and_is_reset_if_it_has_to_go_back() {
     const NO_DIRECT_PATH: &str = "ip saddr 10.0.1.4 ip daddr { 10.0.2.4, 10.0.4.4 } drop";
     with_pair(true, NO_DIRECT_PATH, async |pair| {
-        let way = || *pair.steering.borrow().gateway.unwrap().endpoint.ip();
+        let way = || *pair.spec.borrow().gateway.unwrap().endpoint.ip();
         let mut stream = pair.stream_by(0).await;
         pair.rig.block("").await;
         eventually("the pod goes direct", async || way() == PRIMARY).await;
@@ -415,6 +418,6 @@ fn behind_the_load_balancer_a_pod_follows_it_to_another_node() {
         pair.cut(&[0]).await;
         ip(&pair.rig.network, &format!("route replace {FRONTEND} via {}", PRIMARIES[1])).await;
         pair.stream_by(1).await;
-        assert_eq!(pair.steering.borrow().gateway.unwrap().endpoint, at(FRONTEND));
+        assert_eq!(pair.spec.borrow().gateway.unwrap().endpoint, at(FRONTEND));
     });
 }

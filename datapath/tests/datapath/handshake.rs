@@ -7,13 +7,13 @@ fn the_handshake_is_retried_until_the_gateway_has_the_key() {
     run(async |rig| {
         let pod = rig.pod(PORT_A).await;
         rig.converge_gateway().await;
-        pod.sandbox.converge(&pod.steering).await.unwrap();
+        pod.sandbox.converge(&pod.spec).await.unwrap();
         let admit_late = async {
             while rig.counter("handshakes").await < 2 {}
-            assert!(!pod.sandbox.is_connected(pod.steering.lane).await.unwrap());
+            assert!(!pod.sandbox.is_connected(pod.spec.tunnel).await.unwrap());
             rig.admit(&pod).await;
         };
-        let gateway = pod.steering.gateway.unwrap();
+        let gateway = pod.spec.gateway.unwrap();
         tokio::join!(pod.sandbox.shake_hands(&gateway), admit_late).0.unwrap();
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);
@@ -25,17 +25,17 @@ fn a_pod_whose_flow_leads_nowhere_tries_another_port() {
     run(async |rig| {
         let mut pod = rig.pod(PORT_A).await;
         rig.admit(&pod).await;
-        let gateway = pod.steering.gateway.take();
+        let gateway = pod.spec.gateway.take();
         pod.converge().await;
         let sockets = udp_sockets(&rig.worker).await;
         let (_, port) = sockets[0].split_once(':').unwrap();
-        nft(&rig.network, &format!("add rule ip judge watch ip saddr {WORKER} udp sport 0x{port} drop"))
+        nft(&rig.network, &format!("add rule ip leak_check watch ip saddr {WORKER} udp sport 0x{port} drop"))
             .await;
 
-        pod.steering.gateway = gateway;
+        pod.spec.gateway = gateway;
         tokio::time::timeout(PATIENCE, pod.converge()).await.expect("the pod kept its port");
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
-        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert!(pod.sandbox.is_converged(&pod.spec).await.unwrap());
         assert_eq!(rig.leaked_packets().await, 0);
     });
 }

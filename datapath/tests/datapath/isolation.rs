@@ -16,7 +16,7 @@ const RST: u8 = 0x04;
 /// A valid TCP segment that belongs to no connection.
 async fn send_stray(pod: &Pod, flags: u8) {
     let mut segment = [0x9c, 0x40, 0, 80, 0, 0, 0, 1, 0, 0, 0, 1, 0x50, flags, 1, 0, 0, 0, 0, 0];
-    let covered = [&pod.steering.address.octets()[..], &OUTSIDE.octets(), &[0, 6, 0, 20], &segment].concat();
+    let covered = [&pod.spec.address.octets()[..], &OUTSIDE.octets(), &[0, 6, 0, 20], &segment].concat();
     let sum: u32 = covered.chunks(2).map(|pair| u32::from(u16::from_be_bytes([pair[0], pair[1]]))).sum();
     segment[16..18].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
     let send = pod.netns.run(move || {
@@ -49,7 +49,7 @@ fn stray_segments_and_flows_without_a_port_are_dropped_and_counted() {
             Ok(())
         };
         let usage = async || {
-            rig.gateway.census().await.unwrap().addresses.get(&SECONDARY_A).copied().unwrap_or_default()
+            rig.gateway.scan().await.unwrap().addresses.get(&SECONDARY_A).copied().unwrap_or_default()
         };
         // NAT gives up after a few tries, so the first drop can come while many ports are free.
         eventually("ports run out", async || {
@@ -76,22 +76,14 @@ fn the_tunnel_reaches_neither_the_cluster_nor_the_node_nor_the_platform() {
         let ranges = ["10.0.1.0/24", "10.0.1.4/32", "10.244.128.0/17", "10.244.200.7/24"];
         rig.intent.borrow_mut().forbidden = ranges.iter().map(|range| range.parse().unwrap()).collect();
         let (mut pod, other) = (rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_B).await);
-        pod.steering.direct = Default::default();
+        pod.spec.direct = Default::default();
         pod.converge().await;
 
         // Azure's platform address is only looked up: the same set decides for all below.
         sh(&rig.inner(), "nft get element inet static-egress forbidden '{ 168.63.129.16 }'").await;
         let elsewhere = Ipv4Addr::new(10, 244, 130, 9);
-        let targets = [
-            other.steering.address,
-            elsewhere,
-            WORKER,
-            PRIMARY,
-            FRONTEND,
-            SECONDARY_A,
-            SECONDARY_B,
-            LINK_LOCAL,
-        ];
+        let targets =
+            [other.spec.address, elsewhere, WORKER, PRIMARY, FRONTEND, SECONDARY_A, SECONDARY_B, LINK_LOCAL];
         for target in targets {
             pod.send_to(target).await;
         }

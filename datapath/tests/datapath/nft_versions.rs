@@ -27,7 +27,7 @@ async fn pod_with_unique_tables(rig: &Rig, number: u8) -> Pod {
     let address = Ipv4Addr::new(10, 0, 3, 100 + number);
     rig.intent.borrow_mut().tunnels.get_mut(&PORT_B).unwrap().frontend = address;
     let mut pod = rig.pod(PORT_A).await;
-    pod.steering.direct = pod.steering.direct.with(ipnet::Ipv4Net::from(address));
+    pod.spec.direct = pod.spec.direct.with(ipnet::Ipv4Net::from(address));
     pod
 }
 
@@ -36,8 +36,8 @@ async fn assert_works_and_has_converged(rig: &Rig, pod: &Pod) {
     pod.converge().await;
     assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
     assert_eq!(rig.converge_gateway().await.steps, 0);
-    let reopened = rig.pod_in(pod.netns.clone(), &pod.id, pod.steering.address, pod.port).await;
-    assert!(reopened.sandbox.is_converged(&pod.steering).await.unwrap());
+    let reopened = rig.pod_in(pod.netns.clone(), &pod.id, pod.spec.address, pod.port).await;
+    assert!(reopened.sandbox.is_converged(&pod.spec).await.unwrap());
     assert_eq!(rig.gateway.counts().await.unwrap().tunnels["wg-6000"].new_connections, 1);
 }
 

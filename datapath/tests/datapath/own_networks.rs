@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use egress_datapath::pod::{Gateway, Lane};
+use egress_datapath::pod::{Gateway, TunnelId};
 
 use crate::rig::*;
 
@@ -10,7 +10,7 @@ const BRIDGE: Ipv4Addr = Ipv4Addr::new(172, 17, 0, 1);
 const CONTAINER: Ipv4Addr = Ipv4Addr::new(172, 17, 0, 2);
 
 #[test]
-fn its_containers_reach_the_pod_and_leave_by_the_gateway_each_connection_on_its_own_lane() {
+fn its_containers_reach_the_pod_and_leave_by_the_gateway_each_connection_on_its_own_tunnel() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
         let container = namespace("container").await;
@@ -38,11 +38,11 @@ fn its_containers_reach_the_pod_and_leave_by_the_gateway_each_connection_on_its_
         echo(&mut open, 1 << 16).await;
 
         // New connections now go to a node that never answers.
-        let old = pod.steering.gateway.unwrap();
-        pod.steering.old_lanes.insert(pod.steering.lane, old.endpoint);
-        pod.steering.lane = Lane::ALL[1];
-        pod.steering.gateway = Some(Gateway { endpoint: SocketAddrV4::new(FRONTEND, 9), ..old });
-        pod.sandbox.converge(&pod.steering).await.unwrap();
+        let old = pod.spec.gateway.unwrap();
+        pod.spec.draining_tunnels.insert(pod.spec.tunnel, old.endpoint);
+        pod.spec.tunnel = TunnelId::ALL[1];
+        pod.spec.gateway = Some(Gateway { endpoint: SocketAddrV4::new(FRONTEND, 9), ..old });
+        pod.sandbox.converge(&pod.spec).await.unwrap();
         echo(&mut open, 1 << 16).await;
         assert!(connect(&container, OUTSIDE.into(), 80, SILENCE).await.is_err());
 

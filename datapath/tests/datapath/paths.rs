@@ -102,8 +102,7 @@ fn ipv6_for_the_gateway_is_refused_and_other_ipv6_works() {
         nft(&pod.netns, "flush ruleset").await;
         assert!(connect(&pod.netns, OUTSIDE_V6.into(), 80, Duration::from_secs(1)).await.is_err());
 
-        pod.steering.direct =
-            pod.steering.direct.with(format!("{OUTSIDE_V6}/128").parse::<ipnet::IpNet>().unwrap());
+        pod.spec.direct = pod.spec.direct.with(format!("{OUTSIDE_V6}/128").parse::<ipnet::IpNet>().unwrap());
         pod.converge().await;
         assert!(seen_from(&pod.netns, OUTSIDE_V6.into()).await.unwrap().is_ipv6());
     });
@@ -149,7 +148,7 @@ fn a_server_that_speaks_first_is_heard_after_a_firewall_forgot_the_tunnel() {
             rig.counter("keepalives").await > before
         })
         .await;
-        forget_all_connections(&rig.worker).await;
+        flush_conntrack(&rig.worker).await;
         let is_known = async || read(&rig.worker, "nf_conntrack").await.contains(&format!("dport={PORT_A}"));
         assert!(!is_known().await);
         eventually("the pod's keepalive reopens the flow", is_known).await;

@@ -61,7 +61,7 @@ async fn sent(pod: &Pod, packets: Vec<Packet>) -> Vec<Packet> {
 fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
-        pod.steering.direct = pod.steering.direct.with(Ipv4Net::from(OTHER_OUTSIDE));
+        pod.spec.direct = pod.spec.direct.with(Ipv4Net::from(OTHER_OUTSIDE));
         let mut open = pod.open_echo().await;
         let ports = |number| {
             PROTOCOLS
@@ -82,7 +82,7 @@ fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct(
                 })
             };
             let expected: Vec<_> = all.iter().copied().filter(is_permitted).collect();
-            pod.steering.permits = Some(permits.clone());
+            pod.spec.permits = Some(permits.clone());
             pod.converge().await;
             let before = denied_packets(&pod.netns).await.unwrap().unwrap();
             assert_eq!(sent(&pod, all.clone()).await, expected, "{permits:?}");
@@ -92,13 +92,13 @@ fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct(
         assert!(!pod.reaches(OUTSIDE).await && pod.reaches(OTHER_OUTSIDE).await);
         echo(&mut open, 1 << 14).await;
 
-        let fresh = rig.pod_in(pod.netns.clone(), &pod.id, pod.steering.address, PORT_A).await;
-        pod.steering.permits = Some(vec![Permit {
+        let fresh = rig.pod_in(pod.netns.clone(), &pod.id, pod.spec.address, PORT_A).await;
+        pod.spec.permits = Some(vec![Permit {
             destinations: Ranges::from_iter([Ipv4Net::from(OUTSIDE)]),
             ports: Some(Shared::from_iter([(6, 80..=80)])),
         }]);
         pod.converge().await;
-        assert!(fresh.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert!(fresh.sandbox.is_converged(&pod.spec).await.unwrap());
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);
     });

@@ -25,8 +25,8 @@ fn a_recycled_address_inherits_no_connection() {
             let (old, unrelated) = (Flow::open(rig, &pod).await, Flow::open(rig, &bystander).await);
             assert!(is_heard(rig, &pod, &old).await);
 
-            pod.steering.key = PrivateKey::generate();
-            (pod.port, pod.steering.gateway) = (port, Some(rig.gateway_at(port)));
+            pod.spec.key = PrivateKey::generate();
+            (pod.port, pod.spec.gateway) = (port, Some(rig.gateway_at(port)));
             rig.admit(&pod).await;
             pod.reconnect().await;
             assert!(!is_heard(rig, &pod, &old).await, "inherited at port {port}");

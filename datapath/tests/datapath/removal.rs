@@ -29,7 +29,7 @@ fn removal_leaves_the_pod_and_both_nodes_as_they_were() {
 }
 
 #[test]
-fn closing_keeps_the_block_or_puts_one_back() {
+fn closing_keeps_the_leak_guard_or_puts_one_back() {
     run(async |rig| {
         let pod = rig.steered_pod(PORT_A).await;
         for before in ["true", "nft flush table inet static-egress"] {
@@ -51,12 +51,12 @@ fn discarding_frees_what_a_crash_left_on_the_host_and_only_that() {
     run(async |rig| {
         let (pod, twin) = (rig.pod(PORT_A).await, namespace("twin").await);
         let id = |last: char| format!("{}{last}", "0".repeat(63));
-        let address = pod.steering.address;
+        let address = pod.spec.address;
         let (pod, mut twin) = (
             rig.pod_in(pod.netns, &id('1'), address, PORT_A).await,
             rig.pod_in(twin, &id('2'), address, PORT_A).await,
         );
-        twin.steering.gateway = None;
+        twin.spec.gateway = None;
         rig.admit(&pod).await;
         pod.converge().await;
         let describe = async || (routing(&rig.worker).await, udp_sockets(&rig.worker).await);
@@ -84,7 +84,7 @@ fn a_wg0_of_the_pods_own_is_neither_taken_nor_removed() {
             egress_datapath::Backend::Userspace => "ip tuntap add wg0 mode tun",
         };
         sh(&pod.netns, make).await;
-        let error = pod.sandbox.converge(&pod.steering).await.unwrap_err();
+        let error = pod.sandbox.converge(&pod.spec).await.unwrap_err();
         assert!(error.to_string().contains("already has a link wg0"), "{error:#}");
         pod.sandbox.remove().await.unwrap();
         assert!(read(&pod.netns, "dev").await.contains("wg0"));

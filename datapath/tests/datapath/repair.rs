@@ -48,7 +48,7 @@ fn a_newcomer_gets_through_without_a_pass_and_wakes_nobody() {
         })
         .await;
         for verb in ["replace", "delete"] {
-            ip(&rig.inner(), &format!("route {verb} {} dev host0", resident.steering.address)).await;
+            ip(&rig.inner(), &format!("route {verb} {} dev host0", resident.spec.address)).await;
             assert!(has_fired(&mut monitor), "{verb}");
         }
     });
@@ -160,11 +160,11 @@ fn a_pod_that_loses_any_one_thing_leaks_nothing_and_is_repaired() {
         for script in cases {
             damage(&pod.netns, script).await;
             pod.send_to(OUTSIDE).await;
-            assert!(!pod.sandbox.is_converged(&pod.steering).await.unwrap(), "{script}");
-            assert!(pod.sandbox.converge(&pod.steering).await.unwrap() > 0, "{script}");
+            assert!(!pod.sandbox.is_converged(&pod.spec).await.unwrap(), "{script}");
+            assert!(pod.sandbox.converge(&pod.spec).await.unwrap() > 0, "{script}");
             assert_eq!(pod.seen_from(OUTSIDE).await.expect(script), SECONDARY_A);
         }
-        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        assert!(pod.sandbox.is_converged(&pod.spec).await.unwrap());
         assert_eq!(rig.leaked_packets().await, 0);
     });
 }
@@ -182,7 +182,7 @@ fn a_monitor_sleeps_through_our_looking_and_other_tables_but_not_an_overflow() {
         // The kernel reports a new link's carrier up to a second late, so the first try may not do.
         eventually("a pass wakes nobody", async || {
             assert_eq!(rig.converge_gateway().await.steps, 0);
-            assert_eq!(pod.sandbox.converge(&pod.steering).await.unwrap(), 0);
+            assert_eq!(pod.sandbox.converge(&pod.spec).await.unwrap(), 0);
             rig.gateway.drops().await.unwrap();
             sh(host, "nft 'add table ip other; add chain ip other idle; add rule ip other idle accept'")
                 .await;
@@ -202,7 +202,7 @@ fn a_run_of_nft_that_hangs_is_killed_and_holds_up_no_other_repair() {
     run(async |rig| {
         let (other, mut pod) = (rig.steered_pod(PORT_A).await, rig.pod(PORT_A).await);
         // No other test has this range, so its table is in no cache.
-        pod.steering.direct = pod.steering.direct.with("100.99.98.0/24".parse::<ipnet::IpNet>().unwrap());
+        pod.spec.direct = pod.spec.direct.with("100.99.98.0/24".parse::<ipnet::IpNet>().unwrap());
         let hang = r#"printf '#!/bin/sh\necho $$ >/run/nft.pid; exec sleep 999\n' >/run/nft; chmod +x /run/nft
             mount --bind /run/nft "$(command -v nft)""#;
         sh(&rig.worker, hang).await;
@@ -212,9 +212,9 @@ fn a_run_of_nft_that_hangs_is_killed_and_holds_up_no_other_repair() {
         let repair = async {
             eventually("nft hangs", async || is_running()).await;
             ip(&other.netns, "route flush table 8739").await;
-            assert!(other.sandbox.converge(&other.steering).await.unwrap() > 0);
+            assert!(other.sandbox.converge(&other.spec).await.unwrap() > 0);
         };
-        let error = tokio::join!(pod.sandbox.converge(&pod.steering), repair).0.unwrap_err();
+        let error = tokio::join!(pod.sandbox.converge(&pod.spec), repair).0.unwrap_err();
         assert!(format!("{error:#}").contains("nft did not end within"), "{error:#}");
         eventually("it has been killed", async || !is_running()).await;
     });

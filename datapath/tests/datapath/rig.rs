@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use egress_datapath::engine::Engine;
 use egress_datapath::gateway::{Intent, Node, Outcome, Tunnel};
-use egress_datapath::pod::{Gateway, Sandbox, Steering};
+use egress_datapath::pod::{Gateway, NetworkSpec, Sandbox};
 use egress_datapath::{Backend, BackendChoice, Netns, PrivateKey, WireGuard};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
@@ -120,7 +120,7 @@ pub struct Rig {
 pub struct Pod {
     pub netns: Netns,
     pub sandbox: Sandbox,
-    pub steering: Steering,
+    pub spec: NetworkSpec,
     pub id: String,
     pub port: u16,
 }
@@ -160,7 +160,7 @@ impl Rig {
         )
         .await;
         let counters = format!(
-            "table ip judge {{
+            "table ip leak_check {{
                 counter leaked {{}}; counter handshakes {{}}; counter keepalives {{}}; counter from-a {{}}
                 chain watch {{
                     type filter hook prerouting priority raw
@@ -227,14 +227,14 @@ impl Rig {
     pub async fn pod_in(&self, netns: Netns, id: &str, address: Ipv4Addr, port: u16) -> Pod {
         let ranges =
             |list: &[&str]| list.iter().map(|range| range.parse::<ipnet::IpNet>().unwrap()).collect();
-        let steering = Steering {
+        let spec = NetworkSpec {
             tunnelled: ranges(&["0.0.0.0/0", "::/0"]),
             direct: ranges(&["10.244.0.0/16", "fe80::/10", "ff00::/8"]),
             gateway: Some(self.gateway_at(port)),
-            ..Steering::new(address, 1340)
+            ..NetworkSpec::new(address, 1340)
         };
         let sandbox = Sandbox::open(&self.worker, &netns, id, &self.worker_wireguard).await.unwrap();
-        Pod { netns, sandbox, steering, id: id.to_owned(), port }
+        Pod { netns, sandbox, spec, id: id.to_owned(), port }
     }
 
     pub fn gateway_at(&self, port: u16) -> Gateway {
@@ -248,7 +248,7 @@ impl Rig {
 
     /// Adds the pod to the intent, in place of any other with its address.
     pub fn enrol(&self, pod: &Pod) {
-        let (key, address) = (pod.steering.key.public_key(), pod.steering.address);
+        let (key, address) = (pod.spec.key.public_key(), pod.spec.address);
         let tunnels = &mut self.intent.borrow_mut().tunnels;
         tunnels.values_mut().for_each(|tunnel| tunnel.pods.retain(|_, held| *held != address));
         tunnels.get_mut(&pod.port).unwrap().pods.insert(key, address);
@@ -276,7 +276,7 @@ impl Rig {
     }
 
     pub async fn counter(&self, name: &str) -> u64 {
-        let listing = nft(&self.network, &format!("list counter ip judge {name}")).await;
+        let listing = nft(&self.network, &format!("list counter ip leak_check {name}")).await;
         listing.split_whitespace().skip_while(|word| *word != "packets").nth(1).unwrap().parse().unwrap()
     }
 
@@ -288,15 +288,15 @@ impl Rig {
 
 impl Pod {
     pub async fn converge(&self) {
-        self.sandbox.converge(&self.steering).await.unwrap();
-        if let Some(gateway) = &self.steering.gateway {
-            self.sandbox.shake_hands_on(self.steering.lane, gateway).await.unwrap();
+        self.sandbox.converge(&self.spec).await.unwrap();
+        if let Some(gateway) = &self.spec.gateway {
+            self.sandbox.shake_hands_on(self.spec.tunnel, gateway).await.unwrap();
         }
     }
 
     /// Spares a test the 15 s that WireGuard takes to notice that the gateway lost its session.
     pub async fn reconnect(&self) {
-        self.sandbox.converge(&Steering { gateway: None, ..self.steering.clone() }).await.unwrap();
+        self.sandbox.converge(&NetworkSpec { gateway: None, ..self.spec.clone() }).await.unwrap();
         self.converge().await;
     }
 

@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use egress_datapath::gateway::StallDetector;
-use egress_datapath::pod::{Pilot, Ways};
+use egress_datapath::pod::{Failover, GatewayEndpoints};
 use egress_datapath::probe::{self, Health, Reports, Target};
 use egress_datapath::{Backend, Netns, PrivateKey, PublicKey};
 use tokio::sync::watch;
@@ -51,23 +51,23 @@ impl<'a> Agents<'a> {
     }
 
     async fn tend_pod(&self) {
-        let (sandbox, mut steering) = (&self.pod.sandbox, self.pod.steering.clone());
+        let (sandbox, mut spec) = (&self.pod.sandbox, self.pod.spec.clone());
         let gateway = self.rig.gateway_at(PORT_A);
-        let ways = Ways {
+        let endpoints = GatewayEndpoints {
             public_key: gateway.public_key,
             balancer: gateway.endpoint,
             nodes: Vec::new(),
             direct: false,
             reports: Reports::new(),
         };
-        let mut pilot = Pilot::new(sandbox, &steering, true).await.unwrap();
+        let mut failover = Failover::new(sandbox, &spec, true).await.unwrap();
         loop {
-            pilot.steer(sandbox, &mut steering, &ways, &|_| ()).await.unwrap();
-            self.is_stalled.set(pilot.is_stalled(steering.lane));
+            failover.steer(sandbox, &mut spec, &endpoints, &|_| ()).await.unwrap();
+            self.is_stalled.set(failover.is_stalled(spec.tunnel));
             self.was_ever_stalled.set(self.was_ever_stalled.get() || self.is_stalled.get());
             loop {
-                sleep(pilot.tick(&steering, &ways)).await;
-                if pilot.has_work(&steering, &ways) {
+                sleep(failover.tick(&spec, &endpoints)).await;
+                if failover.has_work(&spec, &endpoints) {
                     break;
                 }
             }
@@ -134,7 +134,7 @@ fn a_stall_at_the_pods_end_is_reported_and_ends_with_a_new_peer() {
 #[test]
 fn a_stall_at_the_gateways_end_outlasts_handshakes_and_ends_with_a_new_peer_there() {
     with_agents(async |agents| {
-        let (mut stream, key) = (agents.pod.open_echo().await, agents.pod.steering.key.public_key());
+        let (mut stream, key) = (agents.pod.open_echo().await, agents.pod.spec.key.public_key());
         echo(&mut stream, BULK).await;
         agents.rig.block(&format!("ip saddr {WORKER} meta l4proto udp {WIREGUARD_DATA} drop")).await;
         eventually("the pod is called stalled", async || agents.is_stalled.get()).await;
@@ -195,10 +195,10 @@ fn a_pod_that_is_in_two_of_a_nodes_tunnels_gets_its_pings_answered() {
     run(async |rig| {
         let mut pod = rig.pod(PORT_B).await;
         rig.admit(&pod).await;
-        let entry = (pod.steering.key.public_key(), pod.steering.address);
+        let entry = (pod.spec.key.public_key(), pod.spec.address);
         rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().pods.extend([entry]);
         rig.converge_gateway().await;
-        pod.steering.gateway = Some(rig.gateway_at(PORT_A));
+        pod.spec.gateway = Some(rig.gateway_at(PORT_A));
         pod.converge().await;
         nft(&pod.netns, "table ip count { chain in { type filter hook input priority 0; icmp type echo-reply counter; }; }").await;
         let agents = Agents::new(rig, pod);

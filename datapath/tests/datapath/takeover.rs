@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use egress_datapath::Backend;
-use egress_datapath::pod::Steering;
+use egress_datapath::pod::NetworkSpec;
 use wireguard_control::{DeviceUpdate, Key, PeerConfigBuilder};
 
 use crate::rig::*;
@@ -12,7 +12,7 @@ use crate::rig::*;
 const BULK: usize = 1 << 16;
 
 async fn steer_as_upstream(rig: &Rig, pod: &Pod, iptables: &str) {
-    let (born_as, gateway) = (format!("wg{}", pod.id), pod.steering.gateway.unwrap());
+    let (born_as, gateway) = (format!("wg{}", pod.id), pod.spec.gateway.unwrap());
     let control = if backend() == Backend::Kernel {
         ip(&rig.worker, &format!("link add {born_as} type wireguard")).await;
         wireguard_control::Backend::Kernel
@@ -24,7 +24,7 @@ async fn steer_as_upstream(rig: &Rig, pod: &Pod, iptables: &str) {
     };
     let peer = PeerConfigBuilder::new(&Key::from_base64(&gateway.public_key.to_string()).unwrap());
     let update = DeviceUpdate::new()
-        .set_private_key(Key::from_base64(&String::from(pod.steering.key.clone())).unwrap())
+        .set_private_key(Key::from_base64(&String::from(pod.spec.key.clone())).unwrap())
         .add_peer(peer.allow_all_ips().set_endpoint(gateway.endpoint.into()));
     let name = born_as.parse().unwrap();
     rig.worker.run(move || Ok(update.apply(&name, control)?)).await.unwrap();
@@ -49,26 +49,23 @@ fn a_pod_keeps_its_key_and_its_connections_in_both_directions() {
             rig.admit(&pod).await;
             steer_as_upstream(rig, &pod, iptables).await;
             serve(&pod.netns).await;
-            let inbound = connect(&rig.network, pod.steering.address.into(), 7, PATIENCE).await.unwrap();
+            let inbound = connect(&rig.network, pod.spec.address.into(), 7, PATIENCE).await.unwrap();
             let mut streams = [pod.open_echo().await, inbound];
 
-            let found = pod.sandbox.foreign_tunnel(&pod.id, pod.steering.address).await.unwrap().unwrap();
-            assert_eq!(
-                (&found.key, found.gateway, found.mtu),
-                (&pod.steering.key, pod.steering.gateway, 1420)
-            );
-            let mut steering = Steering { mtu: found.mtu, ..pod.steering.clone() };
+            let found = pod.sandbox.foreign_tunnel(&pod.id, pod.spec.address).await.unwrap().unwrap();
+            assert_eq!((&found.key, found.gateway, found.mtu), (&pod.spec.key, pod.spec.gateway, 1420));
+            let mut spec = NetworkSpec { mtu: found.mtu, ..pod.spec.clone() };
             for _ in 0..2 {
-                pod.sandbox.take_over(&steering).await.unwrap();
+                pod.sandbox.take_over(&spec).await.unwrap();
             }
             assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
             let left = routing(&pod.netns).await + &sh(&pod.netns, &format!("{iptables} -t mangle -S")).await;
             assert!(["8738", "MARK", "inet6"].iter().all(|its| !left.contains(its)), "{left}");
 
             // Both have been silent, so only the takeover can have given them their paths.
-            steering.change_gateway("gw", None);
-            pod.sandbox.converge(&steering).await.unwrap();
-            assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), steering.address);
+            spec.change_gateway("gw", None);
+            pod.sandbox.converge(&spec).await.unwrap();
+            assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), spec.address);
             for stream in &mut streams {
                 echo(stream, BULK).await;
             }

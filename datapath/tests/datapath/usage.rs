@@ -50,13 +50,13 @@ fn ports_are_counted_for_each_destination_and_closed_connections_still_hold_thei
         for host in [OUTSIDE, OUTSIDE, OUTSIDE, OTHER_OUTSIDE, OTHER_OUTSIDE] {
             pod.seen_from(host).await.unwrap();
         }
-        let census = async || rig.gateway.census().await.unwrap();
-        eventually("five have closed", async || census().await.addresses[&SECONDARY_A].open == 2).await;
+        let scan = async || rig.gateway.scan().await.unwrap();
+        eventually("five have closed", async || scan().await.addresses[&SECONDARY_A].open == 2).await;
 
-        let census = census().await;
-        let usage = census.addresses[&SECONDARY_A];
+        let scan = scan().await;
+        let usage = scan.addresses[&SECONDARY_A];
         assert_eq!((usage.busiest, usage.ports_used), (Some(SocketAddrV4::new(OUTSIDE, 80)), 3.0 / 64512.0));
-        assert_eq!((census.addresses.len(), census.tracked), (1, 7));
-        assert!(census.limit > census.tracked);
+        assert_eq!((scan.addresses.len(), scan.tracked), (1, 7));
+        assert!(scan.limit > scan.tracked);
     });
 }

@@ -59,7 +59,7 @@ fn no_change_of_a_resource_group_or_of_the_balancers_name_costs_a_gateway_its_ad
             rig.assert_idle().await;
             let now = rig.record("gw");
             assert_eq!((&now.addresses, &now.profiles), (&before.addresses, &before.profiles));
-            assert_eq!(now.verdicts[&Stage::Accepted].reason.to_string(), refusal.unwrap_or("Accepted"));
+            assert_eq!(now.conditions[&Stage::Accepted].reason.to_string(), refusal.unwrap_or("Accepted"));
 
             rig.config = json!({});
             rig.restart();

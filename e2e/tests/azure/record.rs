@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use egress_common::api::{
     GatewayLBConfigurationStatus, GatewayVMConfigurationStatus, Machine, PoolReference, VmProfile,
 };
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_controller::provision::Stage;
 use serde::Deserialize;
 use serde_json::Value;
@@ -21,7 +21,7 @@ pub struct Record {
     pub profiles: Vec<VmProfile>,
     pub machines: Vec<Machine>,
     pub generation: Option<i64>,
-    pub verdicts: BTreeMap<Stage, Verdict>,
+    pub conditions: BTreeMap<Stage, Condition>,
 }
 
 impl Record {
@@ -29,7 +29,7 @@ impl Record {
         let balancer = GatewayLBConfigurationStatus::deserialize(&balancer["status"]).unwrap_or_default();
         let machines = GatewayVMConfigurationStatus::deserialize(&machines["status"]).unwrap_or_default();
         let conditions = [balancer.conditions, machines.conditions].concat();
-        let verdict = |stage: Stage| Some((stage, Verdict::find(&conditions, stage.condition_type())?));
+        let condition = |stage: Stage| Some((stage, Condition::find(&conditions, stage.condition_type())?));
         Self {
             pool: machines.pool,
             claimed_prefixes: machines.claimed_prefix_ids,
@@ -39,16 +39,16 @@ impl Record {
             profiles: machines.gateway_vm_profiles,
             machines: machines.machines,
             generation: machines.gateway_generation,
-            verdicts: Stage::ALL.into_iter().filter_map(verdict).collect(),
+            conditions: Stage::ALL.into_iter().filter_map(condition).collect(),
         }
     }
 
     pub fn holds(&self, stage: Stage) -> bool {
-        self.verdicts.get(&stage).is_some_and(|verdict| verdict.holds)
+        self.conditions.get(&stage).is_some_and(|condition| condition.holds)
     }
 
     pub fn summary(&self) -> String {
-        let unmet = Vec::from_iter(self.verdicts.iter().filter(|(_, verdict)| !verdict.holds));
+        let unmet = Vec::from_iter(self.conditions.iter().filter(|(_, condition)| !condition.holds));
         let (profiles, machines) = (self.profiles.len(), self.machines.len());
         format!("{profiles} profiles for {machines} machines, {:?}, {unmet:?}", self.addresses)
     }

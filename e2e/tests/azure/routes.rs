@@ -17,7 +17,7 @@ fn a_default_route_stops_public_gateways_until_it_goes_and_leaves_private_ones()
         rig.apply("public", json!({}));
         rig.apply("private", json!({"provisionPublicIps": false}));
         let (public, private) = (rig.serving("public", 2).await, rig.serving("private", 2).await);
-        assert_eq!(public.verdicts[&Stage::Addresses].reason.to_string(), "Allocated");
+        assert_eq!(public.conditions[&Stage::Addresses].reason.to_string(), "Allocated");
         let writes = rig.writes().len();
 
         rig.set_routes(&[PODS, FIREWALL]);

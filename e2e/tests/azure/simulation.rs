@@ -239,11 +239,12 @@ impl Simulation {
                 "PoolNotFound",
             ];
             let is_refused = record
-                .verdicts
+                .conditions
                 .get(&Stage::Accepted)
-                .is_some_and(|verdict| lasting.contains(&verdict.reason.to_string().as_str()));
-            let has =
-                |reason: &str| record.verdicts.values().any(|verdict| verdict.reason.to_string() == reason);
+                .is_some_and(|condition| lasting.contains(&condition.reason.to_string().as_str()));
+            let has = |reason: &str| {
+                record.conditions.values().any(|condition| condition.reason.to_string() == reason)
+            };
             let lasts = |reason: &str| match reason {
                 // Only the records told an edit of the size from a size that merely differs.
                 "PrefixSizeIsFixed" => self.has_lost_records,
@@ -252,11 +253,11 @@ impl Simulation {
                 _ => lasting.contains(&reason),
             };
             let stages_hold = || {
-                record.verdicts.len() == Stage::ALL.len()
+                record.conditions.len() == Stage::ALL.len()
                     && record
-                        .verdicts
+                        .conditions
                         .values()
-                        .all(|verdict| verdict.holds || lasts(&verdict.reason.to_string()))
+                        .all(|condition| condition.holds || lasts(&condition.reason.to_string()))
             };
             self.rig.is_current(name, record) && (is_refused || stages_hold())
         };

@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, Mutex};
 
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::coverage::{REPORT_PATH, Report};
 use egress_common::names::GATEWAY_ANNOTATION;
 use egress_e2e::cloud::{Effect, Fault, items, text};
@@ -116,9 +116,9 @@ impl Scene {
         let report = Report {
             gateway: Some(Key::new("default", "gw")),
             generation: Some(i64::MAX),
-            ready: Verdict {
+            ready: Condition {
                 holds: reason == "Connected",
-                ..Verdict::no(reason.to_owned().into(), "As played.")
+                ..Condition::no(reason.to_owned().into(), "As played.")
             },
             node: via.to_owned(),
         };

@@ -19,7 +19,7 @@ const DIRECT_REST: Duration = Duration::from_secs(2);
 const IDLE_SECONDS: u64 = 30;
 const EDITS: usize = 10;
 const FULL_FAILOVERS: usize = 4;
-/// Each pod makes a spare lane 3 s after it has moved.
+/// Each pod makes a standby tunnel 3 s after it has moved.
 const SPARE_REST: Duration = Duration::from_secs(8);
 
 fn configure(test: &Test, path: &str, probing: bool) {

@@ -1,4 +1,4 @@
-//! A namespace in the lab, and the judge of where its traffic came from.
+//! A namespace in the lab, and the leak check, which looks at where its traffic came from.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
@@ -78,7 +78,7 @@ pub fn sources() -> Vec<Source> {
 pub struct Test {
     pub info: Value,
     pub namespace: String,
-    /// Only traffic that is meant for a gateway goes here, which lets the judge be strict.
+    /// Only traffic that is meant for a gateway goes here, which lets the leak check be strict.
     pub partner: Ipv4Addr,
     /// For traffic that should leave by the pod's own node.
     pub other_host: Ipv4Addr,
@@ -161,7 +161,7 @@ impl Test {
         text(&self.serving_on(name, self.names("gatewayNodes").len())["egressIpPrefix"]).parse().unwrap()
     }
 
-    /// Tells the judge that this pod may leave by this gateway.
+    /// Tells the leak check that this pod may leave by this gateway.
     pub fn give(&self, pod: &str, gateway: Option<&str>) {
         let in_full =
             |name: &str| egress_common::selection::parse_reference(&self.namespace, name).to_string();
@@ -286,7 +286,7 @@ impl Test {
 
     /// Nothing for the partner may have come from a node's own address, or untranslated from a pod's.
     /// No pod may have been seen from the prefix of a gateway that it was never given.
-    pub fn judge(&self) {
+    pub fn check_for_leaks(&self) {
         let nodes = self.get("nodes");
         let own: Vec<_> = items(&nodes["items"])
             .iter()
@@ -336,7 +336,7 @@ impl Drop for Test {
             let _ = self.release_all();
         } else {
             self.delete_everything();
-            self.judge();
+            self.check_for_leaks();
         }
         let _ = self.try_kubectl(&["delete", "namespace", &self.namespace, "--wait=false"], "");
     }

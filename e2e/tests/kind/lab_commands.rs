@@ -1,4 +1,4 @@
-//! The lab itself: a judge that could not see a wrong address would make every other test empty.
+//! The lab itself: a leak check that could not see a wrong address would make every other test empty.
 
 use egress_e2e::cloud::{items, text};
 use serde_json::{Value, json};

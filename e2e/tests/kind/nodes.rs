@@ -174,7 +174,7 @@ impl Test {
     }
 
     /// Waits until the worker, each gateway node and the API server hold state for exactly these pods,
-    /// each with its spare lane, besides the port and the peer of the worker's probes.
+    /// each with its standby tunnel, besides the port and the peer of the worker's probes.
     pub fn await_state_of(&self, pods: &[&str]) {
         let mut expected: Vec<_> = pods.iter().map(|pod| self.pod_address(pod)).collect();
         expected.sort();

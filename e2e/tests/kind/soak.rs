@@ -31,7 +31,7 @@ fn pods_come_and_go_while_everything_is_killed_at_random() {
     let prefixes = [("a", test.prefix("a")), ("b", test.prefix("b"))];
     // Longer than WireGuard keeps a session, and than the nodes remember a UDP flow.
     let idle = format!("(echo 300; sleep 9999) | nc {} 13 & true", test.partner);
-    // Accidents befall this one's gateway and policy. The judge sees where its traffic goes meanwhile.
+    // Accidents befall this one's gateway and policy. The leak check sees where its traffic goes meanwhile.
     let insist = format!("while :; do curl -sm1 {}; sleep 0.2; done >/dev/null & true", test.partner);
     let mut unlucky = test.pod_running("pod", None, &insist);
     unlucky["metadata"]["labels"]["unlucky"] = json!("yes");

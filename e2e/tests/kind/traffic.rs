@@ -38,7 +38,7 @@ fn two_gateways_on_one_pool_each_give_their_own_prefix() {
         assert!(if pod.starts_with('a') { a } else { b }.contains(&seen), "{pod} was seen from {seen}");
     }
 
-    // Behind the judge's back, which must then object.
+    // Behind the leak check's back, which must then object.
     test.kubectl(&["annotate", "--overwrite", "pod/a2", &format!("{GATEWAY_ANNOTATION}=b")]);
     eventually(|| require(b.contains(&test.try_seen_from("a2", test.partner)?), "not moved"));
     let (pod, gateway) = (format!("{}/a2", test.namespace), format!("{}/b", test.namespace));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::Parser;
 use egress_common::process;
-use egress_gateway_agent::probe::Board;
+use egress_gateway_agent::probe::ProbeFiles;
 use tokio::net::TcpSocket;
 
 const BACKLOG: u32 = 1024;
@@ -44,7 +44,7 @@ async fn run(port: u16) -> anyhow::Result<()> {
         bound = bind();
     }
     bound.with_context(|| format!("cannot listen on port {port}"))?;
-    let server = axum::serve(socket.listen(BACKLOG)?, Board::default().routes());
+    let server = axum::serve(socket.listen(BACKLOG)?, ProbeFiles::default().routes());
     let server = tokio::spawn(
         server.with_graceful_shutdown(async { drop(process::stop_requested().await) }).into_future(),
     );

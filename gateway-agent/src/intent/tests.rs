@@ -19,7 +19,7 @@ fn two_gateways() -> (Objects<Gateway>, Objects<Vec<Part>>) {
                 public_key: None,
                 probe: uid.to_owned(),
                 drain: None,
-                offer: Offer::default(),
+                selectors: GatewaySelectors::default(),
             },
         );
         let secondary = Ipv4Addr::new(10, 0, 0, 20 + index);

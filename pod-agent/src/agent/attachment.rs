@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use egress_common::cache::Key;
 use egress_common::selection::parse_reference;
-use egress_datapath::pod::{OtherLane, Steering};
+use egress_datapath::pod::{NetworkSpec, OtherGatewayTunnel};
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::Sandbox;
@@ -19,7 +19,8 @@ pub struct Attachment {
     pub pod_uid: String,
     /// `None` while the pod only waits for its last tunnelled connections to end, or is about to get one.
     pub gateway: Option<Key>,
-    pub steering: Steering,
+    #[serde(rename = "steering")]
+    pub spec: NetworkSpec,
     /// The name of the CNI network.
     #[serde(default)]
     pub network: String,
@@ -29,15 +30,15 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn new(sandbox: &Sandbox, pod_uid: String, gateway: Option<Key>, steering: Steering) -> Self {
+    pub fn new(sandbox: &Sandbox, pod_uid: String, gateway: Option<Key>, spec: NetworkSpec) -> Self {
         let Sandbox { sandbox_id, netns, pod, network, .. } = sandbox.clone();
-        Self { sandbox_id, netns, pod, pod_uid, gateway, steering, network, is_upstreams: false }
+        Self { sandbox_id, netns, pod, pod_uid, gateway, spec, network, is_upstreams: false }
     }
 
-    /// The gateway of each of its other lanes, with the lane.
-    pub fn other_gateways(&self) -> impl Iterator<Item = (Key, &OtherLane)> {
-        self.steering
-            .other_lanes
+    /// The gateway of each of its other tunnels, with the tunnel.
+    pub fn other_gateways(&self) -> impl Iterator<Item = (Key, &OtherGatewayTunnel)> {
+        self.spec
+            .other_gateway_tunnels
             .values()
             .map(|other| (parse_reference(&self.pod.namespace, &other.name), other))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use egress_common::cache::Key;
 use egress_common::listing;
-use egress_common::selection::{Candidate, Current};
+use egress_common::selection::{Current, PodInfo};
 use egress_common::turns::Turns;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::networking::v1::NetworkPolicy;
@@ -15,9 +15,9 @@ use kube::core::PartialObjectMeta;
 use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, timeout_at};
 
+use super::desired_egress::{Allowance, DesiredEgress, DesiredEgressWatch};
+use super::local_pods;
 use super::policies::Versions;
-use super::residents;
-use super::wishes::{Allowance, Wish, Wishes};
 use super::with_api_deadline;
 use crate::protocol::Sandbox;
 
@@ -30,7 +30,7 @@ pub struct Confirmer {
     client: Client,
     own_namespace: String,
     enforces_policy: bool,
-    wishes: Wishes,
+    desired_egress: DesiredEgressWatch,
     turns: Turns,
 }
 
@@ -43,35 +43,41 @@ pub struct Found {
 }
 
 impl Confirmer {
-    pub fn new(client: Client, own_namespace: String, enforces_policy: bool, wishes: Wishes) -> Self {
-        Self { client, own_namespace, enforces_policy, wishes, turns: Turns::new(READINGS_AT_ONCE) }
+    pub fn new(
+        client: Client,
+        own_namespace: String,
+        enforces_policy: bool,
+        desired_egress: DesiredEgressWatch,
+    ) -> Self {
+        Self { client, own_namespace, enforces_policy, desired_egress, turns: Turns::new(READINGS_AT_ONCE) }
     }
 
     /// The UID of a pod that is starting, and what is wanted for it.
-    pub async fn wish_for(&self, sandbox: &Sandbox) -> anyhow::Result<(String, Wish)> {
+    pub async fn desired_for(&self, sandbox: &Sandbox) -> anyhow::Result<(String, DesiredEgress)> {
         let deadline = Instant::now() + LAG.0;
         loop {
             let Found { uid, gateway, obstacle, .. } = self.find_for(sandbox).await?;
             if gateway.is_none() {
-                return Ok((uid, Wish::default()));
+                return Ok((uid, DesiredEgress::default()));
             } else if let Some(obstacle) = obstacle {
                 bail!(obstacle);
             }
-            let (mut wishes, next_look) = (self.wishes.clone(), Instant::now() + LAG.1);
-            let agrees =
-                wishes.wait_for(|all| all.get(&uid).is_some_and(|wish| wish.gateway() == gateway.as_ref()));
-            let wish = timeout_at(next_look, agrees).await.ok().and_then(|all| all.ok()?.get(&uid).cloned());
-            if let Some(wish) = wish {
-                match &wish.allowance {
+            let (mut desired_egress, next_look) = (self.desired_egress.clone(), Instant::now() + LAG.1);
+            let agrees = desired_egress
+                .wait_for(|all| all.get(&uid).is_some_and(|desired| desired.gateway() == gateway.as_ref()));
+            let desired =
+                timeout_at(next_look, agrees).await.ok().and_then(|all| all.ok()?.get(&uid).cloned());
+            if let Some(desired) = desired {
+                match &desired.allowance {
                     Allowance::PastLimit(limit) => bail!("{limit}"),
-                    _ if !self.enforces_policy => return Ok((uid, wish)),
+                    _ if !self.enforces_policy => return Ok((uid, desired)),
                     Allowance::Unknown => {
                         bail!("the pod agent cannot list the pod's NetworkPolicies: see its log")
                     }
-                    _ if self.read_versions(&sandbox.pod.namespace).await? == wish.versions => {
-                        return Ok((uid, wish));
+                    _ if self.read_versions(&sandbox.pod.namespace).await? == desired.versions => {
+                        return Ok((uid, desired));
                     }
-                    _ => drop(timeout_at(next_look, wishes.changed()).await),
+                    _ => drop(timeout_at(next_look, desired_egress.changed()).await),
                 }
             }
             ensure!(
@@ -102,13 +108,13 @@ impl Confirmer {
         with_api_deadline(async {
             let api = Api::<Pod>::namespaced(self.client.clone(), &key.namespace);
             let pod = api.get(&key.name).await.context("cannot read the pod")?;
-            let candidate = Candidate::of(&pod, &self.own_namespace);
-            let choice = Current::read_choice(&self.client, &self.own_namespace, &candidate).await?;
+            let info = PodInfo::of(&pod, &self.own_namespace);
+            let choice = Current::read_choice(&self.client, &self.own_namespace, &info).await?;
             Ok(Found {
                 uid: pod.uid().unwrap_or_default(),
                 gateway: choice.map(|choice| choice.gateway),
-                sandbox_uid: residents::sandbox_uid(&pod),
-                obstacle: residents::obstacle(&pod),
+                sandbox_uid: local_pods::sandbox_uid(&pod),
+                obstacle: local_pods::obstacle(&pod),
             })
         })
         .await

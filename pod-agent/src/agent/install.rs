@@ -71,12 +71,12 @@ impl Installer {
         let is_outranked = others
             .first()
             .is_some_and(|(name, content)| *name < usual && chain::after_ours(content).is_empty());
-        let (name, spare) = if is_outranked { (first, usual) } else { (usual, first) };
+        let (name, standby) = if is_outranked { (first, usual) } else { (usual, first) };
         let later = others.iter().filter(|(other, _)| *other > name).map(|(_, content)| content);
         let copies = Vec::from_iter(later.filter(|content| chain::has_our_plugin(content)).cloned());
 
         let current = self.read(&name).ok();
-        let earlier = current.clone().or_else(|| self.read(&spare).ok()).unwrap_or_default();
+        let earlier = current.clone().or_else(|| self.read(&standby).ok()).unwrap_or_default();
         let sources = chain::Sources { cluster: &self.read(source)?, current: &earlier, copies: &copies };
         let wanted = chain::extend(&sources, &self.socket, |name| self.binary_folder.join(name).exists())
             .with_context(|| format!("cannot extend {source}"))?;
@@ -84,7 +84,7 @@ impl Installer {
             self.write(&name, &wanted)?;
             tracing::info!(source, name, "chained the CNI plugin");
         }
-        files::remove(&self.folder.join(spare))?;
+        files::remove(&self.folder.join(standby))?;
         self.retire_upstream()?;
         Ok(!chain::has_our_plugin(&earlier))
     }

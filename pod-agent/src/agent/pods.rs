@@ -1,8 +1,8 @@
 //! The life of each steered pod: attaching it, keeping it right, and letting it go.
 
-mod intake;
+mod adoption;
+mod reconciler;
 mod reports;
-mod tending;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
@@ -13,7 +13,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use egress_common::cache::{Cache, Key};
 use egress_common::selection::{Choice, HOW_TO_LET_GO, Source};
 use egress_common::turns::Turns;
-use egress_datapath::pod::{self, Steering};
+use egress_datapath::pod::{self, NetworkSpec};
 use egress_datapath::{Memory, Netns, WireGuard};
 pub use reports::Reporter;
 use tokio::sync::oneshot;
@@ -21,11 +21,11 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::attachment::Attachment;
 use super::confirmation::Confirmer;
-use super::endpoints::Endpoints;
-use super::residents::Resident;
+use super::desired_egress::DesiredEgressWatch;
+use super::local_pods::LocalPod;
+use super::pod_endpoints::PodEndpoints;
 use super::routing::Routing;
 use super::store::Store;
-use super::wishes::Wishes;
 use super::with_api_deadline;
 use crate::protocol::{ADD_DEADLINE, ASK_DEADLINE, Reply, Sandbox};
 
@@ -38,11 +38,11 @@ const BLIND_REPAIR_INTERVAL: Duration = Duration::from_secs(3);
 
 pub struct Setup {
     pub store: Store,
-    pub endpoints: Endpoints,
+    pub pod_endpoints: PodEndpoints,
     pub routing: Routing,
     pub confirmer: Confirmer,
-    pub residents: Cache<Resident>,
-    pub wishes: Wishes,
+    pub local_pods: Cache<LocalPod>,
+    pub desired_egress: DesiredEgressWatch,
     pub host: Netns,
     pub wireguard: WireGuard,
     pub mtu: u32,
@@ -53,15 +53,15 @@ pub struct Pods {
     setup: Setup,
     /// By sandbox id.
     turns: Turns,
-    /// Dropping one ends the task that tends that sandbox.
-    tended: Mutex<BTreeMap<String, oneshot::Sender<()>>>,
+    /// Dropping one ends the task that reconciles that sandbox.
+    reconcilers: Mutex<BTreeMap<String, oneshot::Sender<()>>>,
     /// When the sandboxes of pods were deleted, by UID.
     ended: Mutex<BTreeMap<String, Instant>>,
 }
 
 impl Pods {
     pub fn new(setup: Setup) -> Self {
-        Self { setup, turns: Turns::new(1), tended: Mutex::default(), ended: Mutex::default() }
+        Self { setup, turns: Turns::new(1), reconcilers: Mutex::default(), ended: Mutex::default() }
     }
 
     /// Returns once the gateway has answered, so that the pod's first connection works.
@@ -73,34 +73,33 @@ impl Pods {
         if let Some(attachment) = self.setup.store.get(&sandbox.sandbox_id) {
             // A repeated ADD is never undone: the pod may be running.
             let network = self.open(&attachment).await?.context("the pod's network namespace is gone")?;
-            network.converge(&attachment.steering).await?;
+            network.converge(&attachment.spec).await?;
             if let Some(gateway) = &attachment.gateway {
                 ensure!(
-                    network.is_connected(attachment.steering.lane).await?,
+                    network.is_connected(attachment.spec.tunnel).await?,
                     self.setup.routing.why_not_ready(gateway)
                 );
             }
             return Ok(Reply::Steered);
         }
-        let wished = timeout_at(deadline, self.setup.confirmer.wish_for(sandbox)).await;
-        let (pod_uid, wish) = wished.context("the API server answers too slowly")??;
-        let Some(choice @ Choice { gateway, .. }) = &wish.choice else {
+        let found = timeout_at(deadline, self.setup.confirmer.desired_for(sandbox)).await;
+        let (pod_uid, desired) = found.context("the API server answers too slowly")??;
+        let Some(choice @ Choice { gateway, .. }) = &desired.choice else {
             return Ok(Reply::NotSteered);
         };
-        let steering =
-            Steering { permits: wish.permits(None), ..self.first_steering(sandbox, choice).await? };
-        let attachment = Attachment::new(sandbox, pod_uid, Some(gateway.clone()), steering);
+        let spec = NetworkSpec { permits: desired.permits(None), ..self.first_spec(sandbox, choice).await? };
+        let attachment = Attachment::new(sandbox, pod_uid, Some(gateway.clone()), spec);
         let memory = Memory::default();
         if let Err(error) = self.attach(&attachment, gateway, &memory, deadline).await {
             if let Err(error) = self.undo(&attachment).await {
                 tracing::warn!(pod = %attachment.pod, "cannot undo a failed ADD: {error:#}");
                 // So that it is collected once its namespace has gone.
-                self.tend(attachment.sandbox_id, memory);
+                self.start_reconciler(attachment.sandbox_id, memory);
             }
             return Err(error);
         }
         tracing::debug!(pod = %attachment.pod, %gateway, "steering");
-        self.tend(attachment.sandbox_id, memory);
+        self.start_reconciler(attachment.sandbox_id, memory);
         Ok(Reply::Steered)
     }
 
@@ -109,9 +108,9 @@ impl Pods {
         if let Ok(Ok(found)) = timeout(ASK_DEADLINE, self.setup.confirmer.find_for(sandbox)).await {
             return found.gateway.is_some();
         }
-        let residents = self.setup.residents.read();
-        let pod = residents.valid.get(&sandbox.pod);
-        pod.and_then(|pod| self.setup.routing.choose(&pod.candidate)).flatten().is_some()
+        let local_pods = self.setup.local_pods.read();
+        let pod = local_pods.valid.get(&sandbox.pod);
+        pod.and_then(|pod| self.setup.routing.choose(&pod.info)).flatten().is_some()
     }
 
     pub async fn check(&self, sandbox: &Sandbox) -> anyhow::Result<Reply> {
@@ -126,14 +125,14 @@ impl Pods {
         };
         let network = self.open(&attachment).await?.context("the pod's network namespace is gone")?;
         ensure!(
-            network.is_converged(&attachment.steering).await?,
+            network.is_converged(&attachment.spec).await?,
             "the tunnel, routes or rules of {} have been changed",
             sandbox.pod
         );
         Ok(Reply::Steered)
     }
 
-    /// The block stays: closed sockets go on sending until the cluster's CNI has removed the pod's link.
+    /// The leak guard stays: closed sockets go on sending until the cluster's CNI has removed the pod's link.
     pub async fn delete(&self, sandbox_id: &str) -> anyhow::Result<()> {
         let _turn = self.turns.take(sandbox_id).await;
         let close = async {
@@ -159,13 +158,13 @@ impl Pods {
     }
 
     /// Takes up the pods that an earlier agent steered.
-    pub fn adopt(self: &Arc<Self>) {
+    pub fn resume(self: &Arc<Self>) {
         for attachment in self.setup.store.all() {
-            self.tend(attachment.sandbox_id.clone(), Memory::default());
+            self.start_reconciler(attachment.sandbox_id.clone(), Memory::default());
         }
     }
 
-    async fn first_steering(&self, sandbox: &Sandbox, choice: &Choice) -> anyhow::Result<Steering> {
+    async fn first_spec(&self, sandbox: &Sandbox, choice: &Choice) -> anyhow::Result<NetworkSpec> {
         let gateway = &choice.gateway;
         let address = sandbox.address.context("the pod has no IPv4 address")?;
         let (mut routing, namespace) = (self.setup.routing.clone(), &sandbox.pod.namespace);
@@ -176,13 +175,13 @@ impl Pods {
                     format!("its gateway {gateway} has been deleted. {HOW_TO_LET_GO}")
                 }
                 (Some(refusal), _) => refusal.message,
-                (_, Ok((tunnelled, direct))) if routing.ways(gateway, namespace).is_some() => {
+                (_, Ok((tunnelled, direct))) if routing.endpoints(gateway, namespace).is_some() => {
                     let services = routing.services(namespace).unwrap_or_default();
-                    return Ok(Steering {
+                    return Ok(NetworkSpec {
                         tunnelled,
                         direct,
                         services,
-                        ..Steering::new(address, self.setup.mtu)
+                        ..NetworkSpec::new(address, self.setup.mtu)
                     });
                 }
                 (_, Ok(_)) => routing.why_not_ready(gateway),
@@ -210,16 +209,21 @@ impl Pods {
         // The link is made while the API server works. It has no peer yet. Neither is cut short by
         // the other's failure, so that nothing outlasts the undoing.
         let (published, prepared) = tokio::join!(
-            with_api_deadline(self.setup.endpoints.publish(attachment)),
-            timeout_at(deadline, network.converge(&attachment.steering)),
+            with_api_deadline(self.setup.pod_endpoints.publish(attachment)),
+            timeout_at(deadline, network.converge(&attachment.spec)),
         );
         super::metrics::ENDPOINT_FAILURES.count_error(["create"], published)?;
         prepared.context("the pod's link was not made in time")??;
-        let (routing, mut steering) = (&self.setup.routing, attachment.steering.clone());
-        let save = |steering: &Steering| self.setup.store.save_steering(attachment, steering);
+        let (routing, mut spec) = (&self.setup.routing, attachment.spec.clone());
+        let save = |spec: &NetworkSpec| self.setup.store.save_spec(attachment, spec);
         timeout_at(
             deadline,
-            pod::board(&network, &mut steering, || routing.ways(gateway, &attachment.pod.namespace), &save),
+            pod::connect_new_pod(
+                &network,
+                &mut spec,
+                || routing.endpoints(gateway, &attachment.pod.namespace),
+                &save,
+            ),
         )
         .await
         .map_err(|_| anyhow!(routing.why_not_ready(gateway)))??;
@@ -235,15 +239,15 @@ impl Pods {
 
     /// Removes all that a sandbox has outside its own namespace.
     async fn forget(&self, sandbox_id: &str) -> anyhow::Result<()> {
-        self.tended().remove(sandbox_id);
+        self.reconcilers().remove(sandbox_id);
         pod::discard(&self.setup.host, sandbox_id, &self.setup.wireguard).await?;
         self.setup.store.remove(sandbox_id);
-        self.setup.endpoints.note_status(sandbox_id, None);
+        self.setup.pod_endpoints.note_status(sandbox_id, None);
         Ok(())
     }
 
-    fn tended(&self) -> MutexGuard<'_, BTreeMap<String, oneshot::Sender<()>>> {
-        self.tended.lock().unwrap_or_else(PoisonError::into_inner)
+    fn reconcilers(&self) -> MutexGuard<'_, BTreeMap<String, oneshot::Sender<()>>> {
+        self.reconcilers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn ended(&self) -> MutexGuard<'_, BTreeMap<String, Instant>> {
@@ -274,7 +278,7 @@ pub async fn repair_blindly(store: &Store, host: &Netns, wireguard: &WireGuard) 
             let repair = async {
                 let Some(netns) = Netns::open(&attachment.netns)? else { return Ok(0) };
                 let network = pod::Sandbox::open(host, &netns, &attachment.sandbox_id, wireguard).await?;
-                network.converge(&attachment.steering).await
+                network.converge(&attachment.spec).await
             };
             if let Err(error) = repair.await {
                 tracing::warn!(pod = %attachment.pod, "cannot repair a pod: {error:#}");

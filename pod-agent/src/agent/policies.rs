@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
-/// How long a pod that is given a gateway keeps its old way while its policies are listed.
+/// How long a pod that is given a gateway keeps its old path while its policies are listed.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(PartialEq)]

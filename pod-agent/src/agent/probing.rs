@@ -36,14 +36,24 @@ pub async fn keep_targets(store: Store, mut routing: Routing, targets: watch::Se
             let own = attachment
                 .gateway
                 .clone()
-                .map(|gateway| (gateway, attachment.steering.lanes().map(|(_, way)| way).collect()));
+                .map(|gateway| (gateway, attachment.spec.tunnels().map(|(_, endpoint)| endpoint).collect()));
             let others =
                 attachment.other_gateways().map(|(gateway, other)| (gateway, vec![other.gateway.endpoint]));
-            for (gateway, lanes) in own.into_iter().chain(others) {
-                let Some(ways) = routing.ways(&gateway, &attachment.pod.namespace) else { continue };
-                let all = ways.nodes.iter().map(|node| node.endpoint).chain(lanes).chain([ways.balancer]);
-                new.extend(all.map(|way| {
-                    (way, Target { gateway: ways.public_key, is_balancer: way == ways.balancer })
+            for (gateway, tunnels) in own.into_iter().chain(others) {
+                let Some(endpoints) = routing.endpoints(&gateway, &attachment.pod.namespace) else {
+                    continue;
+                };
+                let all = endpoints
+                    .nodes
+                    .iter()
+                    .map(|node| node.endpoint)
+                    .chain(tunnels)
+                    .chain([endpoints.balancer]);
+                new.extend(all.map(|endpoint| {
+                    (
+                        endpoint,
+                        Target { gateway: endpoints.public_key, is_balancer: endpoint == endpoints.balancer },
+                    )
                 }));
             }
         }

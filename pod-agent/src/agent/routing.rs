@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use egress_common::api::{DefaultRoute, GatewayNode, Reason, StaticGatewayConfiguration};
 use egress_common::cache::{Cache, Key};
 use egress_common::cluster_ranges::{self, Direct};
-use egress_common::conditions::{READY, Verdict};
+use egress_common::conditions::{Condition, READY};
 use egress_common::names::GATEWAY_ANNOTATION;
 use egress_common::quota::Quota;
-use egress_common::selection::{Candidate, Choice, Offer, Tenant, is_well_formed, parse_reference};
+use egress_common::selection::{
+    Choice, GatewaySelectors, NamespaceInfo, PodInfo, is_well_formed, parse_reference,
+};
 use egress_common::{cidr, routes, selector_records};
-use egress_datapath::pod::{Gateway, Node, ServicePort, Steering, Ways};
+use egress_datapath::pod::{Gateway, GatewayEndpoints, NetworkSpec, Node, ServicePort};
 use egress_datapath::probe::Reports;
 use egress_datapath::{PublicKey, Ranges, Shared};
 use egress_model::NodeState;
@@ -22,7 +24,7 @@ use kube::{Api, Client};
 use tokio::sync::watch;
 
 use super::attachment::Attachment;
-use super::place::Place;
+use super::node_info::NodeInfo;
 
 pub struct Refusal {
     pub reason: Reason,
@@ -52,8 +54,8 @@ struct Known {
     server: Option<Gateway>,
     deleting: bool,
     nodes: Vec<KnownNode>,
-    ready: Option<Verdict>,
-    offer: Offer,
+    ready: Option<Condition>,
+    selectors: GatewaySelectors,
     /// The limit that it is past.
     excess: Option<String>,
 }
@@ -71,9 +73,9 @@ struct KnownNode {
 #[derive(Clone)]
 pub struct Routing {
     gateways: Cache<Known>,
-    tenants: Cache<Tenant>,
+    namespace_infos: Cache<NamespaceInfo>,
     /// The selectors that outlive their gateways.
-    records: Cache<(Key, Offer)>,
+    records: Cache<(Key, GatewaySelectors)>,
     cluster: Cache<Arc<Direct>>,
     exceptions: Arc<[IpNet]>,
     paths: Paths,
@@ -82,29 +84,31 @@ pub struct Routing {
 #[derive(Clone)]
 pub struct Paths {
     pub direct: bool,
-    pub place: Cache<Place>,
+    pub node_info: Cache<NodeInfo>,
     pub reports: watch::Receiver<Reports>,
 }
 
 impl Routing {
     pub async fn watch(client: &Client, namespace: &str, exceptions: Vec<IpNet>, paths: Paths) -> Self {
-        let (gateways, records, tenants, cluster) = tokio::join!(
-            Cache::start_judging(Quota::of_gateways(), Api::all(client.clone()), |gateway, verdict| {
-                Ok(Some(read_within_quota(gateway, verdict)))
-            }),
+        let (gateways, records, namespace_infos, cluster) = tokio::join!(
+            Cache::start_with_excess(
+                Quota::of_gateways(),
+                Api::all(client.clone()),
+                |gateway, within_quota| { Ok(Some(read_within_quota(gateway, within_quota))) }
+            ),
             selector_records::watch(client, namespace),
-            Cache::start(Api::all(client.clone()), Config::default(), |namespace| Some(Tenant::of(
+            Cache::start(Api::all(client.clone()), Config::default(), |namespace| Some(NamespaceInfo::of(
                 &namespace
             ))),
             cluster_ranges::watch_direct(client, namespace),
         );
-        Self { gateways, records, tenants, cluster, exceptions: exceptions.into(), paths }
+        Self { gateways, records, namespace_infos, cluster, exceptions: exceptions.into(), paths }
     }
 
     pub async fn changed(&mut self) {
         tokio::select! {
             () = self.gateways.changed() => {}
-            () = self.tenants.changed() => {}
+            () = self.namespace_infos.changed() => {}
             () = self.cluster.changed() => {}
             Ok(()) = self.paths.reports.changed() => {}
         }
@@ -119,25 +123,29 @@ impl Routing {
     pub async fn objects_changed(&mut self) {
         tokio::select! {
             () = self.gateways.changed() => {}
-            () = self.tenants.changed() => {}
+            () = self.namespace_infos.changed() => {}
             () = self.records.changed() => {}
         }
     }
 
     /// `None` if it cannot be told, and `Some(None)` for a pod with no gateway.
-    pub fn choose(&self, pod: &Candidate) -> Option<Option<Choice>> {
-        let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
-        let tenant = tenants.valid.get(&Tenant::key(&pod.namespace));
-        let is_known = tenant.is_some() && gateways.first_malformed(&pod.namespace).is_none();
+    pub fn choose(&self, pod: &PodInfo) -> Option<Option<Choice>> {
+        let (gateways, namespace_infos) = (self.gateways.read(), self.namespace_infos.read());
+        let namespace_info = namespace_infos.valid.get(&NamespaceInfo::key(&pod.namespace));
+        let is_known = namespace_info.is_some() && gateways.first_malformed(&pod.namespace).is_none();
         let records = self.records.read();
-        let offers = gateways.within(&pod.namespace).map(|(key, known)| (key, &known.offer));
-        let offers = offers.chain(records.valid.values().map(|(key, offer)| (key, offer)));
-        (is_known || pod.decides_alone()).then(|| pod.choose(tenant, offers))
+        let all_selectors = gateways.within(&pod.namespace).map(|(key, known)| (key, &known.selectors));
+        let all_selectors =
+            all_selectors.chain(records.valid.values().map(|(key, selectors)| (key, selectors)));
+        (is_known || pod.decides_alone()).then(|| pod.choose(namespace_info, all_selectors))
     }
 
     pub fn namespaces_with_a_default(&self) -> BTreeSet<String> {
-        let tenants = self.tenants.read();
-        let defaulting = tenants.valid.iter().filter(|(_, tenant)| tenant.default_gateway.is_some());
+        let namespace_infos = self.namespace_infos.read();
+        let defaulting = namespace_infos
+            .valid
+            .iter()
+            .filter(|(_, namespace_info)| namespace_info.default_gateway.is_some());
         defaulting.map(|(key, _)| key.name.clone()).collect()
     }
 
@@ -145,7 +153,7 @@ impl Routing {
     pub fn selecting_namespaces(&self) -> BTreeSet<String> {
         let (gateways, records) = (self.gateways.read(), self.records.read());
         let selecting =
-            gateways.valid.iter().filter(|(_, known)| known.offer.selects_pods()).map(|(key, _)| key);
+            gateways.valid.iter().filter(|(_, known)| known.selectors.selects_pods()).map(|(key, _)| key);
         let all =
             selecting.chain(gateways.malformed.keys()).chain(records.valid.values().map(|(key, _)| key));
         all.map(|key| key.namespace.clone()).collect()
@@ -171,14 +179,18 @@ impl Routing {
 
     /// Why pods of that namespace cannot use the gateway, whatever its state.
     pub fn refusal(&self, gateway: &Key, namespace: &str) -> Option<Refusal> {
-        let (gateways, tenants) = (self.gateways.read(), self.tenants.read());
+        let (gateways, namespace_infos) = (self.gateways.read(), self.namespace_infos.read());
         let refuse = |reason, message| Some(Refusal { reason, message });
         match gateways.valid.get(gateway) {
             Some(Known { excess: Some(limit), .. }) => {
                 refuse(Reason::EgressLimitExceeded, format!("the gateway {gateway} is past a limit: {limit}"))
             }
             Some(known)
-                if known.offer.consents(gateway, namespace, tenants.valid.get(&Tenant::key(namespace))) =>
+                if known.selectors.consents(
+                    gateway,
+                    namespace,
+                    namespace_infos.valid.get(&NamespaceInfo::key(namespace)),
+                ) =>
             {
                 None
             }
@@ -202,7 +214,7 @@ impl Routing {
         }
     }
 
-    /// Or why they cannot be told.
+    /// A gateway's tunnelled and direct ranges, or why they are not known.
     pub fn ranges(&self, gateway: &Key) -> Result<Split, String> {
         let gateways = self.gateways.read();
         if let Some(error) = gateways.malformed.get(gateway) {
@@ -255,10 +267,10 @@ impl Routing {
 
     /// A running pod keeps whatever cannot be told. If its gateway has gone, or no longer allows it,
     /// its traffic is dropped.
-    pub fn updated(&self, attachment: &Attachment) -> Steering {
-        let (mut new, namespace) = (attachment.steering.clone(), &attachment.pod.namespace);
-        let refresh = |name: &Key, old: Gateway| match self.ways(name, namespace) {
-            Some(ways) => Some(Gateway { public_key: ways.public_key, ..old }),
+    pub fn updated(&self, attachment: &Attachment) -> NetworkSpec {
+        let (mut new, namespace) = (attachment.spec.clone(), &attachment.pod.namespace);
+        let refresh = |name: &Key, old: Gateway| match self.endpoints(name, namespace) {
+            Some(endpoints) => Some(Gateway { public_key: endpoints.public_key, ..old }),
             None => {
                 let is_deleting = self.gateways.read().valid.get(name).is_some_and(|known| known.deleting);
                 (!is_deleting && self.refusal(name, namespace).is_none()).then_some(old)
@@ -270,57 +282,59 @@ impl Routing {
             }
             new.services = self.services(namespace).unwrap_or(new.services);
             new.gateway = new.gateway.and_then(|old| refresh(name, old));
-            new.old_lanes.retain(|_, _| new.gateway.is_some());
+            new.draining_tunnels.retain(|_, _| new.gateway.is_some());
         }
-        new.other_lanes.retain(|_, other| {
+        new.other_gateway_tunnels.retain(|_, other| {
             let name = parse_reference(namespace, &other.name);
-            let is_over =
-                self.ways(&name, namespace).is_some_and(|ways| ways.is_over(other.gateway.endpoint));
+            let is_over = self
+                .endpoints(&name, namespace)
+                .is_some_and(|endpoints| endpoints.is_over(other.gateway.endpoint));
             refresh(&name, other.gateway).map(|gateway| other.gateway = gateway).is_some() && !is_over
         });
         new
     }
 
     /// `None` unless the gateway exists, has a frontend and a key, and allows that namespace.
-    pub fn ways(&self, gateway: &Key, namespace: &str) -> Option<Ways> {
+    pub fn endpoints(&self, gateway: &Key, namespace: &str) -> Option<GatewayEndpoints> {
         if self.refusal(gateway, namespace).is_some() {
             return None;
         }
-        let (gateways, places) = (self.gateways.read(), self.paths.place.read());
+        let (gateways, node_infos) = (self.gateways.read(), self.paths.node_info.read());
         let known = gateways.valid.get(gateway)?;
         let Gateway { public_key, endpoint: balancer } = known.server?;
-        let zone = places.valid.values().find_map(|place| place.zone.as_ref());
-        let way = |node: &KnownNode| Node {
+        let zone = node_infos.valid.values().find_map(|node_info| node_info.zone.as_ref());
+        let endpoint = |node: &KnownNode| Node {
             endpoint: SocketAddrV4::new(node.address, node.port.unwrap_or(balancer.port())),
             state: node.state,
             nearby: zone == Some(&node.zone),
         };
         let reports = self.paths.reports.borrow().clone();
-        Some(Ways {
+        Some(GatewayEndpoints {
             public_key,
             balancer,
-            nodes: known.nodes.iter().map(way).collect(),
+            nodes: known.nodes.iter().map(endpoint).collect(),
             direct: self.paths.direct,
             reports,
         })
     }
 
-    pub fn node_name(&self, gateway: &Key, way: SocketAddrV4) -> Option<String> {
+    pub fn node_name(&self, gateway: &Key, endpoint: SocketAddrV4) -> Option<String> {
         let gateways = self.gateways.read();
         gateways
             .valid
             .get(gateway)?
             .nodes
             .iter()
-            .find(|node| node.address == *way.ip())
+            .find(|node| node.address == *endpoint.ip())
             .map(|node| node.name.clone())
     }
 
     /// For the event of a pod that has to wait.
     pub fn why_not_ready(&self, gateway: &Key) -> String {
-        let ways = self.ways(gateway, &gateway.namespace);
-        let is_reached =
-            ways.is_some_and(|ways| ways.nodes.iter().any(|node| ways.health(node.endpoint).answers()));
+        let endpoints = self.endpoints(gateway, &gateway.namespace);
+        let is_reached = endpoints.is_some_and(|endpoints| {
+            endpoints.nodes.iter().any(|node| endpoints.health(node.endpoint).answers())
+        });
         match self.gateways.read().valid.get(gateway).and_then(|known| known.ready.as_ref()) {
             Some(ready) if ready.holds && is_reached => format!(
                 "the gateway {gateway} is ready but does not answer this pod, though it answers this node: its agents have not admitted the pod yet. If that lasts, see their logs"
@@ -339,18 +353,18 @@ impl Routing {
 }
 
 /// One that is past the quota tunnels everything, to no node.
-fn read_within_quota(gateway: StaticGatewayConfiguration, verdict: Result<(), String>) -> Known {
-    let offer = Offer::within_quota(&gateway, &verdict);
-    let Err(limit) = verdict else { return read_gateway(gateway) };
+fn read_within_quota(gateway: StaticGatewayConfiguration, within_quota: Result<(), String>) -> Known {
+    let selectors = GatewaySelectors::within_quota(&gateway, &within_quota);
+    let Err(limit) = within_quota else { return read_gateway(gateway) };
     Known {
-        offer,
+        selectors,
         excess: Some(limit),
         ..read_gateway(StaticGatewayConfiguration::new("", Default::default()))
     }
 }
 
 fn read_gateway(gateway: StaticGatewayConfiguration) -> Known {
-    let offer = Offer::of(&gateway);
+    let selectors = GatewaySelectors::of(&gateway);
     let status = gateway.status.unwrap_or_default();
     let profile = &status.gateway_server_profile;
     let server = profile.endpoint().zip(profile.public_key.parse().ok());
@@ -365,8 +379,8 @@ fn read_gateway(gateway: StaticGatewayConfiguration) -> Known {
             .map(|(endpoint, public_key)| Gateway { public_key, endpoint }),
         deleting: gateway.metadata.deletion_timestamp.is_some(),
         nodes: status.nodes.iter().filter_map(read_node).collect(),
-        ready: Verdict::find(&status.conditions, READY),
-        offer,
+        ready: Condition::find(&status.conditions, READY),
+        selectors,
     }
 }
 

@@ -10,13 +10,13 @@ use egress_common::tasks::TASKS;
 use tokio::time::sleep;
 
 use super::files;
-use super::residents::Resident;
+use super::local_pods::LocalPod;
 use super::routing::Routing;
 use crate::scope::{PATH, Scope};
 
 pub struct Keeper {
     pub routing: Routing,
-    pub residents: Cache<Resident>,
+    pub local_pods: Cache<LocalPod>,
     pub own_namespace: String,
     /// Whether pods that a selector matches are marked when they are created.
     pub is_guarded: bool,
@@ -36,7 +36,7 @@ impl Keeper {
                     backoff.reset();
                     tokio::select! {
                         () = self.routing.objects_changed() => {}
-                        () = self.residents.changed() => {}
+                        () = self.local_pods.changed() => {}
                     }
                 }
                 written = self.write();
@@ -46,12 +46,12 @@ impl Keeper {
 
     fn write(&self) -> anyhow::Result<()> {
         let old = Scope::read(Path::new(PATH)).unwrap_or_default();
-        let is_chosen = |pod: &&Resident| {
-            let choice = self.routing.choose(&pod.candidate);
+        let is_chosen = |pod: &&LocalPod| {
+            let choice = self.routing.choose(&pod.info);
             choice.map_or(old.pods.contains(&pod.uid), |choice| choice.is_some())
         };
-        let residents = self.residents.read();
-        let unmarked = residents.valid.values().filter(|pod| !pod.is_marked && pod.stage != Stage::Ended);
+        let local_pods = self.local_pods.read();
+        let unmarked = local_pods.valid.values().filter(|pod| !pod.is_marked && pod.stage != Stage::Ended);
         let mut new = Scope {
             own_namespace: self.own_namespace.clone(),
             namespaces: self.routing.namespaces_with_a_default(),

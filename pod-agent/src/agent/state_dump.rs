@@ -6,17 +6,17 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::attachment::Attachment;
-use super::endpoints::Endpoints;
+use super::pod_endpoints::PodEndpoints;
 use super::store::Store;
 
 pub async fn answer(
     mut requests: Requests,
     store: Store,
-    endpoints: Endpoints,
+    pod_endpoints: PodEndpoints,
     probes: watch::Receiver<Reports>,
 ) {
     while let Some(reply) = requests.recv().await {
-        let pods = Vec::from_iter(store.all().iter().map(|attachment| pod(attachment, &endpoints)));
+        let pods = Vec::from_iter(store.all().iter().map(|attachment| pod(attachment, &pod_endpoints)));
         let probes = Value::from_iter(
             probes.borrow().iter().map(|(node, report)| (node.to_string(), format!("{:?}", report.health))),
         );
@@ -24,29 +24,29 @@ pub async fn answer(
     }
 }
 
-fn pod(attachment: &Attachment, endpoints: &Endpoints) -> Value {
-    let steering = &attachment.steering;
-    let own = steering.lanes().map(|(lane, endpoint)| (lane, attachment.gateway.clone(), endpoint));
-    let others = (steering.other_lanes.keys().zip(attachment.other_gateways()))
-        .map(|(lane, (gateway, other))| (*lane, Some(gateway), other.gateway.endpoint));
-    let tunnels = own.chain(others).map(|(lane, gateway, endpoint)| {
+fn pod(attachment: &Attachment, pod_endpoints: &PodEndpoints) -> Value {
+    let spec = &attachment.spec;
+    let own = spec.tunnels().map(|(tunnel, endpoint)| (tunnel, attachment.gateway.clone(), endpoint));
+    let others = (spec.other_gateway_tunnels.keys().zip(attachment.other_gateways()))
+        .map(|(tunnel, (gateway, other))| (*tunnel, Some(gateway), other.gateway.endpoint));
+    let tunnels = own.chain(others).map(|(tunnel, gateway, endpoint)| {
         json!({
-            "link": lane.link(),
+            "link": tunnel.link(),
             "gateway": gateway.map(|gateway| gateway.to_string()),
             "endpoint": endpoint,
-            "takesNewConnections": lane == steering.lane,
+            "takesNewConnections": tunnel == spec.tunnel,
         })
     });
     json!({
         "pod": attachment.pod.to_string(),
         "sandboxId": attachment.sandbox_id,
-        "address": steering.address,
-        "publicKey": steering.key.public_key(),
+        "address": spec.address,
+        "publicKey": spec.key.public_key(),
         "gateway": attachment.gateway.as_ref().map(ToString::to_string),
         "tunnels": Vec::from_iter(tunnels),
-        "tunnelledRanges": steering.tunnelled.len(),
-        "directRanges": steering.direct.len(),
-        "isRestricted": steering.permits.is_some(),
-        "ready": endpoints.status(&attachment.sandbox_id).map(|status| status.ready),
+        "tunnelledRanges": spec.tunnelled.len(),
+        "directRanges": spec.direct.len(),
+        "isRestricted": spec.permits.is_some(),
+        "ready": pod_endpoints.status(&attachment.sandbox_id).map(|status| status.ready),
     })
 }

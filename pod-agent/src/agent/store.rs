@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use egress_datapath::pod::Steering;
+use egress_datapath::pod::NetworkSpec;
 use tokio::sync::watch;
 
 use super::attachment::Attachment;
@@ -68,8 +68,8 @@ impl Store {
         }
     }
 
-    pub fn save_steering(&self, attachment: &Attachment, steering: &Steering) {
-        self.save(&Attachment { steering: steering.clone(), ..attachment.clone() });
+    pub fn save_spec(&self, attachment: &Attachment, spec: &NetworkSpec) {
+        self.save(&Attachment { spec: spec.clone(), ..attachment.clone() });
     }
 
     pub fn remove(&self, sandbox_id: &str) {
@@ -145,9 +145,9 @@ mod tests {
         fs::write(folder.path().join("abc.json"), FIRST_FORMAT).unwrap();
         let store = Store::open(folder.path().to_owned());
         let attachment = store.get("abc").unwrap();
-        assert_eq!(attachment.steering.gateway.unwrap().endpoint.port(), 6000);
+        assert_eq!(attachment.spec.gateway.unwrap().endpoint.port(), 6000);
         assert_eq!(attachment.gateway, Some(Key::new("team", "gw")));
-        let ports = attachment.steering.permits.iter().flatten().map(|permit| permit.ports.as_deref());
+        let ports = attachment.spec.permits.iter().flatten().map(|permit| permit.ports.as_deref());
         assert_eq!(Vec::from_iter(ports), [Some(&[(6, 80..=90)][..]), None]);
         store.remove("abc");
         store.save(&attachment);

@@ -69,8 +69,9 @@ pub(super) fn parse(bytes: &[u8]) -> anyhow::Result<BTreeMap<Key, String>> {
 /// The parser's error, by its position alone: its message quotes the input, which may be the secret.
 fn unreadable(error: &serde_saphyr::Error, key: Option<Key>) -> anyhow::Error {
     let key = key.map(|key| format!(", with a single value for {key}"));
-    let place = error.location().map(|place| format!(" (line {}, column {})", place.line(), place.column()));
-    anyhow!("{EXPECTED}{}{}", key.unwrap_or_default(), place.unwrap_or_default())
+    let position =
+        error.location().map(|position| format!(" (line {}, column {})", position.line(), position.column()));
+    anyhow!("{EXPECTED}{}{}", key.unwrap_or_default(), position.unwrap_or_default())
 }
 
 /// The top-level entries that have been read so far.

@@ -35,11 +35,7 @@ fn ordinary_variants_read_as_the_clean_file() {
         format!("\u{feff}{pretty}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
         // As JSON libraries escape text, and as a hand leaves a key twice.
         pretty
-            .replacen(
-                '{',
-                r#"{"tags":"\ud83d\ude00 \u00e9 a\/b","tags":1,"cloud":"AzurePublicCloud","#,
-                1,
-            )
+            .replacen('{', r#"{"tags":"\ud83d\ude00 \u00e9 a\/b","tags":1,"cloud":"AzurePublicCloud","#, 1)
             .into_bytes(),
     ];
     let expected = with(json!({})).unwrap();

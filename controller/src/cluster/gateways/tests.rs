@@ -6,8 +6,8 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 /// A cluster with one live gateway. Its key is a number, which is new each time one is made.
-struct World {
-    family: Family,
+struct Snapshot {
+    objects: GatewayObjects,
     key: Option<u32>,
     /// The request that the key's Secret records.
     rotation: Option<String>,
@@ -16,13 +16,19 @@ struct World {
     requests: u32,
 }
 
-impl World {
+impl Snapshot {
     fn new() -> Self {
         let mut gateway = StaticGatewayConfiguration::new("gw", Default::default());
         gateway.metadata.uid = Some("gateway".to_owned());
         let key = Key::new("team", "gw");
         Self {
-            family: Family { key, gateway: Some(gateway), malformed: None, balancer: None, machines: None },
+            objects: GatewayObjects {
+                key,
+                gateway: Some(gateway),
+                malformed: None,
+                balancer: None,
+                machines: None,
+            },
             key: None,
             rotation: None,
             agent_running: true,
@@ -42,14 +48,14 @@ impl World {
         let reason = if self.agent_running { Reason::Serving } else { Reason::AgentNotRunning };
         let nodes = vec![GatewayNode { reason, ..Default::default() }];
         plan(
-            &self.family,
+            &self.objects,
             key.as_ref(),
             Some(StaticGatewayConfigurationStatus { nodes, ..Default::default() }),
         )
     }
 
     fn awaits_rotation(&self) -> bool {
-        let wanted = self.family.gateway.as_ref().unwrap().annotations().get(names::ROTATE_KEY_ANNOTATION);
+        let wanted = self.objects.gateway.as_ref().unwrap().annotations().get(names::ROTATE_KEY_ANNOTATION);
         wanted.is_some() && wanted != self.rotation.as_ref()
     }
 
@@ -58,37 +64,41 @@ impl World {
         let with_uid =
             |metadata: &mut ObjectMeta| metadata.uid = metadata.uid.take().or(Some(self.made.to_string()));
         match step {
-            Step::AddFinalizer(held) => self.family.gateway = Some(*held),
+            Step::AddFinalizer(held) => self.objects.gateway = Some(*held),
             Step::CreateKey { rotation } => (self.key, self.rotation) = (Some(self.made), rotation),
             Step::RotateKey { rotation, resource_version } => {
                 assert_eq!(self.key.unwrap().to_string(), resource_version);
                 (self.key, self.rotation) = (Some(self.made), Some(rotation));
             }
-            Step::WriteBalancer(child) => with_uid(self.family.balancer.insert(child).meta_mut()),
-            Step::WriteMachines(child) => with_uid(self.family.machines.insert(child).meta_mut()),
+            Step::WriteBalancer(child) => with_uid(self.objects.balancer.insert(child).meta_mut()),
+            Step::WriteMachines(child) => with_uid(self.objects.machines.insert(child).meta_mut()),
             Step::Finish => self.key = None,
             Step::DeleteOrphans => panic!("the children of a live gateway were deleted"),
-            Step::WriteStatus(status) => self.family.gateway.as_mut().unwrap().status = Some(status),
+            Step::WriteStatus(status) => self.objects.gateway.as_mut().unwrap().status = Some(status),
             Step::LabelKey => {}
         }
     }
 
     fn disturb(&mut self, how: u8) {
         let now = k8s_openapi::apimachinery::pkg::apis::meta::v1::Time(Timestamp::UNIX_EPOCH);
-        match (how, &mut self.family) {
-            (0, family) => family.balancer = None,
-            (1, family) => family.machines = None,
-            (2, Family { machines: Some(child), .. }) => child.metadata.deletion_timestamp = Some(now),
-            (3, Family { balancer: Some(child), .. }) => child.metadata.owner_references = None,
-            (4, Family { gateway: Some(gateway), .. }) => gateway.metadata.finalizers = None,
-            (5, Family { gateway: Some(gateway), .. }) => gateway.spec.egress.gateway_nodepool_name.push('x'),
-            (6, Family { gateway: Some(gateway), .. }) => {
+        match (how, &mut self.objects) {
+            (0, objects) => objects.balancer = None,
+            (1, objects) => objects.machines = None,
+            (2, GatewayObjects { machines: Some(child), .. }) => {
+                child.metadata.deletion_timestamp = Some(now)
+            }
+            (3, GatewayObjects { balancer: Some(child), .. }) => child.metadata.owner_references = None,
+            (4, GatewayObjects { gateway: Some(gateway), .. }) => gateway.metadata.finalizers = None,
+            (5, GatewayObjects { gateway: Some(gateway), .. }) => {
+                gateway.spec.egress.gateway_nodepool_name.push('x')
+            }
+            (6, GatewayObjects { gateway: Some(gateway), .. }) => {
                 self.requests += 1;
                 gateway
                     .annotations_mut()
                     .insert(names::ROTATE_KEY_ANNOTATION.to_owned(), self.requests.to_string());
             }
-            (7, Family { gateway: Some(gateway), .. }) => gateway.metadata.annotations = None,
+            (7, GatewayObjects { gateway: Some(gateway), .. }) => gateway.metadata.annotations = None,
             (8, _) => self.agent_running = false,
             (9, _) => self.key = None,
             (10 | u8::MAX, _) => self.agent_running = true,
@@ -103,17 +113,17 @@ proptest! {
     /// The controller dies after `lives_for` steps of each pass.
     #[test]
     fn a_live_gateway_changes_its_key_only_on_request_and_is_never_released(passes in prop::collection::vec((0u8..14, 0usize..3), 0..30)) {
-        let mut world = World::new();
+        let mut snapshot = Snapshot::new();
         for (disturbance, lives_for) in passes.into_iter().chain([(u8::MAX, usize::MAX); 4]) {
-            world.disturb(disturbance);
-            let (key, may_rotate) = (world.key, world.awaits_rotation() && world.agent_running);
-            world.plan().into_iter().take(lives_for).for_each(|step| world.apply(step));
-            prop_assert!(key.is_none() || world.key == key || may_rotate);
+            snapshot.disturb(disturbance);
+            let (key, may_rotate) = (snapshot.key, snapshot.awaits_rotation() && snapshot.agent_running);
+            snapshot.plan().into_iter().take(lives_for).for_each(|step| snapshot.apply(step));
+            prop_assert!(key.is_none() || snapshot.key == key || may_rotate);
             // Whatever made the new key, no request is left to make another.
-            prop_assert!(world.key == key || world.key.is_some() && !world.awaits_rotation());
-            prop_assert!(world.family.to_provision().is_none_or(|gateway| !gateway.deleting));
+            prop_assert!(snapshot.key == key || snapshot.key.is_some() && !snapshot.awaits_rotation());
+            prop_assert!(snapshot.objects.to_provision().is_none_or(|gateway| !gateway.deleting));
         }
-        prop_assert!(world.plan().is_empty() && world.key.is_some() && world.family.is_complete());
-        prop_assert!(!world.awaits_rotation());
+        prop_assert!(snapshot.plan().is_empty() && snapshot.key.is_some() && snapshot.objects.is_complete());
+        prop_assert!(!snapshot.awaits_rotation());
     }
 }

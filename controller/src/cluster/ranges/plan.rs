@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use egress_common::api::Reason;
 use egress_common::cache::Objects;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use ipnet::IpNet;
 
 use super::PodNetwork;
@@ -49,7 +49,7 @@ pub fn plan(
     cluster: &[Reading],
     api_server: &Reading,
     network: &PodNetwork,
-) -> (Published, Option<Verdict>) {
+) -> (Published, Option<Condition>) {
     let new = Published {
         ranges: merge(old.map(|old| &old.ranges), cluster),
         api_server: merge(old.map(|old| &old.api_server), std::slice::from_ref(api_server)),
@@ -61,7 +61,7 @@ pub fn plan(
         let message = format!(
             "The cluster's addresses make more than {MAX_RANGES} ranges. Add the nodes' subnet to gatewayCNIManager.exceptionCidrs."
         );
-        Some(Verdict::no(Reason::TooManyRanges, message))
+        Some(Condition::no(Reason::TooManyRanges, message))
     } else if let Some(error) = error {
         Some(unreadable(error))
     } else {
@@ -69,14 +69,17 @@ pub fn plan(
             let message = format!(
                 "No range that the cluster publishes holds the pod address {address}, so traffic to pods would enter the tunnel. Add the pods' range to gatewayCNIManager.exceptionCidrs."
             );
-            Verdict::no(Reason::PodRangeUnknown, message)
+            Condition::no(Reason::PodRangeUnknown, message)
         })
     };
     (new, warning)
 }
 
-pub fn unreadable(cause: &str) -> Verdict {
-    Verdict::no(Reason::RangesUnreadable, format!("Traffic within the cluster may enter the tunnel. {cause}"))
+pub fn unreadable(cause: &str) -> Condition {
+    Condition::no(
+        Reason::RangesUnreadable,
+        format!("Traffic within the cluster may enter the tunnel. {cause}"),
+    )
 }
 
 /// Never wider than what was read: an address between two pods' may be a host that expects a gateway's.

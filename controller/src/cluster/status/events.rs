@@ -1,7 +1,7 @@
 //! A gateway's events.
 
 use egress_common::api::{Reason, StaticGatewayConfigurationStatus};
-use egress_common::conditions::{DEGRADED, READY, Verdict};
+use egress_common::conditions::{Condition, DEGRADED, READY};
 use kube::runtime::events::{Event, EventType};
 
 const MAX_EVENT_NOTE_BYTES: usize = 1024;
@@ -22,7 +22,7 @@ pub fn events(
         }
     };
     let find = |status: &StaticGatewayConfigurationStatus, kind| {
-        Verdict::find(&status.conditions, kind).filter(|verdict| verdict.holds)
+        Condition::find(&status.conditions, kind).filter(|condition| condition.holds)
     };
     let newly = |kind| {
         find(new, kind).filter(|now| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use egress_common::api::{Drain, GatewayNode, GatewayStatusSpec, Machine, ReadyGateway, Reason, Tunnel};
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::names::TRUSTED_NODE_LABEL;
 
 use crate::cluster::node_keys;
@@ -50,21 +50,23 @@ pub fn nodes_of(gateway: &Key, tunnel: &Tunnel, public_key: &str, nodes: &Nodes)
     let describe = |machine: &Machine| {
         let state = nodes.get(&machine.name);
         let drain = tunnel.drains.iter().find(|drain| drain.primary_ip == machine.primary_ip);
-        let verdict = match (node_verdict(gateway, tunnel, public_key, machine, state), drain) {
-            (_, Some(drain)) if drain.done => Verdict::no(Reason::Drained, "The gateway has left this node."),
-            (verdict, Some(_)) if verdict.holds => Verdict::yes(
+        let condition = match (node_condition(gateway, tunnel, public_key, machine, state), drain) {
+            (_, Some(drain)) if drain.done => {
+                Condition::no(Reason::Drained, "The gateway has left this node.")
+            }
+            (condition, Some(_)) if condition.holds => Condition::yes(
                 Reason::Draining,
                 "The gateway is leaving this node. New connections go to others.",
             ),
-            (verdict, _) => verdict,
+            (condition, _) => condition,
         };
         let connections = state.and_then(|state| state.served(gateway, tunnel.port)?.connections);
         GatewayNode {
             machine: machine.clone(),
             port: None,
-            ready: verdict.holds,
-            reason: verdict.reason,
-            message: verdict.message,
+            ready: condition.holds,
+            reason: condition.reason,
+            message: condition.message,
             wireguard_backend: state.map(|state| state.report.wireguard_backend.clone()).unwrap_or_default(),
             drain: drain.map(|drain| Drain { started_at: drain.started_at.clone(), connections }),
         }
@@ -72,25 +74,25 @@ pub fn nodes_of(gateway: &Key, tunnel: &Tunnel, public_key: &str, nodes: &Nodes)
     tunnel.machines.iter().map(describe).collect()
 }
 
-fn node_verdict(
+fn node_condition(
     gateway: &Key,
     tunnel: &Tunnel,
     public_key: &str,
     machine: &Machine,
     state: Option<&NodeView>,
-) -> Verdict {
+) -> Condition {
     let name = gateway.to_string();
     if !matches!(machine.power_state.as_str(), "running" | "") {
-        return Verdict::no(Reason::NotRunning, format!("The VM is {}.", machine.power_state));
+        return Condition::no(Reason::NotRunning, format!("The VM is {}.", machine.power_state));
     }
     if !tunnel.profiles.iter().any(|profile| profile.secondary_ip == machine.private_ip) {
-        return Verdict::no(
+        return Condition::no(
             Reason::NoAddress,
             "The VM lacks the gateway's address. See the conditions AddressesReady and MachinesReady.",
         );
     }
     let Some(state) = state else {
-        return Verdict::no(
+        return Condition::no(
             Reason::NodeNotFound,
             "The VM has not joined the cluster, or its node lacks the label kubeegressgateway.azure.com/mode=true.",
         );
@@ -100,33 +102,33 @@ fn node_verdict(
             "The node gets no key, because Azure calls its machine {}. If it is that machine, give it the label {TRUSTED_NODE_LABEL}=true.",
             machine.computer_name
         );
-        return Verdict::no(Reason::NodeNotTrusted, message);
+        return Condition::no(Reason::NodeNotTrusted, message);
     }
     if !state.ready {
-        return Verdict::no(
+        return Condition::no(
             Reason::NodeNotReady,
             "The node is not ready. Check it with kubectl describe node.",
         );
     }
     if state.ebpf_host_routing {
-        return Verdict::no(
+        return Condition::no(
             Reason::EbpfHostRouting,
             "AKS's eBPF host routing bypasses the node's rules. Turn it off: az aks update --enable-acns --acns-datapath-acceleration-mode None",
         );
     }
     if !state.agent_running {
-        return Verdict::no(Reason::AgentNotRunning, "The node has no ready gateway agent. Check its pod.");
+        return Condition::no(Reason::AgentNotRunning, "The node has no ready gateway agent. Check its pod.");
     }
     let served = state.served(gateway, tunnel.port);
     let mut failures = state.report.failed_gateway_configurations.iter().filter(|_| served.is_none());
     if let Some(failed) = failures.find(|failed| failed.static_gateway_configuration == name) {
-        return Verdict::no(Reason::SetupFailed, &failed.message);
+        return Condition::no(Reason::SetupFailed, &failed.message);
     }
     let is_current = served
         .is_some_and(|ready| ready.secondary_ip == machine.private_ip && ready.public_key == public_key);
     match is_current {
-        true => Verdict::yes(Reason::Serving, ""),
-        false => Verdict::no(
+        true => Condition::yes(Reason::Serving, ""),
+        false => Condition::no(
             Reason::Provisioning,
             "Waiting for the gateway agent, and for the load balancer's first probe. If this lasts, check that probes reach the node.",
         ),

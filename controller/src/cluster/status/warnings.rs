@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use egress_common::api::{GatewayNode, Reason};
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 
 const ADD_ON_MESSAGE: &str = "AKS's Static Egress Gateway add-on manages the same objects and CNI file. Uninstall \
     this chart, or turn the add-on off: az aks update --disable-static-egress-gateway";
@@ -14,7 +14,7 @@ const ADD_ON_MESSAGE: &str = "AKS's Static Egress Gateway add-on manages the sam
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Warnings {
     /// What is wrong with the published ranges.
-    pub ranges: Option<Verdict>,
+    pub ranges: Option<Condition>,
     /// Why a node has no drain guard, by node.
     pub unguarded: BTreeMap<String, String>,
     /// The pods on gateway nodes, by node and address.
@@ -25,21 +25,21 @@ pub struct Warnings {
 
 impl Warnings {
     /// The conditions of a gateway with these nodes. Each is there only while it is false.
-    pub fn conditions(&self, nodes: &[GatewayNode]) -> Vec<(&'static str, Verdict)> {
+    pub fn conditions(&self, nodes: &[GatewayNode]) -> Vec<(&'static str, Condition)> {
         let taken = nodes.iter().find_map(|GatewayNode { machine, .. }| {
             let (node, address) = (&machine.name, &machine.private_ip);
             let pod = self.pods.get(&(node.clone(), address.parse().ok()?))?;
             let message = format!(
                 "The pod {pod} on {node} was given the gateway's address {address}. Delete it, and keep pods without hostNetwork off the gateway pool, with a taint or their node affinity."
             );
-            Some(Verdict::no(Reason::AddressTakenByPod, message))
+            Some(Condition::no(Reason::AddressTakenByPod, message))
         });
         let unguarded = nodes.iter().find_map(|GatewayNode { machine, .. }| {
             let (node, cause) = self.unguarded.get_key_value(&machine.name)?;
             let message = format!("A drain of {node} would not wait for its connections: {cause}");
-            Some(Verdict::no(Reason::DrainGuardMissing, message))
+            Some(Condition::no(Reason::DrainGuardMissing, message))
         });
-        let add_on = self.has_add_on.then(|| Verdict::no(Reason::ManagedAddOn, ADD_ON_MESSAGE));
+        let add_on = self.has_add_on.then(|| Condition::no(Reason::ManagedAddOn, ADD_ON_MESSAGE));
         [
             ("SoleController", add_on),
             ("AddressesExclusive", taken),
@@ -47,7 +47,7 @@ impl Warnings {
             ("DrainGuarded", unguarded),
         ]
         .into_iter()
-        .filter_map(|(kind, verdict)| Some((kind, verdict?)))
+        .filter_map(|(kind, condition)| Some((kind, condition?)))
         .collect()
     }
 }

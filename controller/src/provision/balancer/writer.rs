@@ -6,11 +6,11 @@ use egress_common::api::Reason;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
-use super::{PortScope, Share, plan};
+use super::{PoolSpec, PortScope, plan};
 use crate::azure::json::{self, State};
 use crate::azure::{Arm, Error};
 
-type Request = (Share, oneshot::Sender<Result<(), Error>>);
+type Request = (PoolSpec, oneshot::Sender<Result<(), Error>>);
 
 /// A write takes over a minute, so it is worth waiting for pools that may be about to ask.
 const LONGEST_GATHERING: Duration = Duration::from_secs(5);
@@ -37,15 +37,19 @@ impl Writer {
                 let _ = timeout(LONGEST_GATHERING, planners.closed()).await;
                 sleep(HANDOVER).await;
                 batch.extend(std::iter::from_fn(|| receiver.try_recv().ok()));
-                let result = write(&arm, &batch.iter().map(|(share, _)| share).collect::<Vec<_>>()).await;
-                // One pool's bad share must not keep the others' out.
+                let result =
+                    write(&arm, &batch.iter().map(|(pool_spec, _)| pool_spec).collect::<Vec<_>>()).await;
+                // One pool's bad spec must not keep the others' out.
                 let separately = batch.len() > 1
                     && result.as_ref().is_err_and(|error| {
                         error.is_refusal() || (error.status.is_none() && !error.is_lost_race())
                     });
-                for (share, answer) in batch.drain(..) {
-                    let _ =
-                        answer.send(if separately { write(&arm, &[&share]).await } else { result.clone() });
+                for (pool_spec, answer) in batch.drain(..) {
+                    let _ = answer.send(if separately {
+                        write(&arm, &[&pool_spec]).await
+                    } else {
+                        result.clone()
+                    });
                 }
                 ended.send_replace(());
             }
@@ -63,14 +67,14 @@ impl Writer {
         self.ends.subscribe()
     }
 
-    pub async fn write(&self, share: Share) -> Result<(), Error> {
+    pub async fn write(&self, pool_spec: PoolSpec) -> Result<(), Error> {
         let (answer, answered) = oneshot::channel();
-        let _ = self.requests.send((share, answer));
+        let _ = self.requests.send((pool_spec, answer));
         answered.await.unwrap_or_else(|_| Err(Error::new(Reason::Canceled, "the controller is stopping")))
     }
 }
 
-async fn write(arm: &Arm, shares: &[&Share]) -> Result<(), Error> {
+async fn write(arm: &Arm, pool_specs: &[&PoolSpec]) -> Result<(), Error> {
     let existing = arm.get(&arm.config.balancer).await?;
     if existing.as_ref().is_some_and(|found| matches!(json::state(found), State::Changing | State::Deleting))
     {
@@ -79,7 +83,7 @@ async fn write(arm: &Arm, shares: &[&Share]) -> Result<(), Error> {
             "someone else is changing the load balancer",
         ));
     }
-    let plan = |scope| plan(&arm.config, existing.as_ref(), shares, scope);
+    let plan = |scope| plan(&arm.config, existing.as_ref(), pool_specs, scope);
     let Some(write) = plan(PortScope::Frontend) else { return Ok(()) };
     match arm.write(&write).await {
         // Azure's specification says that ports are unique in a balancer; its docs, in a frontend.

@@ -2,7 +2,7 @@
 
 use egress_common::api::{PoolReference, Reason};
 use egress_common::cache::Key;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use serde_json::Value;
 
 use super::{Binder, Choice, Flow, Step, put, refuse, unknown};
@@ -18,9 +18,9 @@ use crate::provision::{Gateway, Stage};
 impl<'a> Binder<'a> {
     pub(super) fn choose(&self, gateway: &'a Gateway) -> Flow<Choice<'a>> {
         let request =
-            gateway.request(self.config).or_else(|why| refuse(Verdict::no(Reason::InvalidSpec, why)))?;
+            gateway.request(self.config).or_else(|why| refuse(Condition::no(Reason::InvalidSpec, why)))?;
         let allowed = self.settings.policy.check(&gateway.key.namespace, &request);
-        allowed.or_else(|why| refuse(Verdict::no(Reason::NotAllowed, why)))?;
+        allowed.or_else(|why| refuse(Condition::no(Reason::NotAllowed, why)))?;
 
         // A pool that has accepted this very spec needs no lookup: its worker notices if it goes.
         let is_accepted = |placement: &&Placement| {
@@ -30,14 +30,14 @@ impl<'a> Binder<'a> {
             Some(pool) => pool.clone(),
             None => self.find_pool(&request.pool)?,
         };
-        let (prefix, bequest) = match &request.source {
-            Source::Private => (None, self.bequest(gateway, &pool)?),
+        let (prefix, inherited) = match &request.source {
+            Source::Private => (None, self.inherited(gateway, &pool)?),
             Source::Named(id) => (Some(self.named_prefix(gateway, id)?), None),
             Source::Managed => (Some(self.managed_prefix(gateway, &request)?), None),
         };
         let (named, asked_size) =
             (request.source != Source::Managed, Some(request.prefix_length.unwrap_or(0)));
-        Ok(Choice { pool, prefix: prefix.map(|prefix| Prefix { named, asked_size, ..prefix }), bequest })
+        Ok(Choice { pool, prefix: prefix.map(|prefix| Prefix { named, asked_size, ..prefix }), inherited })
     }
 
     /// A VM pool's id comes from its name as spelt, and a scale set's id can come back in any case.
@@ -61,7 +61,7 @@ impl<'a> Binder<'a> {
         match self.lookups.prefixes.get(id) {
             None => Err(Step::Ask(vec![Question::Prefix(id.clone())])),
             Some((Ok(found), _)) => Ok(found.as_ref().filter(|found| json::state(found) != State::Deleting)),
-            Some((Err(error), _)) if error.status == Some(403) => refuse(error.verdict()),
+            Some((Err(error), _)) if error.status == Some(403) => refuse(error.condition()),
             Some((Err(error), _)) => Err(unknown(error)),
         }
     }
@@ -83,15 +83,15 @@ impl<'a> Binder<'a> {
         if holders.any(|holder| holder.role == Role::Released && holder.is_managed()) {
             let message =
                 format!("The prefix {} is being released. It is kept if that is not too late.", id.name());
-            return refuse(Verdict::no(Reason::PrefixInUse, message));
+            return refuse(Condition::no(Reason::PrefixInUse, message));
         }
         let subscription = self.config.group.subscription();
         if !id.subscription().eq_ignore_ascii_case(subscription) {
             let message = format!("The prefix {} must be in the subscription {subscription}.", id.name());
-            return refuse(Verdict::no(Reason::PrefixUnusable, message));
+            return refuse(Condition::no(Reason::PrefixUnusable, message));
         }
         let Some(found) = self.find_prefix(id)? else {
-            return refuse(Verdict::no(
+            return refuse(Condition::no(
                 Reason::PrefixNotFound,
                 format!("There is no prefix {id}. Check publicIpPrefixId."),
             ));
@@ -99,13 +99,13 @@ impl<'a> Binder<'a> {
 
         let tagged = Owner::tagged_on(found);
         let is_ours = tagged.as_ref().is_some_and(|owner| self.settings.cluster.is(&owner.cluster));
-        let keeper = self.placements.keeper(id);
+        let owning = self.placements.owner_of(id);
         if let Some(placement) = owner::rediscovered(found, self.placements, self.settings) {
             return put(placement);
         }
-        let owner = keeper.map(|keeper| &keeper.owner).or(tagged.as_ref().map(|owner| &owner.gateway));
+        let owner = owning.map(|owning| &owning.owner).or(tagged.as_ref().map(|owner| &owner.gateway));
         let other_cluster =
-            tagged.as_ref().filter(|_| !is_ours && !keeper.is_some_and(Placement::is_managed));
+            tagged.as_ref().filter(|_| !is_ours && !owning.is_some_and(Placement::is_managed));
         if let Some(owner) = owner.filter(|owner| **owner != gateway.key && other_cluster.is_none())
             && self.is_returning(owner)
         {
@@ -122,10 +122,10 @@ impl<'a> Binder<'a> {
                 "The prefix {} belongs to the gateway {owner}{cluster}. To hand it over, give it the tag {CONSENT_TAG}={namespace}, or list it in claimPolicy.",
                 id.name()
             );
-            return refuse(Verdict::no(Reason::PrefixNotAllowed, message));
+            return refuse(Condition::no(Reason::PrefixNotAllowed, message));
         }
         let users = Prefix::of_the_user(id.clone());
-        Ok(keeper.and_then(|keeper| keeper.prefix.clone()).unwrap_or(users))
+        Ok(owning.and_then(|owning| owning.prefix.clone()).unwrap_or(users))
     }
 
     /// Whether a gateway of this name exists, and may be about to take its addresses back.
@@ -174,7 +174,7 @@ impl<'a> Binder<'a> {
         for placement in self.placements.iter().filter(is_held) {
             if placement.owner == gateway.key
                 && placement.role == Role::Retained
-                && self.placements.is_keeper(placement)
+                && self.placements.owns_its_prefix(placement)
                 && let Some(id) = placement.prefix_id()
                 && self.find_prefix(id)?.is_some()
             {
@@ -210,7 +210,7 @@ impl<'a> Binder<'a> {
                 if self.find_prefix(id)?.is_some() {
                     return put(lost.with(|moved| {
                         moved.prefix.iter_mut().for_each(|prefix| prefix.id = id.clone());
-                        moved.observed.verdicts.remove(&Stage::Accepted);
+                        moved.observed.conditions.remove(&Stage::Accepted);
                     }));
                 }
             }
@@ -219,7 +219,7 @@ impl<'a> Binder<'a> {
     }
 
     /// The private addresses that the gateway's annotation asks for, unless it has some of its own.
-    fn bequest(&self, gateway: &'a Gateway, pool: &PoolReference) -> Flow<Option<&'a Placement>> {
+    fn inherited(&self, gateway: &'a Gateway, pool: &PoolReference) -> Flow<Option<&'a Placement>> {
         let of = |owner: &'a Key| {
             self.placements.iter().filter(move |placement| {
                 placement.owner == *owner
@@ -236,17 +236,17 @@ impl<'a> Binder<'a> {
             let message = format!(
                 "To take the addresses of {donor}, the namespace {namespace} needs a rule in claimPolicy that lists it under prefixes."
             );
-            return refuse(Verdict::no(Reason::NotAllowed, message));
+            return refuse(Condition::no(Reason::NotAllowed, message));
         }
         match of(donor).find(|placement| placement.pool() == Some(pool)) {
             Some(placement) if placement.role == Role::Retained && !self.is_returning(donor) => {
                 Ok(Some(placement))
             }
-            Some(_) => refuse(Verdict::no(
+            Some(_) => refuse(Condition::no(
                 Reason::AddressesInUse,
                 format!("The gateway {donor} still has its addresses."),
             )),
-            None => refuse(Verdict::no(
+            None => refuse(Condition::no(
                 Reason::NothingToInherit,
                 format!(
                     "No private addresses of {donor} are retained in this pool. For new ones, remove the annotation."
@@ -256,10 +256,10 @@ impl<'a> Binder<'a> {
     }
 }
 
-fn in_use(holder: &Key, prefix: &ResourceId) -> Verdict {
+fn in_use(holder: &Key, prefix: &ResourceId) -> Condition {
     let message = format!(
         "The gateway {holder} holds the prefix {}. Delete that gateway to hand it over, or choose another publicIpPrefixId.",
         prefix.name()
     );
-    Verdict::no(Reason::PrefixInUse, message)
+    Condition::no(Reason::PrefixInUse, message)
 }

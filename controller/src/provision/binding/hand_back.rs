@@ -1,7 +1,7 @@
 //! Going back to kube-egress-gateway, which finds a gateway's resources only by the UIDs of its children.
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 
 use super::{Binder, Flow, put, refuse};
 use crate::provision::placement::{Placement, Role};
@@ -23,21 +23,21 @@ impl<'a> Binder<'a> {
                 "Its retained addresses {} have the name that kube-egress-gateway needs. Release them.",
                 holder.addresses
             );
-            refuse(Verdict::no(Reason::ReleaseNeeded, message))
+            refuse(Condition::no(Reason::ReleaseNeeded, message))
         } else if holder.role == Role::Retained && !holder.is_leaving() {
             put(holder.with_site(|site| site.leaving = true))
         } else if holder.is_live() && holder.role != Role::Previous {
-            refuse(Verdict::no(
+            refuse(Condition::no(
                 Reason::HandBackLast,
                 "Remove the hand-back annotation until the edit to the spec has been applied.",
             ))
         } else {
-            refuse(Verdict::no(Reason::Moving, "Waiting for an earlier source to leave the machines."))
+            refuse(Condition::no(Reason::Moving, "Waiting for an earlier source to leave the machines."))
         }
     }
 
     /// Whether kube-egress-gateway would keep every address of the gateway.
-    pub(super) fn handed_back(&self, gateway: &'a Gateway, wanted: &Placement) -> Verdict {
+    pub(super) fn handed_back(&self, gateway: &'a Gateway, wanted: &Placement) -> Condition {
         let upstreams = self
             .config
             .group
@@ -51,25 +51,25 @@ impl<'a> Binder<'a> {
         let has_its_name = |site: &crate::provision::placement::Site| {
             site.names.ip_configuration == gateway.upstream_names.ip_configuration
         };
-        let doomed = self.placements.keeper(&upstreams).filter(|_| wanted.prefix_id() != Some(&upstreams));
+        let doomed = self.placements.owner_of(&upstreams).filter(|_| wanted.prefix_id() != Some(&upstreams));
         match &wanted.prefix {
-            None if !wanted.site.as_ref().is_some_and(has_its_name) => Verdict::no(
+            None if !wanted.site.as_ref().is_some_and(has_its_name) => Condition::no(
                 Reason::PrivateAddressesWouldChange,
                 "Its private addresses have another name than kube-egress-gateway looks for, and Azure cannot rename them.",
             ),
             Some(prefix) if prefix.id == upstreams && prefix.named => {
-                Verdict::no(Reason::SpecChangeNeeded, "Remove publicIpPrefixId: kube-egress-gateway would delete the prefix that it names.")
+                Condition::no(Reason::SpecChangeNeeded, "Remove publicIpPrefixId: kube-egress-gateway would delete the prefix that it names.")
             }
             Some(prefix) if prefix.id != upstreams && !prefix.named => {
-                Verdict::no(Reason::SpecChangeNeeded, format!("Set publicIpPrefixId to {}.", prefix.id))
+                Condition::no(Reason::SpecChangeNeeded, format!("Set publicIpPrefixId to {}.", prefix.id))
             }
-            _ if !is_settled => Verdict::no(Reason::Moving, "Its resources are getting kube-egress-gateway's names."),
-            _ => doomed.map_or(Verdict::yes(Reason::Compatible, ""), |doomed| {
+            _ if !is_settled => Condition::no(Reason::Moving, "Its resources are getting kube-egress-gateway's names."),
+            _ => doomed.map_or(Condition::yes(Reason::Compatible, ""), |doomed| {
                 let message = format!(
                     "kube-egress-gateway would delete {}, which the gateway had before. Move {upstreams} to another resource group, or release it.",
                     doomed.addresses
                 );
-                Verdict::no(Reason::ReleaseNeeded, message)
+                Condition::no(Reason::ReleaseNeeded, message)
             }),
         }
     }

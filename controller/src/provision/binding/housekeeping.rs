@@ -6,10 +6,10 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::Binder;
 use super::switch::NOTICE;
-use crate::provision::ledger::Edit;
 use crate::provision::owner::some_of;
 use crate::provision::placement::{Observed, Placement, Role};
 use crate::provision::settings::after;
+use crate::provision::store::Edit;
 
 impl Binder<'_> {
     pub fn tidy(&self, placement: &Placement) -> Option<Edit> {
@@ -35,16 +35,18 @@ impl Binder<'_> {
                 None => false,
                 // Found by its tags under an earlier cluster id, and never used here.
                 Some(prefix) if placement.has_another_clusters_tags(self.settings) => {
-                    prefix.managed && prefix.asked_size.is_some() && self.placements.is_keeper(placement)
+                    prefix.managed
+                        && prefix.asked_size.is_some()
+                        && self.placements.owns_its_prefix(placement)
                 }
                 Some(prefix) if prefix.managed => {
-                    self.placements.is_keeper(placement) || !siblings.all(Placement::is_managed)
+                    self.placements.owns_its_prefix(placement) || !siblings.all(Placement::is_managed)
                 }
                 // The user's own is kept for its namespace.
                 Some(_) => {
                     placement.role == Role::Retained
                         && placement.serial > 0
-                        && self.placements.is_keeper(placement)
+                        && self.placements.owns_its_prefix(placement)
                 }
             };
             return if is_needed { None } else { forget() };
@@ -56,13 +58,13 @@ impl Binder<'_> {
         } else if is_out_of_reach {
             return Some(Placement { site: None, observed: Observed::default(), ..placement.clone() }.into());
         }
-        let needs_its_room =
+        let needs_its_capacity =
             |other: &Placement| other.pool() == Some(&site.pool) && other.is_refused_as(Reason::LimitReached);
         let must_leave = is_public
             && !placement.is_leaving()
             && (self.now >= after(placement.since, self.settings.undo_period)
                 || siblings.any(Placement::is_live)
-                || self.placements.iter().any(needs_its_room));
+                || self.placements.iter().any(needs_its_capacity));
         must_leave.then(|| placement.with_site(|site| site.leaving = true).into())
     }
 

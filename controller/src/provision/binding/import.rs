@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use egress_common::api::{PoolReference, Reason};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use serde_json::Value;
 
 use super::{Binder, Flow, Step, forget, put, refuse};
@@ -114,7 +114,7 @@ impl<'a> Binder<'a> {
             return if gateway.deleting {
                 Ok(())
             } else {
-                refuse(Verdict::no(Reason::PrefixNotAllowed, message))
+                refuse(Condition::no(Reason::PrefixNotAllowed, message))
             };
         }
         if let Some(stale) = namesake {
@@ -132,9 +132,9 @@ impl<'a> Binder<'a> {
             names: record.names.clone(),
             ..Site::default()
         });
-        let verdicts = record.verdicts.iter().filter(|(stage, _)| **stage < Stage::UpToDate);
+        let conditions = record.conditions.iter().filter(|(stage, _)| **stage < Stage::UpToDate);
         placement.observed = Observed {
-            verdicts: verdicts.map(|(stage, verdict)| (*stage, verdict.clone())).collect(),
+            conditions: conditions.map(|(stage, condition)| (*stage, condition.clone())).collect(),
             machines: record.machines.clone(),
             holders: record.profiles.clone(),
             profiles: record.profiles.clone(),
@@ -148,7 +148,7 @@ impl<'a> Binder<'a> {
             return Ok(pool.clone());
         }
         let request =
-            gateway.request(self.config).or_else(|why| refuse(Verdict::no(Reason::InvalidSpec, why)));
+            gateway.request(self.config).or_else(|why| refuse(Condition::no(Reason::InvalidSpec, why)));
         match request.and_then(|request| self.find_pool(&request.pool)) {
             // The pool went first. The worker for no pool clears what was outside it.
             Err(Step::Refuse(Stage::Accepted, _)) if gateway.deleting => Ok(PoolReference::default()),

@@ -8,9 +8,9 @@ use super::{Action, Allocation, Change, Phase, Planner, is_unsettled};
 use crate::azure::json::{self, State, items, reference};
 use crate::azure::{Kind, ResourceId, Write};
 use crate::provision::Tags;
-use crate::provision::admission::Fate;
+use crate::provision::admission::Admission;
+use crate::provision::goal::Goal;
 use crate::provision::pool::Shape;
-use crate::provision::tenant::Tenant;
 
 /// Fewer digits than this could be the user's own suffix. One hash in a million is shorter.
 const SHORTEST_CERTAIN_HASH: usize = 12;
@@ -36,7 +36,7 @@ impl Planner<'_> {
         let (usual, other) =
             (id(nic.name()), id(&format!("{}{}", nic.name(), prefix.group_name().to_lowercase())));
         let is_anothers = |found: &Value| !json::refers_to(&found["properties"]["publicIPPrefix"], prefix);
-        let public_ips = &self.world.public_ips;
+        let public_ips = &self.snapshot.public_ips;
         if public_ips.contains_key(&other) || public_ips.get(&usual).is_some_and(is_anothers) {
             other
         } else {
@@ -46,27 +46,28 @@ impl Planner<'_> {
 
     /// That public IP, if it exists.
     pub(super) fn public_ip(&self, prefix: &ResourceId, nic: &ResourceId) -> Option<&Value> {
-        self.world.public_ips.get(&self.public_ip_id(prefix, nic))
+        self.snapshot.public_ips.get(&self.public_ip_id(prefix, nic))
     }
 
-    pub fn wanted_public_ips(&self, tenant: &Tenant, allocation: &Allocation) -> BTreeSet<ResourceId> {
-        let carriers = self.world.pool.members.iter().map(|member| &member.carrier);
-        let nics = carriers
-            .filter(|carrier| carrier.shape == Shape::Nic && allocation.members.contains(&carrier.id));
-        nics.filter_map(|nic| Some(self.public_ip_id(tenant.prefix_id()?, &nic.id))).collect()
+    pub fn wanted_public_ips(&self, goal: &Goal, allocation: &Allocation) -> BTreeSet<ResourceId> {
+        let nic_configs = self.snapshot.pool.members.iter().map(|member| &member.nic_config);
+        let nics = nic_configs.filter(|nic_config| {
+            nic_config.shape == Shape::Nic && allocation.members.contains(&nic_config.id)
+        });
+        nics.filter_map(|nic| Some(self.public_ip_id(goal.prefix_id()?, &nic.id))).collect()
     }
 
-    pub(super) fn address_changes(&self, tenant: &Tenant, allocation: &Allocation) -> Vec<Change> {
-        let Some(prefix) = tenant.prefix() else { return Vec::new() };
+    pub(super) fn address_changes(&self, goal: &Goal, allocation: &Allocation) -> Vec<Change> {
+        let Some(prefix) = goal.prefix() else { return Vec::new() };
         let change = |phase, write: Write, existing: Option<&Value>| Change {
             target: write.id.clone(),
             phase,
             action: Action::Write(write),
             blocked: existing.is_some_and(|found| is_unsettled(json::state(found))),
-            placements: [tenant.id().clone()].into(),
+            placements: [goal.id().clone()].into(),
         };
         let ensure = |id: ResourceId, existing: Option<&Value>, tags: &Tags, mut body: Value| match existing {
-            None if tenant.fate == Fate::Serve => {
+            None if goal.admission == Admission::Serve => {
                 tags.put_on(&mut body);
                 Some(change(Phase::Prepare, Write::create(id, body), None))
             }
@@ -77,10 +78,10 @@ impl Planner<'_> {
         };
         let mut changes = Vec::new();
 
-        let existing = self.world.prefixes.get(&prefix.id);
-        if let Some(owner) = tenant.owner.as_ref().filter(|_| tenant.fate != Fate::Release) {
-            let pool = &self.world.pool;
-            let length = tenant.asked_length().or(pool.prefix_length).unwrap_or(pool.fitting_prefix_length());
+        let existing = self.snapshot.prefixes.get(&prefix.id);
+        if let Some(owner) = goal.owner.as_ref().filter(|_| goal.admission != Admission::Release) {
+            let pool = &self.snapshot.pool;
+            let length = goal.asked_length().or(pool.prefix_length).unwrap_or(pool.fitting_prefix_length());
             let properties = json!({"prefixLength": length, "publicIPAddressVersion": "IPv4"});
             let tags = owner.tags(prefix, existing, &self.settings.tags);
             // Without zones it is zone-redundant, and kube-egress-gateway can write its addresses again.
@@ -91,21 +92,22 @@ impl Planner<'_> {
                 self.standard(Value::Null, properties),
             ));
         }
-        if let Some(found) = existing.filter(|_| allocation.capacity.is_some() && tenant.fate == Fate::Serve)
+        if let Some(found) =
+            existing.filter(|_| allocation.capacity.is_some() && goal.admission == Admission::Serve)
         {
             let properties = json!({
                 "publicIPAllocationMethod": "Static", "publicIPAddressVersion": "IPv4", "publicIPPrefix": reference(&prefix.id),
             });
-            for id in self.wanted_public_ips(tenant, allocation) {
+            for id in self.wanted_public_ips(goal, allocation) {
                 let (existing, body) = (
-                    self.world.public_ips.get(&id),
+                    self.snapshot.public_ips.get(&id),
                     self.standard(found["zones"].clone(), properties.clone()),
                 );
                 changes.extend(ensure(id, existing, &self.settings.tags, body));
             }
         }
-        for (id, found) in self.unwanted_public_ips(tenant, allocation) {
-            if found["properties"]["ipConfiguration"].is_null() && self.world.pool.unclear.is_empty() {
+        for (id, found) in self.unwanted_public_ips(goal, allocation) {
+            if found["properties"]["ipConfiguration"].is_null() && self.snapshot.pool.unclear.is_empty() {
                 changes.push(change(Phase::Discard, Write::delete(id.clone(), found), Some(found)));
             }
         }
@@ -122,11 +124,11 @@ impl Planner<'_> {
 
     /// Whether we made this public IP of the prefix, going by its name.
     pub(super) fn is_cut_by_us(&self, prefix: &ResourceId, id: &ResourceId) -> bool {
-        let pool = &self.world.pool;
+        let pool = &self.snapshot.pool;
         let is_hash = |suffix: &str| {
             ((SHORTEST_CERTAIN_HASH..=16).contains(&suffix.len())
                 && suffix.bytes().all(|byte| byte.is_ascii_hexdigit()))
-                || pool.carriers().chain(&pool.other_nics).any(|nic| hash(nic.id.name()) == suffix)
+                || pool.nic_configs().chain(&pool.other_nics).any(|nic| hash(nic.id.name()) == suffix)
         };
         let start = format!("{}-", prefix.name().to_ascii_lowercase());
         id.kind() == Some(Kind::PublicIp)
@@ -137,22 +139,22 @@ impl Planner<'_> {
     /// Ours of the placement's prefix, that neither it nor another placement wants, and no stranger has.
     pub(super) fn unwanted_public_ips(
         &self,
-        tenant: &Tenant,
+        goal: &Goal,
         allocation: &Allocation,
     ) -> Vec<(&ResourceId, &Value)> {
-        let Some(prefix) = tenant.prefix_id().filter(|_| tenant.fate != Fate::Keep) else {
+        let Some(prefix) = goal.prefix_id().filter(|_| goal.admission != Admission::Keep) else {
             return Vec::new();
         };
-        let mut wanted = self.wanted_public_ips(tenant, allocation);
-        wanted.extend(tenant.siblings.iter().flat_map(|sibling| sibling.observed.public_ips.clone()));
+        let mut wanted = self.wanted_public_ips(goal, allocation);
+        wanted.extend(goal.siblings.iter().flat_map(|sibling| sibling.observed.public_ips.clone()));
         let is_unwanted = |(id, found): &(&ResourceId, &Value)| {
             let holder = json::id_of(&found["properties"]["ipConfiguration"]);
             json::refers_to(&found["properties"]["publicIPPrefix"], prefix)
                 && self.is_cut_by_us(prefix, id)
                 && !wanted.contains(id)
-                && holder.is_none_or(|holder| holder.name().eq_ignore_ascii_case(tenant.ip_configuration()))
+                && holder.is_none_or(|holder| holder.name().eq_ignore_ascii_case(goal.ip_configuration()))
         };
-        self.world.public_ips.iter().filter(is_unwanted).collect()
+        self.snapshot.public_ips.iter().filter(is_unwanted).collect()
     }
 }
 

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use super::Planner;
 use crate::azure::ResourceId;
 use crate::azure::json::{self, State, items};
-use crate::provision::admission::Fate;
+use crate::provision::admission::Admission;
+use crate::provision::goal::Goal;
 use crate::provision::placement::Role;
 use crate::provision::pool::{Member, Shape};
-use crate::provision::tenant::Tenant;
 
 /// The members that should carry a placement's traffic.
 #[derive(Clone, Debug, Default)]
@@ -24,25 +24,30 @@ pub struct Allocation {
 
 impl Planner<'_> {
     /// Where the prefix is too small, running machines come first, and then those that have an address.
-    pub fn allocate(&self, tenant: &Tenant) -> Allocation {
-        let all = self.world.pool.members.iter().filter(|_| matches!(tenant.fate, Fate::Serve | Fate::Keep));
-        let mut members = Vec::from_iter(all.clone().filter(|member| is_eligible(tenant, member)));
+    pub fn allocate(&self, goal: &Goal) -> Allocation {
+        let all = self
+            .snapshot
+            .pool
+            .members
+            .iter()
+            .filter(|_| matches!(goal.admission, Admission::Serve | Admission::Keep));
+        let mut members = Vec::from_iter(all.clone().filter(|member| is_eligible(goal, member)));
         let mut allocation = Allocation::default();
-        if let Some(prefix) = tenant.prefix_id()
-            && let (Some(range), Some(found)) = (self.world.range(prefix), self.world.prefixes.get(prefix))
+        if let Some(prefix) = goal.prefix_id()
+            && let (Some(range), Some(found)) =
+                (self.snapshot.range(prefix), self.snapshot.prefixes.get(prefix))
         {
-            let name = tenant.ip_configuration();
+            let name = goal.ip_configuration();
             let is_own = |id: &ResourceId| {
-                members.iter().map(|member| &member.carrier).any(|carrier| {
-                    let configuration = carrier
+                members.iter().map(|member| &member.nic_config).any(|nic_config| {
+                    let configuration = nic_config
                         .id
-                        .child("networkInterfaces", carrier.nic_name())
+                        .child("networkInterfaces", nic_config.nic_name())
                         .child("ipConfigurations", name);
-                    id.is_within(&configuration) || *id == self.public_ip_id(prefix, &carrier.id)
+                    id.is_within(&configuration) || *id == self.public_ip_id(prefix, &nic_config.id)
                 })
             };
-            let pools =
-                tenant.siblings.iter().filter_map(|sibling| sibling.pool()).chain([&tenant.site.pool]);
+            let pools = goal.siblings.iter().filter_map(|sibling| sibling.pool()).chain([&goal.site.pool]);
             let sets = Vec::from_iter(pools.filter_map(|pool| pool.scale_set_id.parse::<ResourceId>().ok()));
             let is_ours =
                 |id: &ResourceId| sets.iter().any(|set| id.is_within(set)) || self.is_cut_by_us(prefix, id);
@@ -50,12 +55,12 @@ impl Planner<'_> {
             let (ours, foreign): (Vec<_>, Vec<_>) = used.filter(|id| !is_own(id)).partition(is_ours);
 
             // A prefix may not list the addresses of scale sets, and a vacated one is the successor's.
-            let held = tenant.siblings.iter().map(|sibling| sibling.observed.holders.len()).sum();
-            let vacated = tenant.site.drains.iter().filter(|drain| drain.done).count();
+            let held = goal.siblings.iter().map(|sibling| sibling.observed.holders.len()).sum();
+            let vacated = goal.site.drains.iter().filter(|drain| drain.done).count();
             let capacity = (1usize << (32 - range.prefix_len())).saturating_sub(foreign.len());
             let is_addressed = |member: &Member| {
-                self.world.public_ip(member, name).is_some_and(|address| range.contains(&address))
-                    || self.public_ip(prefix, &member.carrier.id).is_some_and(|found| {
+                self.snapshot.public_ip(member, name).is_some_and(|address| range.contains(&address))
+                    || self.public_ip(prefix, &member.nic_config.id).is_some_and(|found| {
                         json::state(found) != State::Failed || found["properties"]["ipAddress"].is_string()
                     })
             };
@@ -64,7 +69,7 @@ impl Planner<'_> {
                     !member.is_running(),
                     !is_addressed(member),
                     member.is_cordoned(self.nodes),
-                    !member.carrier.has(name),
+                    !member.nic_config.has(name),
                 )
             });
             // No count of others' addresses can be a reason to give up one that it has.
@@ -72,19 +77,22 @@ impl Planner<'_> {
             members.truncate(addressed.max(capacity.saturating_sub(ours.len().max(held).max(vacated))));
 
             let running = all.filter(|member| member.is_running()).count().min(capacity);
-            allocation.awaits_addresses = !tenant.siblings.is_empty() && members.len() < running;
+            allocation.awaits_addresses = !goal.siblings.is_empty() && members.len() < running;
             (allocation.capacity, allocation.foreign) = (Some(capacity), foreign);
         }
-        Allocation { members: members.iter().map(|member| member.carrier.id.clone()).collect(), ..allocation }
+        Allocation {
+            members: members.iter().map(|member| member.nic_config.id.clone()).collect(),
+            ..allocation
+        }
     }
 }
 
-fn is_eligible(tenant: &Tenant, member: &Member) -> bool {
+fn is_eligible(goal: &Goal, member: &Member) -> bool {
     let primary_ip = member.primary_ip().map(|address| address.to_string()).unwrap_or_default();
     // A NIC's public IP has one name, whichever placement it is for.
-    let mut siblings = tenant.siblings.iter().filter_map(|sibling| sibling.site.as_ref());
-    let is_taken = member.carrier.shape == Shape::Nic
-        && siblings.any(|site| member.carrier.has(&site.names.ip_configuration));
-    let may_grow = tenant.placement.role != Role::Previous && !is_taken;
-    !tenant.placement.has_vacated(&primary_ip) && (may_grow || member.carrier.has(tenant.ip_configuration()))
+    let mut siblings = goal.siblings.iter().filter_map(|sibling| sibling.site.as_ref());
+    let is_taken = member.nic_config.shape == Shape::Nic
+        && siblings.any(|site| member.nic_config.has(&site.names.ip_configuration));
+    let may_grow = goal.placement.role != Role::Previous && !is_taken;
+    !goal.placement.has_vacated(&primary_ip) && (may_grow || member.nic_config.has(goal.ip_configuration()))
 }

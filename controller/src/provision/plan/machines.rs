@@ -7,13 +7,13 @@ use serde_json::{Value, json};
 use super::{Action, Allocation, Change, Phase, Planner, is_unsettled};
 use crate::azure::ResourceId;
 use crate::azure::json::{self, State, items, reference, says};
-use crate::provision::admission::{Fate, has_rule};
-use crate::provision::pool::{Carrier, Member, Shape};
-use crate::provision::tenant::Tenant;
+use crate::provision::admission::{Admission, has_rule};
+use crate::provision::goal::Goal;
+use crate::provision::pool::{Member, NicConfig, Shape};
 
 const BACKEND_POOLS: &str = "loadBalancerBackendAddressPools";
 
-/// What should become of one placement's ipConfiguration on one carrier.
+/// What should become of one placement's ipConfiguration on one NIC configuration.
 #[derive(Debug, PartialEq)]
 enum Desire {
     /// Its source is not ready.
@@ -24,133 +24,142 @@ enum Desire {
     Public(ResourceId),
 }
 
-enum Place<'a> {
+enum Position<'a> {
     Model,
     Member(&'a Member),
     Outside,
 }
 
 impl Planner<'_> {
-    /// At most one write for each carrier, whatever the number of placements.
-    pub(super) fn machine_changes(&self, allocations: &[(&Tenant, Allocation)]) -> Vec<Change> {
-        let pool = &self.world.pool;
-        let model = pool.model.iter().map(|carrier| (carrier, Place::Model));
-        let members = pool.members.iter().map(|member| (&member.carrier, Place::Member(member)));
-        let others = pool.other_nics.iter().map(|carrier| (carrier, Place::Outside));
+    /// At most one write for each NIC configuration, whatever the number of placements.
+    pub(super) fn machine_changes(&self, allocations: &[(&Goal, Allocation)]) -> Vec<Change> {
+        let pool = &self.snapshot.pool;
+        let model = pool.model.iter().map(|nic_config| (nic_config, Position::Model));
+        let members = pool.members.iter().map(|member| (&member.nic_config, Position::Member(member)));
+        let others = pool.other_nics.iter().map(|nic_config| (nic_config, Position::Outside));
         let all = model.chain(members).chain(others);
-        all.filter_map(|(carrier, place)| self.carrier_change(carrier, &place, allocations)).collect()
+        all.filter_map(|(nic_config, position)| self.nic_config_change(nic_config, &position, allocations))
+            .collect()
     }
 
-    fn carrier_change(
+    fn nic_config_change(
         &self,
-        carrier: &Carrier,
-        place: &Place,
-        allocations: &[(&Tenant, Allocation)],
+        nic_config: &NicConfig,
+        position: &Position,
+        allocations: &[(&Goal, Allocation)],
     ) -> Option<Change> {
-        let (mut list, placements) = self.edit(carrier, place, allocations);
+        let (mut list, placements) = self.edit(nic_config, position, allocations);
         if placements.is_empty() {
             return None;
         }
         // Azure does not say whose part of a shared write it refused, so the placements take turns.
-        if let Some(turn) = self.refusals.get(&carrier.id) {
+        if let Some(turn) = self.refusals.get(&nic_config.id) {
             let waiting: Vec<_> =
-                allocations.iter().filter(|(tenant, _)| placements.contains(tenant.id())).collect();
+                allocations.iter().filter(|(goal, _)| placements.contains(goal.id())).collect();
             let chosen = waiting.get(turn % waiting.len())?.0.id();
             // With automatic upgrades, the instances lose whatever the model is written without.
-            let is_at_stake = |tenant: &Tenant| {
-                carrier.shape == Shape::UniformModel && !tenant.placement.observed.profiles.is_empty()
+            let is_at_stake = |goal: &Goal| {
+                nic_config.shape == Shape::UniformModel && !goal.placement.observed.profiles.is_empty()
             };
-            let written =
-                waiting.into_iter().filter(|(tenant, _)| tenant.id() == chosen || is_at_stake(tenant));
-            (list, _) = self.edit(carrier, place, &Vec::from_iter(written.cloned()));
+            let written = waiting.into_iter().filter(|(goal, _)| goal.id() == chosen || is_at_stake(goal));
+            (list, _) = self.edit(nic_config, position, &Vec::from_iter(written.cloned()));
         }
         // Azure refuses a second ipConfiguration unless the first is marked.
         if list.len() > 1
-            && let Some(primary) = list.iter_mut().find(|entry| entry["name"] == carrier.primary()["name"])
+            && let Some(primary) = list.iter_mut().find(|entry| entry["name"] == nic_config.primary()["name"])
         {
             json::set(primary, &["properties", "primary"], json!(true));
         }
         // Writing an instance now could cancel the operation on its scale set.
-        let set_is_changing = self.world.pool.model.as_ref().is_some_and(|model| is_unsettled(model.state));
+        let set_is_changing =
+            self.snapshot.pool.model.as_ref().is_some_and(|model| is_unsettled(model.state));
         Some(Change {
-            target: carrier.id.clone(),
-            phase: if carrier.shape == Shape::UniformModel { Phase::Model } else { Phase::Machine },
-            action: Action::Write(carrier.rewrite(list)),
-            blocked: is_unsettled(carrier.state) || (carrier.shape == Shape::Instance && set_is_changing),
+            target: nic_config.id.clone(),
+            phase: if nic_config.shape == Shape::UniformModel { Phase::Model } else { Phase::Machine },
+            action: Action::Write(nic_config.rewrite(list)),
+            blocked: is_unsettled(nic_config.state)
+                || (nic_config.shape == Shape::Instance && set_is_changing),
             placements,
         })
     }
 
-    /// The carrier's new ipConfigurations, and the placements that need them written.
+    /// The NIC configuration's new ipConfigurations, and the placements that need them written.
     fn edit(
         &self,
-        carrier: &Carrier,
-        place: &Place,
-        allocations: &[(&Tenant, Allocation)],
+        nic_config: &NicConfig,
+        position: &Position,
+        allocations: &[(&Goal, Allocation)],
     ) -> (Vec<Value>, BTreeSet<String>) {
-        let mut list = carrier.ip_configurations().to_vec();
+        let mut list = nic_config.ip_configurations().to_vec();
         let mut placements = BTreeSet::new();
-        if let Some(wanted) = self.membership(place) {
-            let is_in = match place {
-                Place::Member(member) => member.is_in(&self.world.backend_pool),
-                Place::Outside => self.is_listed_as_backend(carrier),
-                Place::Model => wanted,
+        if let Some(wanted) = self.membership(position) {
+            let is_in = match position {
+                Position::Member(member) => member.is_in(&self.snapshot.backend_pool),
+                Position::Outside => self.is_listed_as_backend(nic_config),
+                Position::Model => wanted,
             };
-            let lags = carrier.state == State::Failed && is_in != wanted;
-            if set_membership(&mut list, carrier, &self.world.backend_pool, wanted) || lags {
-                placements.extend(allocations.iter().map(|(tenant, _)| tenant.id().clone()));
+            let lags = nic_config.state == State::Failed && is_in != wanted;
+            if set_membership(&mut list, nic_config, &self.snapshot.backend_pool, wanted) || lags {
+                placements.extend(allocations.iter().map(|(goal, _)| goal.id().clone()));
             }
         }
-        for (tenant, allocation) in allocations {
-            let (name, desire) = (tenant.ip_configuration(), self.desire(tenant, allocation, carrier, place));
+        for (goal, allocation) in allocations {
+            let (name, desire) =
+                (goal.ip_configuration(), self.desire(goal, allocation, nic_config, position));
             // Nothing shows whether a failed write let go of a prefix, and it cannot be deleted until one has.
-            let may_hold_prefix = carrier.state == State::Failed
-                && matches!(carrier.shape, Shape::UniformModel | Shape::Instance)
-                && tenant.fate == Fate::Release
-                && tenant.prefix().is_some();
-            if fulfil(&mut list, carrier, name, &desire)
+            let may_hold_prefix = nic_config.state == State::Failed
+                && matches!(nic_config.shape, Shape::UniformModel | Shape::Instance)
+                && goal.admission == Admission::Release
+                && goal.prefix().is_some();
+            if fulfil(&mut list, nic_config, name, &desire)
                 || may_hold_prefix
-                || self.failed_half_way(carrier, place, name, &desire)
+                || self.failed_half_way(nic_config, position, name, &desire)
             {
-                placements.insert(tenant.id().clone());
+                placements.insert(goal.id().clone());
             }
         }
         (list, placements)
     }
 
-    /// Whether the carrier should be in the backend pool. `None` leaves it as it is.
-    fn membership(&self, place: &Place) -> Option<bool> {
+    /// Whether the NIC configuration should be in the backend pool. `None` leaves it as it is.
+    fn membership(&self, position: &Position) -> Option<bool> {
         let backend = json::named(self.balancer_children("backendAddressPools"), self.pool_id);
-        match place {
-            Place::Outside => Some(false).filter(|_| !self.pool_id.is_empty()),
+        match position {
+            Position::Outside => Some(false).filter(|_| !self.pool_id.is_empty()),
             _ if !self.needs_backend_pool() => Some(false),
             _ if self.serving().next().is_none() => None,
             // AKS takes a cordoned node out before a reimage. Until then its connections are draining.
-            Place::Member(member) if member.is_cordoned(self.nodes) => None,
+            Position::Member(member) if member.is_cordoned(self.nodes) => None,
             _ => backend.map(|_| true),
         }
     }
 
-    fn desire(&self, tenant: &Tenant, allocation: &Allocation, carrier: &Carrier, place: &Place) -> Desire {
-        let included = match place {
+    fn desire(
+        &self,
+        goal: &Goal,
+        allocation: &Allocation,
+        nic_config: &NicConfig,
+        position: &Position,
+    ) -> Desire {
+        let included = match position {
             // A Flexible set would name its VMs' public IPs itself, and fail to create a VM when the prefix is full.
-            Place::Model => carrier.shape == Shape::UniformModel && tenant.fate == Fate::Serve,
-            Place::Member(_) => allocation.members.contains(&carrier.id),
-            Place::Outside => false,
+            Position::Model => nic_config.shape == Shape::UniformModel && goal.admission == Admission::Serve,
+            Position::Member(_) => allocation.members.contains(&nic_config.id),
+            Position::Outside => false,
         };
         // Without tags on a prefix, only the note that comes with the rule says whose an address is.
-        let is_unrecorded = !tenant.placement.is_managed()
-            && tenant.placement.observed.holders.is_empty()
-            && !has_rule(self.world, &tenant.site);
-        match tenant.prefix_id() {
+        let is_unrecorded = !goal.placement.is_managed()
+            && goal.placement.observed.holders.is_empty()
+            && !has_rule(self.snapshot, &goal.site);
+        match goal.prefix_id() {
             _ if !included => Desire::Absent,
             _ if is_unrecorded => Desire::Untouched,
             None => Desire::Private,
             Some(_) if allocation.capacity.is_none() => Desire::Untouched,
-            Some(prefix) if carrier.shape != Shape::Nic => Desire::Public(prefix.clone()),
-            Some(prefix) => match self.public_ip(prefix, &carrier.id) {
+            Some(prefix) if nic_config.shape != Shape::Nic => Desire::Public(prefix.clone()),
+            Some(prefix) => match self.public_ip(prefix, &nic_config.id) {
                 Some(found) if json::state(found) == State::Succeeded => {
-                    Desire::Public(self.public_ip_id(prefix, &carrier.id))
+                    Desire::Public(self.public_ip_id(prefix, &nic_config.id))
                 }
                 _ => Desire::Untouched,
             },
@@ -158,25 +167,31 @@ impl Planner<'_> {
     }
 
     /// A failed write can keep the new configuration without having applied it.
-    fn failed_half_way(&self, carrier: &Carrier, place: &Place, name: &str, desire: &Desire) -> bool {
-        let Place::Member(member) = place else {
+    fn failed_half_way(
+        &self,
+        nic_config: &NicConfig,
+        position: &Position,
+        name: &str,
+        desire: &Desire,
+    ) -> bool {
+        let Position::Member(member) = position else {
             // Only the public IP shows that a NIC outside the pool is still holding it.
-            let id = carrier.id.child("ipConfigurations", name);
-            let mut public_ips = self.world.public_ips.values();
-            return carrier.state == State::Failed
+            let id = nic_config.id.child("ipConfigurations", name);
+            let mut public_ips = self.snapshot.public_ips.values();
+            return nic_config.state == State::Failed
                 && public_ips.any(|found| json::refers_to(&found["properties"]["ipConfiguration"], &id));
         };
         let actual = member.actual(name);
-        carrier.state == State::Failed
+        nic_config.state == State::Failed
             && match desire {
                 Desire::Untouched => false,
-                _ if carrier.shape == Shape::Nic => true,
+                _ if nic_config.shape == Shape::Nic => true,
                 Desire::Absent => actual.is_some(),
                 Desire::Private => actual.is_none_or(|found| found["publicIPAddress"].is_object()),
                 Desire::Public(prefix) => {
-                    let range = self.world.range(prefix);
+                    let range = self.snapshot.range(prefix);
                     !self
-                        .world
+                        .snapshot
                         .public_ip(member, name)
                         .is_some_and(|address| range.is_some_and(|range| range.contains(&address)))
                 }
@@ -185,8 +200,8 @@ impl Planner<'_> {
 }
 
 /// Says whether that changed the list.
-fn set_membership(list: &mut [Value], carrier: &Carrier, backend: &ResourceId, wanted: bool) -> bool {
-    let Some(primary) = list.iter_mut().find(|entry| *entry == carrier.primary()) else {
+fn set_membership(list: &mut [Value], nic_config: &NicConfig, backend: &ResourceId, wanted: bool) -> bool {
+    let Some(primary) = list.iter_mut().find(|entry| *entry == nic_config.primary()) else {
         return false;
     };
     let mut pools = items(&primary["properties"][BACKEND_POOLS]).to_vec();
@@ -200,7 +215,7 @@ fn set_membership(list: &mut [Value], carrier: &Carrier, backend: &ResourceId, w
 }
 
 /// Says whether that changed the list.
-fn fulfil(list: &mut Vec<Value>, carrier: &Carrier, name: &str, desire: &Desire) -> bool {
+fn fulfil(list: &mut Vec<Value>, nic_config: &NicConfig, name: &str, desire: &Desire) -> bool {
     let position = list.iter().position(|entry| says(&entry["name"], name));
     let source = match (desire, position) {
         (Desire::Untouched, _) | (Desire::Absent, None) => return false,
@@ -213,11 +228,11 @@ fn fulfil(list: &mut Vec<Value>, carrier: &Carrier, name: &str, desire: &Desire)
     };
     let Some((position, entry)) = position.and_then(|position| Some((position, list.get_mut(position)?)))
     else {
-        list.push(ip_configuration(carrier, name, source));
+        list.push(ip_configuration(nic_config, name, source));
         return true;
     };
     let properties = &entry["properties"];
-    let current = match carrier.shape {
+    let current = match nic_config.shape {
         Shape::Nic => json::id_of(&properties["publicIPAddress"]),
         _ => json::id_of(&properties["publicIPAddressConfiguration"]["properties"]["publicIPPrefix"]),
     };
@@ -226,7 +241,7 @@ fn fulfil(list: &mut Vec<Value>, carrier: &Carrier, name: &str, desire: &Desire)
     if current.as_ref() == source && !is_loose {
         return false;
     }
-    if carrier.shape == Shape::Nic {
+    if nic_config.shape == Shape::Nic {
         json::set(entry, &["properties", "publicIPAddress"], source.map(reference).into());
     } else {
         // Whether a scale set lets one write change the source is unknown, so the next adds it again.
@@ -235,19 +250,19 @@ fn fulfil(list: &mut Vec<Value>, carrier: &Carrier, name: &str, desire: &Desire)
     true
 }
 
-fn ip_configuration(carrier: &Carrier, name: &str, source: Option<&ResourceId>) -> Value {
-    let subnet = carrier.subnet().as_ref().map(reference);
+fn ip_configuration(nic_config: &NicConfig, name: &str, source: Option<&ResourceId>) -> Value {
+    let subnet = nic_config.subnet().as_ref().map(reference);
     let mut entry = json!({"name": name, "properties": {"primary": false, "privateIPAddressVersion": "IPv4", "subnet": subnet}});
     let mut set = |key, value| json::set(&mut entry, &["properties", key], value);
     // Azure wants the same groups on all of a NIC's ipConfigurations.
-    if let Some(groups) = carrier.primary()["properties"].get("applicationSecurityGroups") {
+    if let Some(groups) = nic_config.primary()["properties"].get("applicationSecurityGroups") {
         set("applicationSecurityGroups", groups.clone());
     }
-    if carrier.shape == Shape::Nic {
+    if nic_config.shape == Shape::Nic {
         set("privateIPAllocationMethod", json!("Dynamic"));
     }
     match source {
-        Some(public_ip) if carrier.shape == Shape::Nic => set("publicIPAddress", reference(public_ip)),
+        Some(public_ip) if nic_config.shape == Shape::Nic => set("publicIPAddress", reference(public_ip)),
         Some(prefix) => set(
             "publicIPAddressConfiguration",
             json!({"name": name, "properties": {"publicIPPrefix": reference(prefix)}}),

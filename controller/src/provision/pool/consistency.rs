@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
-use super::{Member, Pool, Shape, Vm, carrier, primary_nic_id};
+use super::{Member, Pool, Shape, Vm, nic_config, primary_nic_id};
 use crate::azure::ResourceId;
 use crate::azure::json::{self, State, items, text};
 use crate::provision::placement::NAME_START;
@@ -24,7 +24,8 @@ impl Unclear {
     }
 
     fn of_nic(nic: &Value) -> Self {
-        let primary = carrier::primary(items(&nic["properties"]["ipConfigurations"])).unwrap_or(&Value::Null);
+        let primary =
+            nic_config::primary(items(&nic["properties"]["ipConfigurations"])).unwrap_or(&Value::Null);
         Self { names: Vec::new(), primary_ip: text(&primary["properties"]["privateIPAddress"]).to_owned() }
     }
 
@@ -53,7 +54,7 @@ impl Pool {
             let Some(id) = json::id_of(nic) else { continue };
             let machine = json::id_of(&nic["properties"]["virtualMachine"]).or_else(|| id.instance());
             if machine.as_ref().is_some_and(is_unlisted) {
-                self.members.retain(|member| member.carrier.id != id);
+                self.members.retain(|member| member.nic_config.id != id);
                 self.other_nics.retain(|other| other.id != id);
                 self.unclear.push(Unclear::of_nic(nic));
             }
@@ -64,7 +65,7 @@ impl Pool {
     /// `vms` are the pool's own, unless it is a Uniform set.
     pub fn set_aside_unlisted_nics<'a>(&mut self, vms: impl Iterator<Item = &'a Value>, nics: &[Value]) {
         let lacks_nic = |member: &mut Member| {
-            member.nic.is_null() && member.carrier.state != State::Failed && member.is_running()
+            member.nic.is_null() && member.nic_config.state != State::Failed && member.is_running()
         };
         self.unclear.extend(self.members.extract_if(.., lacks_nic).map(|member| Unclear::of_member(&member)));
         for vm in vms.filter(|vm| json::state(vm) != State::Deleting) {
@@ -88,7 +89,7 @@ impl Pool {
     ) {
         let lacks_one = |member: &mut Member| {
             let is_covered = |id: &ResourceId| {
-                if member.carrier.shape == Shape::Nic { id.is_within(group) } else { member.is_running() }
+                if member.nic_config.shape == Shape::Nic { id.is_within(group) } else { member.is_running() }
             };
             let mut referred = our_configurations(&member.nic)
                 .filter_map(|entry| json::id_of(&entry["properties"]["publicIPAddress"]));

@@ -61,7 +61,7 @@ fn finds_addresses_and_pools_on_a_recorded_instance_nic() {
     });
     let member = Pool::uniform(&Value::Null, &[instance], items(&nics["value"])).members.remove(0);
     assert_eq!(member.primary_ip(), Some(Ipv4Addr::new(10, 0, 0, 5)));
-    assert_eq!(member.carrier.backend_pools().filter(|pool| member.is_in(pool)).count(), 4);
+    assert_eq!(member.nic_config.backend_pools().filter(|pool| member.is_in(pool)).count(), 4);
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn a_recorded_nic_goes_back_with_every_field() {
         (member.profile_name.as_str(), member.primary_ip()),
         ("nic0d31894433", Some(Ipv4Addr::new(10, 0, 0, 4)))
     );
-    assert_eq!(member.carrier.rewrite(member.carrier.ip_configurations().to_vec()).body, Some(nic));
+    assert_eq!(member.nic_config.rewrite(member.nic_config.ip_configurations().to_vec()).body, Some(nic));
 }
 
 const VM: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/virtualMachines/vm";
@@ -118,8 +118,8 @@ proptest! {
         let all = [resource];
         for pool in [Pool::uniform(&all[0], &all, &all), Pool::flexible(&all[0], &all, &all), Pool::of_vms("pool", &all, &all, &all)] {
             prop_assert!(pool.prefix_length.is_none_or(|length| (1..=31).contains(&length)));
-            for carrier in pool.carriers() {
-                carrier.rewrite(carrier.ip_configurations().to_vec());
+            for nic_config in pool.nic_configs() {
+                nic_config.rewrite(nic_config.ip_configurations().to_vec());
             }
             for member in &pool.members {
                 member.primary_ip();

@@ -7,19 +7,19 @@ use serde_json::Value;
 
 use super::difference;
 use crate::azure::{Config, ResourceId, Write};
-use crate::provision::admission::{self, Fate};
-use crate::provision::balancer::{self, PortScope, Share};
+use crate::provision::admission::{self, Admission};
+use crate::provision::balancer::{self, PoolSpec, PortScope};
+use crate::provision::goal::Goal;
 use crate::provision::placement::{Placements, Role};
 use crate::provision::plan::{Action, Change, Phase, Planner};
 use crate::provision::pool::Shape;
-use crate::provision::tenant::Tenant;
-use crate::provision::world::World;
+use crate::provision::snapshot::Snapshot;
 
 #[derive(Default)]
 pub struct Changes {
     listed: Vec<review::Change>,
     /// All pools share one write to the load balancer.
-    shares: Vec<Share>,
+    pool_specs: Vec<PoolSpec>,
     balancer: Option<Value>,
     balancer_gateways: Vec<String>,
 }
@@ -28,30 +28,29 @@ impl Changes {
     pub fn add(&mut self, planner: &Planner, changes: &[Change]) {
         let is_preparing = changes.iter().any(|change| change.phase == Phase::Prepare);
         for change in changes {
-            let tenants = planner.tenants.iter().filter(|tenant| change.placements.contains(tenant.id()));
-            let gateways: Vec<_> = tenants.map(|tenant| tenant.placement.owner.to_string()).collect();
+            let goals = planner.goals.iter().filter(|goal| change.placements.contains(goal.id()));
+            let gateways: Vec<_> = goals.map(|goal| goal.placement.owner.to_string()).collect();
             match &change.action {
-                Action::Balance(share) => {
-                    self.shares.push(share.clone());
-                    self.balancer = planner.world.balancer().cloned();
+                Action::Balance(pool_spec) => {
+                    self.pool_specs.push(pool_spec.clone());
+                    self.balancer = planner.snapshot.balancer().cloned();
                     self.balancer_gateways.extend(gateways);
                 }
                 Action::Write(write) => {
                     let waits = change.blocked
                         || (is_preparing && matches!(change.phase, Phase::Model | Phase::Machine));
-                    let described = describe(write, present(planner.world, &write.id).as_ref(), gateways);
+                    let described = describe(write, present(planner.snapshot, &write.id).as_ref(), gateways);
                     self.listed.push(review::Change { waits, ..described });
                 }
             }
         }
-        for tenant in planner.tenants {
+        for goal in planner.goals {
             let is_planned = |id: &ResourceId| {
-                changes.iter().any(|change| change.target == *id && change.placements.contains(tenant.id()))
+                changes.iter().any(|change| change.target == *id && change.placements.contains(goal.id()))
             };
-            for (verb, id, detail) in
-                foresee(planner, tenant).into_iter().filter(|(_, id, _)| !is_planned(id))
+            for (verb, id, detail) in foresee(planner, goal).into_iter().filter(|(_, id, _)| !is_planned(id))
             {
-                self.add_later(verb, &id, tenant, detail);
+                self.add_later(verb, &id, goal, detail);
             }
         }
     }
@@ -73,8 +72,8 @@ impl Changes {
         }
     }
 
-    fn add_later(&mut self, verb: Verb, id: &ResourceId, tenant: &Tenant, detail: Option<String>) {
-        let gateway = tenant.placement.owner.to_string();
+    fn add_later(&mut self, verb: Verb, id: &ResourceId, goal: &Goal, detail: Option<String>) {
+        let gateway = goal.placement.owner.to_string();
         match self.listed.iter_mut().find(|change| change.waits && change.resource == id.as_str()) {
             Some(change) => {
                 change.gateways.push(gateway);
@@ -91,8 +90,8 @@ impl Changes {
     }
 
     pub fn finish(mut self, config: &Config) -> Vec<review::Change> {
-        let (shares, existing) = (Vec::from_iter(&self.shares), self.balancer.as_ref());
-        if let Some(write) = balancer::plan(config, existing, &shares, PortScope::Frontend) {
+        let (pool_specs, existing) = (Vec::from_iter(&self.pool_specs), self.balancer.as_ref());
+        if let Some(write) = balancer::plan(config, existing, &pool_specs, PortScope::Frontend) {
             self.listed.insert(0, describe(&write, existing, self.balancer_gateways));
         }
         self.listed.sort_by_key(|change| change.waits);
@@ -101,10 +100,11 @@ impl Changes {
 }
 
 /// The resource as it is, in the form in which it would be written.
-fn present(world: &World, id: &ResourceId) -> Option<Value> {
-    match world.pool.carriers().chain(&world.pool.other_nics).find(|carrier| carrier.id == *id) {
-        Some(carrier) => carrier.rewrite(carrier.ip_configurations().to_vec()).body,
-        None => world.prefixes.get(id).or(world.public_ips.get(id)).cloned(),
+fn present(snapshot: &Snapshot, id: &ResourceId) -> Option<Value> {
+    match snapshot.pool.nic_configs().chain(&snapshot.pool.other_nics).find(|nic_config| nic_config.id == *id)
+    {
+        Some(nic_config) => nic_config.rewrite(nic_config.ip_configurations().to_vec()).body,
+        None => snapshot.prefixes.get(id).or(snapshot.public_ips.get(id)).cloned(),
     }
 }
 
@@ -123,37 +123,37 @@ fn describe(write: &Write, before: Option<&Value>, gateways: Vec<String>) -> rev
 }
 
 /// The planner leaves out a change until its prerequisites exist. These are sure to follow.
-fn foresee(planner: &Planner, tenant: &Tenant) -> Vec<(Verb, ResourceId, Option<String>)> {
-    let (world, name) = (planner.world, tenant.ip_configuration());
+fn foresee(planner: &Planner, goal: &Goal) -> Vec<(Verb, ResourceId, Option<String>)> {
+    let (snapshot, name) = (planner.snapshot, goal.ip_configuration());
     let mut later = Vec::new();
-    if tenant.fate == Fate::Serve {
-        let members: BTreeSet<_> = planner.allocate(tenant).members;
-        let carriers = world.pool.carriers();
-        for carrier in
-            carriers.filter(|found| found.shape == Shape::UniformModel || members.contains(&found.id))
+    if goal.admission == Admission::Serve {
+        let members: BTreeSet<_> = planner.allocate(goal).members;
+        let nic_configs = snapshot.pool.nic_configs();
+        for nic_config in
+            nic_configs.filter(|found| found.shape == Shape::UniformModel || members.contains(&found.id))
         {
-            let public_ip = tenant.prefix_id().map(|prefix| planner.public_ip_id(prefix, &carrier.id));
-            let new_ip =
-                public_ip.filter(|id| carrier.shape == Shape::Nic && !world.public_ips.contains_key(id));
+            let public_ip = goal.prefix_id().map(|prefix| planner.public_ip_id(prefix, &nic_config.id));
+            let new_ip = public_ip
+                .filter(|id| nic_config.shape == Shape::Nic && !snapshot.public_ips.contains_key(id));
             let awaits_source =
-                new_ip.is_some() || tenant.prefix_id().is_some_and(|prefix| world.range(prefix).is_none());
+                new_ip.is_some() || goal.prefix_id().is_some_and(|prefix| snapshot.range(prefix).is_none());
             later.extend(new_ip.map(|id| (Verb::Create, id, None)));
-            if awaits_source || !carrier.has(name) {
-                let sign = if carrier.has(name) { '~' } else { '+' };
+            if awaits_source || !nic_config.has(name) {
+                let sign = if nic_config.has(name) { '~' } else { '+' };
                 later.push((
                     Verb::Update,
-                    carrier.id.clone(),
+                    nic_config.id.clone(),
                     Some(format!("{sign} ipConfigurations {name}")),
                 ));
             }
         }
-    } else if tenant.fate == Fate::Release && admission::has_rule(world, &tenant.site) {
-        let detail = format!("- loadBalancingRules {}", tenant.rule());
+    } else if goal.admission == Admission::Release && admission::has_rule(snapshot, &goal.site) {
+        let detail = format!("- loadBalancingRules {}", goal.rule());
         later.push((Verb::Update, planner.config.balancer.clone(), Some(detail)));
     }
-    let doomed = tenant
+    let doomed = goal
         .prefix()
-        .filter(|prefix| tenant.placement.role == Role::Released && prefix.managed && !prefix.named);
+        .filter(|prefix| goal.placement.role == Role::Released && prefix.managed && !prefix.named);
     later.extend(doomed.map(|prefix| (Verb::Delete, prefix.id.clone(), None)));
     later
 }

@@ -21,7 +21,7 @@ fn find<'a>(list: &'a Value, name: &str) -> Option<&'a Value> {
 
 /// `owner` is the nearest named thing above, and `field` the key under which the values are.
 fn compare(owner: &str, field: &str, before: &Value, after: &Value, lines: &mut Vec<String>) {
-    let place = if owner.is_empty() { String::new() } else { format!(" in {owner}") };
+    let position = if owner.is_empty() { String::new() } else { format!(" in {owner}") };
     match after {
         _ if before == after => {}
         Value::Object(fields) => {
@@ -38,14 +38,14 @@ fn compare(owner: &str, field: &str, before: &Value, after: &Value, lines: &mut 
             for (name, item) in list.iter().filter_map(|item| Some((identity(item)?, item))) {
                 match find(before, name) {
                     Some(old) => compare(name, "", old, item, lines),
-                    None => lines.push(format!("+ {field} {name}{place}")),
+                    None => lines.push(format!("+ {field} {name}{position}")),
                 }
             }
             let gone = items(before).iter().filter_map(identity).filter(|name| find(after, name).is_none());
-            lines.extend(gone.map(|name| format!("- {field} {name}{place}")));
+            lines.extend(gone.map(|name| format!("- {field} {name}{position}")));
         }
-        _ if before.is_null() => lines.push(format!("+ {field} {after}{place}")),
-        _ => lines.push(format!("~ {field} {before} -> {after}{place}")),
+        _ if before.is_null() => lines.push(format!("+ {field} {after}{position}")),
+        _ => lines.push(format!("~ {field} {before} -> {after}{position}")),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 
 use crate::azure::Config;
@@ -24,7 +24,8 @@ pub fn check(config: &Config, settings: &Settings, placements: &Placements) -> V
             placement.addresses
         );
         findings.push(
-            Finding::failed(LASTING, Verdict::no(Reason::PrefixNotLasting, message)).about(&placement.owner),
+            Finding::failed(LASTING, Condition::no(Reason::PrefixNotLasting, message))
+                .about(&placement.owner),
         );
     }
     let group = settings.prefix_group(config);
@@ -32,7 +33,7 @@ pub fn check(config: &Config, settings: &Settings, placements: &Placements) -> V
     findings.push(match settings.cluster.takes_along(&group) {
         true => Finding::warning(
             LASTING,
-            Verdict::no(
+            Condition::no(
                 Reason::PrefixNotLasting,
                 format!("New prefixes go to {name}, which is deleted with the cluster."),
             ),

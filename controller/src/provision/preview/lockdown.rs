@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 
 use crate::azure::{Arm, DENIED_REMEDY, DenyAssignments, ResourceId};
@@ -15,17 +15,17 @@ pub async fn check(arm: &Arm, needs: &BTreeMap<ResourceId, BTreeSet<String>>) ->
     let (mut known, mut denials, mut unreadable) = (BTreeMap::new(), BTreeSet::new(), BTreeMap::new());
     for (scope, actions) in needs {
         // A group's listing covers its resources, but the identity's role may be on the resource alone.
-        let mut place = scope.group();
+        let mut position = scope.group();
         for candidate in [scope.group(), scope.clone()] {
-            place = candidate;
-            if !known.contains_key(&place) {
-                known.insert(place.clone(), DenyAssignments::read(arm, &place).await);
+            position = candidate;
+            if !known.contains_key(&position) {
+                known.insert(position.clone(), DenyAssignments::read(arm, &position).await);
             }
-            if known.get(&place).is_some_and(Result::is_ok) {
+            if known.get(&position).is_some_and(Result::is_ok) {
                 break;
             }
         }
-        match known.get(&place) {
+        match known.get(&position) {
             Some(Ok(listed)) => {
                 denials.extend(actions.iter().flat_map(|action| listed.denials(scope, action)))
             }
@@ -42,7 +42,7 @@ pub async fn check(arm: &Arm, needs: &BTreeMap<ResourceId, BTreeSet<String>>) ->
             denial.name, denial.scope
         );
         let finding = if denial.is_certain { Finding::failed } else { Finding::warning };
-        findings.push(finding(LOCKDOWN, Verdict::no(Reason::DenyAssignmentAuthorizationFailed, message)));
+        findings.push(finding(LOCKDOWN, Condition::no(Reason::DenyAssignmentAuthorizationFailed, message)));
     }
     findings
         .extend(unreadable.into_iter().map(|(group, error)| Finding::unknown(LOCKDOWN, error).about(group)));

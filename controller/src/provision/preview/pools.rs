@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 
 use egress_common::api::{PoolReference, Reason};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 
 use super::roles::Needs;
 use crate::azure::{Arm, Collection, Error, Kind, ResourceId, json};
 use crate::provision::discovery::{Discovery, Found};
+use crate::provision::goal::Goal;
 use crate::provision::intent::Selector;
 use crate::provision::pool::POOL_NAME_TAG;
-use crate::provision::tenant::Tenant;
-use crate::provision::world::World;
+use crate::provision::snapshot::Snapshot;
 use crate::provision::{Node, Settings, admission, outbound};
 
 const POOL: &str = "pool";
@@ -21,48 +21,48 @@ const NAT: &str = "NAT gateway";
 const ROUTES: &str = "routes";
 const SIZE: &str = "prefix size";
 
-pub fn check(pool: &PoolReference, world: &World, nodes: &[Node], tenants: &[Tenant]) -> Vec<Finding> {
-    if !world.pool.exists {
+pub fn check(pool: &PoolReference, snapshot: &Snapshot, nodes: &[Node], goals: &[Goal]) -> Vec<Finding> {
+    if !snapshot.pool.exists {
         return Vec::new();
     }
-    let mut findings = vec![labels(world, nodes)];
-    findings.push(match admission::check_balancers(world) {
+    let mut findings = vec![labels(snapshot, nodes)];
+    findings.push(match admission::check_balancers(snapshot) {
         Ok(()) => Finding::ok(BALANCER, "It is in no load balancer that conflicts with ours."),
         Err(why) => Finding::failed(BALANCER, why),
     });
-    if tenants.is_empty() || tenants.iter().any(|tenant| tenant.prefix().is_some()) {
-        findings.push(match outbound::nat_gateway(world) {
+    if goals.is_empty() || goals.iter().any(|goal| goal.prefix().is_some()) {
+        findings.push(match outbound::nat_gateway(snapshot) {
             None => Finding::ok(NAT, "Its subnet has none."),
             Some(why) => Finding::failed(NAT, why),
         });
-        findings.push(routes(world));
-        findings.push(prefix_size(world, tenants));
+        findings.push(routes(snapshot));
+        findings.push(prefix_size(snapshot, goals));
     }
     let name = pool.scale_set_id.rsplit('/').next().filter(|name| !name.is_empty()).unwrap_or(&pool.name);
     findings.into_iter().map(|finding| finding.about(name)).collect()
 }
 
-fn labels(world: &World, nodes: &[Node]) -> Finding {
-    let running = || world.pool.members.iter().filter(|member| member.is_running());
+fn labels(snapshot: &Snapshot, nodes: &[Node]) -> Finding {
+    let running = || snapshot.pool.members.iter().filter(|member| member.is_running());
     let strangers = running().filter(|member| member.node(nodes).is_none());
     let names: Vec<_> =
         strangers.filter_map(|member| Some(member.vm.as_ref()?.machine.name.as_str())).collect();
-    let why = Verdict::no(
+    let why = Condition::no(
         Reason::NodeNotFound,
         format!("These machines have not joined the cluster as gateway nodes: {}.", names.join(", ")),
     );
     match (running().count(), names.len()) {
-        (0, _) => Finding::failed(POOL, Verdict::no(Reason::NoMachines, "It has no running machine.")),
+        (0, _) => Finding::failed(POOL, Condition::no(Reason::NoMachines, "It has no running machine.")),
         (all, 0) => Finding::ok(POOL, format!("Each running machine is a gateway node ({all}).")),
         (all, missing) if missing < all => Finding::warning(POOL, why),
         _ => Finding::failed(POOL, why),
     }
 }
 
-fn routes(world: &World) -> Finding {
-    if let Some(why) = outbound::default_route(world).or_else(|| outbound::unreadable_table(world)) {
+fn routes(snapshot: &Snapshot) -> Finding {
+    if let Some(why) = outbound::default_route(snapshot).or_else(|| outbound::unreadable_table(snapshot)) {
         Finding::failed(ROUTES, why)
-    } else if let Some(why) = outbound::narrower_routes(world) {
+    } else if let Some(why) = outbound::narrower_routes(snapshot) {
         Finding::warning(ROUTES, why)
     } else {
         Finding::ok(ROUTES, "No route table keeps its public traffic from the internet.")
@@ -70,24 +70,24 @@ fn routes(world: &World) -> Finding {
 }
 
 /// Judges the smallest prefix that the pool has or would get.
-fn prefix_size(world: &World, tenants: &[Tenant]) -> Finding {
-    let fitting = world.pool.fitting_prefix_length();
-    let length = |tenant: &Tenant| {
-        let existing = world.range(tenant.prefix_id()?).map(|range| range.prefix_len());
-        existing.or(tenant.asked_length()).or(world.pool.prefix_length).or(Some(fitting))
+fn prefix_size(snapshot: &Snapshot, goals: &[Goal]) -> Finding {
+    let fitting = snapshot.pool.fitting_prefix_length();
+    let length = |goal: &Goal| {
+        let existing = snapshot.range(goal.prefix_id()?).map(|range| range.prefix_len());
+        existing.or(goal.asked_length()).or(snapshot.pool.prefix_length).or(Some(fitting))
     };
-    let length = tenants
+    let length = goals
         .iter()
-        .filter(|tenant| tenant.placement.is_live())
+        .filter(|goal| goal.placement.is_live())
         .filter_map(length)
         .max()
-        .or(world.pool.prefix_length)
+        .or(snapshot.pool.prefix_length)
         .unwrap_or(fitting);
-    let (addresses, machines) = (1u64 << 32u8.saturating_sub(length), world.pool.members.len() as u64);
+    let (addresses, machines) = (1u64 << 32u8.saturating_sub(length), snapshot.pool.members.len() as u64);
     let message = format!("A /{length} has {addresses} addresses, and the pool needs {machines}.");
     match addresses.cmp(&machines) {
-        std::cmp::Ordering::Less => Finding::failed(SIZE, Verdict::no(Reason::PrefixTooSmall, message)),
-        std::cmp::Ordering::Equal => Finding::warning(SIZE, Verdict::no(Reason::PrefixFull, message)),
+        std::cmp::Ordering::Less => Finding::failed(SIZE, Condition::no(Reason::PrefixTooSmall, message)),
+        std::cmp::Ordering::Equal => Finding::warning(SIZE, Condition::no(Reason::PrefixFull, message)),
         std::cmp::Ordering::Greater => Finding::ok(SIZE, message),
     }
 }
@@ -97,27 +97,27 @@ pub async fn check_unused(
     arm: &Arm,
     settings: &Settings,
     nodes: &[Node],
-    used: &[&World],
+    used: &[&Snapshot],
     needs: &mut Needs,
 ) -> Vec<Finding> {
-    let members = || used.iter().flat_map(|world| &world.pool.members);
+    let members = || used.iter().flat_map(|snapshot| &snapshot.pool.members);
     let is_unused = |node: &&Node| members().all(|member| member.node(std::slice::from_ref(*node)).is_none());
     let mut findings = Vec::new();
     let selectors = match select(arm, nodes.iter().filter(is_unused), &mut findings).await {
         Ok(selectors) => selectors,
-        Err(error) => return vec![Finding::failed(POOL, error.verdict())],
+        Err(error) => return vec![Finding::failed(POOL, error.condition())],
     };
     for found in Discovery::default().find(arm, selectors).await.into_values() {
         match found {
-            Found::Pool(pool) => match World::read(arm, &pool, BTreeSet::new(), &BTreeSet::new()).await {
-                Ok(world) => {
-                    needs.add(&arm.config, settings, &world, &[]);
-                    findings.extend(check(&pool, &world, nodes, &[]));
+            Found::Pool(pool) => match Snapshot::read(arm, &pool, BTreeSet::new(), &BTreeSet::new()).await {
+                Ok(snapshot) => {
+                    needs.add(&arm.config, settings, &snapshot, &[]);
+                    findings.extend(check(&pool, &snapshot, nodes, &[]));
                 }
-                Err(error) => findings.push(Finding::failed(POOL, error.verdict())),
+                Err(error) => findings.push(Finding::failed(POOL, error.condition())),
             },
             Found::Nothing(why) => findings.push(Finding::failed(POOL, why)),
-            Found::Unknown(error) => findings.push(Finding::failed(POOL, error.verdict())),
+            Found::Unknown(error) => findings.push(Finding::failed(POOL, error.condition())),
         }
     }
     findings

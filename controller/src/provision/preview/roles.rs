@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use egress_common::api::Reason;
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 use serde_json::Value;
 
 use super::lockdown;
 use crate::azure::{Arm, Config, Error, Permissions, ResourceId, json};
 use crate::provision::Settings;
-use crate::provision::pool::{Carrier, Shape};
-use crate::provision::tenant::Tenant;
-use crate::provision::world::World;
+use crate::provision::goal::Goal;
+use crate::provision::pool::{NicConfig, Shape};
+use crate::provision::snapshot::Snapshot;
 
 const IDENTITY: &str = "identity";
 const SUBNET: &str = "subnet";
@@ -56,12 +56,12 @@ impl Needs {
     }
 
     /// A pool without gateways is taken to get one with a prefix of ours.
-    pub fn add(&mut self, config: &Config, settings: &Settings, world: &World, tenants: &[Tenant]) {
-        self.has_balancer |= world.balancer().is_some();
-        self.frontend_subnets.extend(config.frontend_subnet(world.pool.subnet().as_ref()));
-        world.pool.carriers().for_each(|carrier| self.add_carrier(carrier));
-        let prefixes: Vec<_> = tenants.iter().filter_map(Tenant::prefix).collect();
-        if tenants.is_empty() || prefixes.iter().any(|prefix| prefix.managed) {
+    pub fn add(&mut self, config: &Config, settings: &Settings, snapshot: &Snapshot, goals: &[Goal]) {
+        self.has_balancer |= snapshot.balancer().is_some();
+        self.frontend_subnets.extend(config.frontend_subnet(snapshot.pool.subnet().as_ref()));
+        snapshot.pool.nic_configs().for_each(|nic_config| self.add_nic_config(nic_config));
+        let prefixes: Vec<_> = goals.iter().filter_map(Goal::prefix).collect();
+        if goals.is_empty() || prefixes.iter().any(|prefix| prefix.managed) {
             self.need(&settings.prefix_group(config), PREFIXES, &OWN);
         }
         for prefix in &prefixes {
@@ -70,23 +70,27 @@ impl Needs {
                 false => self.need(&prefix.id, PREFIXES, &["read", JOIN]),
             }
         }
-        let has_nics = world.pool.carriers().any(|carrier| carrier.shape == Shape::Nic);
-        if has_nics && (tenants.is_empty() || !prefixes.is_empty()) {
+        let has_nics = snapshot.pool.nic_configs().any(|nic_config| nic_config.shape == Shape::Nic);
+        if has_nics && (goals.is_empty() || !prefixes.is_empty()) {
             self.need(&config.group, "Microsoft.Network/publicIPAddresses", &OWN);
         }
     }
 
     /// What is read is left out: the pool has just been read.
-    fn add_carrier(&mut self, carrier: &Carrier) {
-        match carrier.shape {
+    fn add_nic_config(&mut self, nic_config: &NicConfig) {
+        match nic_config.shape {
             Shape::UniformModel | Shape::FlexibleModel => {
-                self.need(&carrier.id, SETS, &["write"]);
-                self.need(&carrier.id, "Microsoft.Compute/locations", &["operations/read"]);
+                self.need(&nic_config.id, SETS, &["write"]);
+                self.need(&nic_config.id, "Microsoft.Compute/locations", &["operations/read"]);
             }
-            Shape::Instance => self.need(&carrier.id.root(), SETS, &["virtualMachines/write"]),
-            Shape::Nic => self.need(&carrier.id.group(), "Microsoft.Network/networkInterfaces", &["write"]),
+            Shape::Instance => self.need(&nic_config.id.root(), SETS, &["virtualMachines/write"]),
+            Shape::Nic => {
+                self.need(&nic_config.id.group(), "Microsoft.Network/networkInterfaces", &["write"])
+            }
         }
-        self.add_references(&carrier.rewrite(carrier.ip_configurations().to_vec()).body.unwrap_or_default());
+        self.add_references(
+            &nic_config.rewrite(nic_config.ip_configurations().to_vec()).body.unwrap_or_default(),
+        );
     }
 
     fn add_references(&mut self, document: &Value) {
@@ -106,7 +110,7 @@ pub async fn check(arm: &Arm, mut needs: Needs) -> Vec<Finding> {
     // Any answer about the load balancer, a refusal too, shows that the token was accepted.
     if let Some(error) = arm.get(&config.balancer).await.err().filter(|error| error.status != Some(403)) {
         let skipped = Finding::unknown(ROLES, "Not checked, because Azure cannot be read.");
-        return vec![Finding::failed(IDENTITY, error.verdict()), skipped];
+        return vec![Finding::failed(IDENTITY, error.condition()), skipped];
     }
     let mut findings = vec![Finding::ok(IDENTITY, format!("Signed in as {identity}."))];
 
@@ -117,10 +121,11 @@ pub async fn check(arm: &Arm, mut needs: Needs) -> Vec<Finding> {
     for subnet in subnets {
         findings.push(match arm.get(&subnet).await {
             Ok(Some(_)) => Finding::ok(SUBNET, format!("{} exists.", subnet.name())),
-            Ok(None) => {
-                Finding::failed(SUBNET, Verdict::no(Reason::SubnetNotFound, format!("There is no {subnet}.")))
-            }
-            Err(error) => Finding::failed(SUBNET, error.verdict()),
+            Ok(None) => Finding::failed(
+                SUBNET,
+                Condition::no(Reason::SubnetNotFound, format!("There is no {subnet}.")),
+            ),
+            Err(error) => Finding::failed(SUBNET, error.condition()),
         });
         needs.need(&subnet, SUBNETS, &[JOIN]);
     }
@@ -136,7 +141,7 @@ pub async fn check(arm: &Arm, mut needs: Needs) -> Vec<Finding> {
             Ok(missing) if missing.is_empty() => {}
             Ok(missing) => {
                 let message = format!("On {scope}, {identity} lacks {}.", Vec::from_iter(missing).join(", "));
-                findings.push(Finding::failed(ROLES, Verdict::no(Reason::AuthorizationFailed, message)));
+                findings.push(Finding::failed(ROLES, Condition::no(Reason::AuthorizationFailed, message)));
             }
             Err(error) => findings.push(Finding::unknown(ROLES, error.to_string()).about(scope)),
         }
@@ -155,13 +160,13 @@ async fn missing(
     scope: &ResourceId,
     mut actions: BTreeSet<String>,
 ) -> Result<BTreeSet<String>, Error> {
-    for place in [scope.group(), scope.clone()] {
-        if !actions.is_empty() && !known.contains_key(&place) {
-            known.insert(place.clone(), Permissions::read(arm, &place).await);
+    for position in [scope.group(), scope.clone()] {
+        if !actions.is_empty() && !known.contains_key(&position) {
+            known.insert(position.clone(), Permissions::read(arm, &position).await);
         }
-        match known.get(&place) {
+        match known.get(&position) {
             Some(Ok(permissions)) => actions.retain(|action| !permissions.allow(action)),
-            Some(Err(error)) if place == *scope && !actions.is_empty() => return Err(error.clone()),
+            Some(Err(error)) if position == *scope && !actions.is_empty() => return Err(error.clone()),
             _ => {}
         }
     }

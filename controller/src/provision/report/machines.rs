@@ -3,16 +3,16 @@
 use std::net::Ipv4Addr;
 
 use egress_common::api::{Machine, Reason, VmProfile};
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 
 use super::{Reporter, short_name};
 use crate::azure::json::{self, State};
 use crate::azure::{Error, Kind};
+use crate::provision::goal::Goal;
 use crate::provision::outbound;
 use crate::provision::placement::Observed;
 use crate::provision::plan::Allocation;
 use crate::provision::pool::{Member, Shape};
-use crate::provision::tenant::Tenant;
 
 fn text(address: Option<Ipv4Addr>) -> String {
     address.map(|address| address.to_string()).unwrap_or_default()
@@ -21,16 +21,16 @@ fn text(address: Option<Ipv4Addr>) -> String {
 impl Reporter<'_> {
     /// A machine gets a profile only while its traffic would leave from one of the placement's addresses.
     /// One that the listings disagree about stays as it was. Private `addresses` follow the machines.
-    pub(super) fn describe_machines(&self, tenant: &Tenant, addresses: &mut String, observed: &mut Observed) {
-        let (world, name, before) =
-            (self.planner.world, tenant.ip_configuration(), &tenant.placement.observed);
-        let is_public = tenant.prefix().is_some();
-        let is_overridden = is_public && outbound::obstacle(world, before).is_some();
-        let has_backends = world.pool.members.iter().any(|member| member.is_in(&world.backend_pool));
+    pub(super) fn describe_machines(&self, goal: &Goal, addresses: &mut String, observed: &mut Observed) {
+        let (snapshot, name, before) =
+            (self.planner.snapshot, goal.ip_configuration(), &goal.placement.observed);
+        let is_public = goal.prefix().is_some();
+        let is_overridden = is_public && outbound::obstacle(snapshot, before).is_some();
+        let has_backends = snapshot.pool.members.iter().any(|member| member.is_in(&snapshot.backend_pool));
         let range = addresses.parse::<ipnet::Ipv4Net>().ok();
 
         let is_unclear = |name: &str, primary_ip: &str| {
-            world.pool.unclear.iter().any(|machine| machine.is(name, primary_ip))
+            snapshot.pool.unclear.iter().any(|machine| machine.is(name, primary_ip))
         };
         let kept = |profiles: &[VmProfile]| {
             Vec::from_iter(
@@ -48,8 +48,8 @@ impl Reporter<'_> {
         });
         let mut privates = Vec::from_iter(observed.holders.iter().map(|holder| holder.secondary_ip.clone()));
 
-        for member in &world.pool.members {
-            let (private, public) = (private_ip(member, name), world.public_ip(member, name));
+        for member in &snapshot.pool.members {
+            let (private, public) = (private_ip(member, name), snapshot.public_ip(member, name));
             let profile = VmProfile {
                 node_name: member.profile_name.clone(),
                 primary_ip: text(member.primary_ip()),
@@ -62,16 +62,16 @@ impl Reporter<'_> {
                 false => member.actual(name).is_some_and(|found| !found["publicIPAddress"].is_object()),
             };
             // A cordoned node's connections drain on the direct path, whoever took it out of the balancer.
-            let is_reachable =
-                member.is_in(&world.backend_pool) || (has_backends && member.is_cordoned(self.planner.nodes));
+            let is_reachable = member.is_in(&snapshot.backend_pool)
+                || (has_backends && member.is_cordoned(self.planner.nodes));
             // A NIC shows what was asked of it before that takes effect, and even if it never does.
-            let is_applied = member.carrier.shape != Shape::Nic
-                || member.carrier.state == State::Succeeded
+            let is_applied = member.nic_config.shape != Shape::Nic
+                || member.nic_config.state == State::Succeeded
                 || before.profiles.contains(&profile);
             if is_right && private.is_some() && !is_overridden && is_reachable && is_applied {
                 observed.profiles.push(profile.clone());
             }
-            if member.carrier.has(name) || member.actual(name).is_some() {
+            if member.nic_config.has(name) || member.actual(name).is_some() {
                 observed.holders.push(profile);
             }
             privates.push(text(private));
@@ -91,7 +91,7 @@ impl Reporter<'_> {
             }
         }
         privates.retain(|address| !address.is_empty());
-        if !world.pool.unclear.is_empty() {
+        if !snapshot.pool.unclear.is_empty() {
             // Those that were kept go back to their places, so that nothing seems to have changed.
             in_order_of(&before.holders, &mut observed.holders);
             in_order_of(&before.profiles, &mut observed.profiles);
@@ -105,49 +105,47 @@ impl Reporter<'_> {
 
     pub(super) fn machines(
         &self,
-        tenant: &Tenant,
+        goal: &Goal,
         allocation: &Allocation,
         observed: &Observed,
-        addresses: &Verdict,
+        addresses: &Condition,
         was_set_up: bool,
-    ) -> Verdict {
+    ) -> Condition {
         let is_machine = |kind| matches!(kind, Some(Kind::ScaleSet | Kind::Instance | Kind::Nic));
-        if let Some(failure) = self.failure(tenant, is_machine) {
+        if let Some(failure) = self.failure(goal, is_machine) {
             return failure;
         }
-        let world = self.planner.world;
+        let snapshot = self.planner.snapshot;
         let is_expected = |member: &&Member| {
-            allocation.members.contains(&member.carrier.id)
+            allocation.members.contains(&member.nic_config.id)
                 && member.is_running()
-                && (member.is_in(&world.backend_pool) || !member.is_cordoned(self.planner.nodes))
+                && (member.is_in(&snapshot.backend_pool) || !member.is_cordoned(self.planner.nodes))
         };
         let is_served = |member: &&Member| {
             observed.profiles.iter().any(|profile| profile.node_name == member.profile_name)
         };
         let (served, missing): (Vec<_>, Vec<_>) =
-            world.pool.members.iter().filter(is_expected).partition(is_served);
+            snapshot.pool.members.iter().filter(is_expected).partition(is_served);
         let failed = missing.iter().find_map(|member| Some((member, member.vm.as_ref()?.failure.as_ref()?)));
         let passing = if was_set_up { Reason::Reconfiguring } else { Reason::Provisioning };
         if let Some((member, code)) = failed {
             let message = format!(
                 "Azure reports {code} for {}. It will be tried again.",
-                short_name(&member.carrier.id)
+                short_name(&member.nic_config.id)
             );
-            Verdict::no(Error::new(code, "").reason(), message)
-        } else if !world.pool.unclear.is_empty() {
-            let unread = Verdict::no(
+            Condition::no(Error::new(code, "").reason(), message)
+        } else if !snapshot.pool.unclear.is_empty() {
+            let unread = Condition::no(
                 passing,
                 "Azure's listings of the pool contradict each other. They are read again.",
             );
-            tenant
-                .placement
+            goal.placement
                 .observed
-                .verdicts
+                .conditions
                 .get(&crate::provision::Stage::Machines)
                 .cloned()
                 .unwrap_or(unread)
-        } else if !missing.is_empty()
-            || self.changes_for(tenant).any(|change| is_machine(change.target.kind()))
+        } else if !missing.is_empty() || self.changes_for(goal).any(|change| is_machine(change.target.kind()))
         {
             let message = format!(
                 "{} of {} machines have the gateway's address.",
@@ -155,15 +153,15 @@ impl Reporter<'_> {
                 served.len() + missing.len()
             );
             // A move hands its addresses over one by one, which is no news.
-            Verdict::no(if tenant.siblings.is_empty() { passing } else { Reason::Provisioning }, message)
+            Condition::no(if goal.siblings.is_empty() { passing } else { Reason::Provisioning }, message)
         } else if !served.is_empty() {
-            Verdict::yes(Reason::Configured, "")
+            Condition::yes(Reason::Configured, "")
         } else if allocation.awaits_addresses {
-            Verdict::no(Reason::Provisioning, "Waiting for the prefix's last pool to free an address.")
+            Condition::no(Reason::Provisioning, "Waiting for the prefix's last pool to free an address.")
         } else if addresses.reason == Reason::PrefixShared {
             addresses.clone()
         } else {
-            Verdict::no(
+            Condition::no(
                 Reason::NoMachines,
                 "The pool has no running machine that can serve the gateway. Scale it up, or uncordon a node.",
             )
@@ -173,7 +171,7 @@ impl Reporter<'_> {
 
 /// Both configured and assigned: either alone means that it is coming or going.
 fn private_ip(member: &Member, name: &str) -> Option<Ipv4Addr> {
-    json::address(&member.actual(name).filter(|_| member.carrier.has(name))?["privateIPAddress"])
+    json::address(&member.actual(name).filter(|_| member.nic_config.has(name))?["privateIPAddress"])
 }
 
 fn in_order_of<T: PartialEq>(model: &[T], list: &mut [T]) {

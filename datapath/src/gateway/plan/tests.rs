@@ -42,7 +42,7 @@ impl World {
         }
         let side = if planned.side == Side::Host { &mut self.host } else { &mut self.inner };
         model::apply(side, &planned.step);
-        if let Step::Forget(addresses, spared) = &planned.step {
+        if let Step::FlushConntrack(addresses, spared) = &planned.step {
             self.connections.retain(|(_, pod, exit)| {
                 !addresses.contains(pod) && !addresses.contains(exit) || spared.contains(&(*pod, *exit))
             });
@@ -221,7 +221,7 @@ proptest! {
         model::damage(&mut world.host, HOST_VETH, on_host);
         model::damage(&mut world.inner, INNER_VETH, on_veth);
         model::damage(&mut world.inner, &link_name(*intent.tunnels.keys().next().unwrap()), on_tunnel);
-        prop_assert!(!world.plan(&intent).iter().any(|planned| matches!(planned.step, Step::Forget(..))));
+        prop_assert!(!world.plan(&intent).iter().any(|planned| matches!(planned.step, Step::FlushConntrack(..))));
         world.converge(&intent);
         prop_assert_eq!(world, whole);
     }
@@ -237,7 +237,7 @@ proptest! {
             let joined = intent.tunnels.values_mut().zip(membership).filter(|(_, is_in)| *is_in);
             let staying: Vec<_> = joined.map(|(tunnel, _)| (tunnel.pods.insert(key, pod), tunnel.secondary).1).collect();
             for planned in world.plan(&intent) {
-                if let Step::Forget(_, spared) = &planned.step {
+                if let Step::FlushConntrack(_, spared) = &planned.step {
                     let open = staying.iter().filter(|exit| world.connections.contains(&(key, pod, **exit)));
                     prop_assert_eq!(spared, &open.map(|exit| (pod, *exit)).collect());
                 }

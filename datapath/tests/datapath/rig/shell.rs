@@ -117,7 +117,7 @@ pub async fn expired_packets(netns: &Netns) -> u64 {
 }
 
 /// What `conntrack -F` does.
-pub async fn forget_all_connections(netns: &Netns) {
+pub async fn flush_conntrack(netns: &Netns) {
     let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
     let mut message =
         NetlinkMessage::from(NetfilterMessage::new(header, ConntrackMessage::Delete(Vec::new())));

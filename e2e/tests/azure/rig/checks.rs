@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use egress_controller::provision::Stage;
 use egress_e2e::cloud::{Kind, Logged, id_of, ip_configurations, same, text};
 use ipnet::Ipv4Net;
@@ -54,9 +54,9 @@ impl Rig {
     /// Waits for a stage to have this reason, and returns its message.
     pub async fn reason(&self, name: &str, stage: Stage, reason: &str) -> String {
         let says = |record: &Record| {
-            record.verdicts.get(&stage).is_some_and(|verdict| verdict.reason.to_string() == reason)
+            record.conditions.get(&stage).is_some_and(|condition| condition.reason.to_string() == reason)
         };
-        self.until(name, says).await.verdicts[&stage].message.clone()
+        self.until(name, says).await.conditions[&stage].message.clone()
     }
 
     pub fn is_current(&self, name: &str, record: &Record) -> bool {
@@ -67,9 +67,9 @@ impl Rig {
     /// Waits until every stage holds with this many machines, and checks the record against Azure.
     pub async fn serving(&self, name: &str, machines: usize) -> Record {
         let holds = |record: &Record| {
-            Stage::ALL
-                .iter()
-                .all(|stage| record.verdicts.get(stage).is_some_and(|verdict: &Verdict| verdict.holds))
+            Stage::ALL.iter().all(|stage| {
+                record.conditions.get(stage).is_some_and(|condition: &Condition| condition.holds)
+            })
         };
         let record = self
             .until(name, |record| {

@@ -14,14 +14,16 @@ fn describe(record: &Value) -> Option<String> {
     let placement: Value = serde_json::from_str(record["data"]["placement"].as_str()?).ok()?;
     let (site, observed) = (&placement["site"], &placement["observed"]);
     let flags = ["admitted", "leaving"].into_iter().filter(|flag| site[flag] == true);
-    let verdicts = observed["verdicts"].as_object()?.values().filter(|verdict| verdict["holds"] == false);
+    let conditions =
+        observed["conditions"].as_object()?.values().filter(|condition| condition["holds"] == false);
     let words = [
         &placement["role"],
         &placement["owner"]["name"],
         &placement["addresses"],
         &site["names"]["ipConfiguration"],
     ];
-    let words = words.into_iter().chain(verdicts.map(|verdict| &verdict["reason"])).map(text).chain(flags);
+    let words =
+        words.into_iter().chain(conditions.map(|condition| &condition["reason"])).map(text).chain(flags);
     Some(format!(
         "{:.6} {}, pool {:.4}, {} holders, {} profiles",
         text(&placement["id"]),

@@ -83,7 +83,7 @@ fn time_to_handshake(network: &Network, node: &Node, number: u32) -> Duration {
     let public = PublicKey::from(&key);
     let limiter = Arc::new(RateLimiter::new(&public, 100));
     let mut tunnel = Tunn::new(key, their_key.into(), None, None, IndexTable::from_os_rng(), limiter);
-    let greeting = tunnel.format_handshake_initiation(true).unwrap().into_bytes();
+    let handshake = tunnel.format_handshake_initiation(true).unwrap().into_bytes();
     let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
     socket.connect((node.address, server["port"].as_u64().unwrap() as u16)).unwrap();
     let endpoint = endpoint_for(network, number, public.to_bytes());
@@ -94,7 +94,7 @@ fn time_to_handshake(network: &Network, node: &Node, number: u32) -> Duration {
     socket.set_nonblocking(true).unwrap();
     while !socket.recv(&mut reply).is_ok_and(|_| reply[0] == HANDSHAKE_RESPONSE) {
         assert!(start.elapsed() < Duration::from_secs(60));
-        socket.send(&greeting).unwrap();
+        socket.send(&handshake).unwrap();
         // Ever slower, to stay under WireGuard's limit on handshakes.
         sleep(Duration::from_millis(1).max(start.elapsed() / 16));
     }

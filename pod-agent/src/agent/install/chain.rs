@@ -56,8 +56,8 @@ pub fn extend(sources: &Sources, socket: &Path, has_binary: impl Fn(&str) -> boo
         "type": NAME, "socketPath": socket, "capabilities": {ANNOTATIONS_CAPABILITY: true}, INHERITED: inherited,
     });
     chained.insert(own_place, entry);
-    for (place, plugin) in added_to(current).filter(|(_, plugin)| !inherited.contains(&plugin["type"])) {
-        chained.insert(place.min(chained.len()), plugin.clone());
+    for (node_info, plugin) in added_to(current).filter(|(_, plugin)| !inherited.contains(&plugin["type"])) {
+        chained.insert(node_info.min(chained.len()), plugin.clone());
     }
     let mut borrowed = Vec::new();
     for plugin in copies.iter().flat_map(after_ours) {
@@ -80,7 +80,7 @@ fn place_among(cluster: &[Value], current: &Value) -> usize {
     let after = after_ours(current);
     let before = &plugins(current)[..plugins(current).len() - after.len()];
     let has_moved = |plugin: &Value| has_type_of(after, plugin) && !has_type_of(before, plugin);
-    cluster.iter().skip(1).position(has_moved).map_or(cluster.len(), |place| place + 1)
+    cluster.iter().skip(1).position(has_moved).map_or(cluster.len(), |node_info| node_info + 1)
 }
 
 /// The plugins that our file got from the cluster's. `None` for a file that we did not write.
@@ -143,7 +143,7 @@ fn is_borrowed(plugin: &Value, current: &Value) -> bool {
 /// The plugins that run after ours.
 pub fn after_ours(list: &Value) -> &[Value] {
     let all = plugins(list);
-    all.iter().position(|plugin| plugin["type"] == NAME).map_or(&[], |place| &all[place + 1..])
+    all.iter().position(|plugin| plugin["type"] == NAME).map_or(&[], |node_info| &all[node_info + 1..])
 }
 
 fn has_type_of(plugins: &[Value], wanted: &Value) -> bool {

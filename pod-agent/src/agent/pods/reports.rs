@@ -49,7 +49,7 @@ impl Source for Reporter {
             GAPS.set([gap.label()], gaps.get(&gap).copied().unwrap_or_default());
         }
         DENIED.clear();
-        for attachment in pods.setup.store.all().iter().filter(|found| found.steering.permits.is_some()) {
+        for attachment in pods.setup.store.all().iter().filter(|found| found.spec.permits.is_some()) {
             if let Ok(Some(netns)) = Netns::open(&attachment.netns)
                 && let Ok(Some(packets)) = pod::denied_packets(&netns).await
             {
@@ -63,12 +63,11 @@ impl Pods {
     async fn report(&self, pod_uid: &str) -> Option<Report> {
         let id = &self.setup.store.all().into_iter().find(|found| found.pod_uid == pod_uid)?.sandbox_id;
         let _turn = self.turns.take(id).await;
-        let (attachment, status) = (self.setup.store.get(id)?, self.setup.endpoints.status(id)?);
+        let (attachment, status) = (self.setup.store.get(id)?, self.setup.pod_endpoints.status(id)?);
         let routing = &self.setup.routing;
         let follows = |gateway| {
             let (tunnelled, direct) = routing.ranges(gateway).ok()?;
-            let has_them =
-                (&tunnelled, &direct) == (&attachment.steering.tunnelled, &attachment.steering.direct);
+            let has_them = (&tunnelled, &direct) == (&attachment.spec.tunnelled, &attachment.spec.direct);
             routing.generation(gateway).filter(|_| has_them)
         };
         Some(Report {
@@ -81,15 +80,18 @@ impl Pods {
 
     fn gaps(&self) -> BTreeMap<Gap, u32> {
         let (attachments, mut gaps) = (self.setup.store.all(), BTreeMap::new());
-        for pod in self.setup.residents.read().valid.values() {
+        for pod in self.setup.local_pods.read().valid.values() {
             let attachment = attachments.iter().find(|found| found.pod_uid == pod.uid);
             let tunnel = attachment.and_then(|found| {
-                let works =
-                    self.setup.endpoints.status(&found.sandbox_id).is_some_and(|status| status.ready.holds);
+                let works = self
+                    .setup
+                    .pod_endpoints
+                    .status(&found.sandbox_id)
+                    .is_some_and(|status| status.ready.holds);
                 Some((found.gateway.as_ref()?, works))
             });
-            let choice = self.setup.routing.choose(&pod.candidate).flatten();
-            let wanted = coverage::expected_gateway(&pod.candidate, choice.as_ref());
+            let choice = self.setup.routing.choose(&pod.info).flatten();
+            let wanted = coverage::expected_gateway(&pod.info, choice.as_ref());
             if let Some(gap) = wanted.and_then(|wanted| Gap::of(pod.stage, &wanted, tunnel)) {
                 *gaps.entry(gap).or_default() += 1;
             }

@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use egress_datapath::pod::Steering;
+use egress_datapath::pod::NetworkSpec;
 use ipnet::Ipv4Net;
 
 use crate::rig::*;
@@ -13,12 +13,12 @@ fn each_pod_leaves_from_its_own_gateways_address() {
         let (a, b) = (rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_B).await);
         assert_eq!(a.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(b.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
-        assert_eq!(a.sandbox.backend(a.steering.lane).await.unwrap(), backend());
+        assert_eq!(a.sandbox.backend(a.spec.tunnel).await.unwrap(), backend());
 
         let again = rig.converge_gateway().await;
         assert_eq!((again.steps, again.backend), (0, Some(backend())));
         // Which also shows that the gateway answered from its frontend, or the pod would have roamed.
-        assert_eq!(a.sandbox.converge(&a.steering).await.unwrap(), 0);
+        assert_eq!(a.sandbox.converge(&a.spec).await.unwrap(), 0);
         assert_eq!(rig.leaked_packets().await, 0);
     });
 }
@@ -27,15 +27,15 @@ fn each_pod_leaves_from_its_own_gateways_address() {
 fn only_tunnelled_destinations_use_the_gateway() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
-        let own = pod.steering.address;
-        let (other, cluster) = (Ipv4Net::from(OTHER_OUTSIDE), pod.steering.direct.clone());
-        pod.steering.direct = cluster.with(other);
+        let own = pod.spec.address;
+        let (other, cluster) = (Ipv4Net::from(OTHER_OUTSIDE), pod.spec.direct.clone());
+        pod.spec.direct = cluster.with(other);
         pod.converge().await;
         assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), own);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);
 
-        (pod.steering.direct, pod.steering.tunnelled) = (cluster, [other].into_iter().collect());
+        (pod.spec.direct, pod.spec.tunnelled) = (cluster, [other].into_iter().collect());
         pod.converge().await;
         assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), own);
@@ -46,8 +46,8 @@ fn only_tunnelled_destinations_use_the_gateway() {
 fn a_services_port_stays_on_the_pods_own_network_and_the_rest_of_its_address_does_not() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
-        for (port, expected) in [(80, pod.steering.address), (81, SECONDARY_A)] {
-            pod.steering.services = [(OTHER_OUTSIDE, 6, port)].into_iter().collect();
+        for (port, expected) in [(80, pod.spec.address), (81, SECONDARY_A)] {
+            pod.spec.services = [(OTHER_OUTSIDE, 6, port)].into_iter().collect();
             pod.converge().await;
             assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), expected);
         }
@@ -55,19 +55,19 @@ fn a_services_port_stays_on_the_pods_own_network_and_the_rest_of_its_address_doe
 }
 
 #[test]
-fn a_pods_key_and_lanes_can_be_read_back_from_the_kernel() {
+fn a_pods_key_and_tunnels_can_be_read_back_from_the_kernel() {
     run(async |rig| {
         let plain = rig.pod(PORT_A).await;
-        assert_eq!(plain.sandbox.recover(plain.steering.address, |_| None).await.unwrap(), None);
+        assert_eq!(plain.sandbox.recover(plain.spec.address, |_| None).await.unwrap(), None);
 
         let mut pod = rig.steered_pod(PORT_A).await;
         let mut open = pod.open_echo().await;
-        let found = pod.sandbox.recover(pod.steering.address, |_| None).await.unwrap().unwrap();
-        let (tunnelled, direct) = (pod.steering.tunnelled.clone(), pod.steering.direct.clone());
-        let found = Steering { tunnelled, direct, ..found };
-        assert!(found == pod.steering);
-        pod.steering = found;
-        assert!(pod.sandbox.is_converged(&pod.steering).await.unwrap());
+        let found = pod.sandbox.recover(pod.spec.address, |_| None).await.unwrap().unwrap();
+        let (tunnelled, direct) = (pod.spec.tunnelled.clone(), pod.spec.direct.clone());
+        let found = NetworkSpec { tunnelled, direct, ..found };
+        assert!(found == pod.spec);
+        pod.spec = found;
+        assert!(pod.sandbox.is_converged(&pod.spec).await.unwrap());
         echo(&mut open, 1 << 14).await;
     });
 }
@@ -76,12 +76,12 @@ fn a_pods_key_and_lanes_can_be_read_back_from_the_kernel() {
 fn without_a_gateway_traffic_is_dropped_until_it_returns() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
-        let gateway = pod.steering.gateway.take();
+        let gateway = pod.spec.gateway.take();
         pod.converge().await;
         // A refusal would also meet the connections that start during a new handshake.
         let outcome = connect(&pod.netns, OUTSIDE.into(), 80, SILENCE).await;
         assert_eq!(outcome.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
-        pod.steering.gateway = gateway;
+        pod.spec.gateway = gateway;
         pod.converge().await;
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);

@@ -6,13 +6,13 @@ use egress_common::api::PoolReference;
 use futures::future::try_join_all;
 use serde_json::Value;
 
-use super::{Resources, World};
+use super::{Resources, Snapshot};
 use crate::azure::json::{self, State};
 use crate::azure::{Arm, Collection, Error, ResourceId};
 use crate::provision::pool::{self, Pool};
 use crate::provision::routes::Routing;
 
-impl World {
+impl Snapshot {
     /// A prefix or load balancer in `expected`, or one that a machine is in, counts as absent only if a call
     /// for it alone says so.
     pub async fn read(
@@ -33,11 +33,11 @@ impl World {
             }
         }
         let balancer = &arm.config.balancer;
-        let joined = pool.carriers().flat_map(|carrier| carrier.backend_pools()).map(|id| id.root());
+        let joined = pool.nic_configs().flat_map(|nic_config| nic_config.backend_pools()).map(|id| id.root());
         let joined = BTreeSet::from_iter(joined);
         let balancers = joined.iter().chain([balancer]).cloned().collect();
         let expected = expected | &joined;
-        let subnets = pool.carriers().filter_map(|carrier| carrier.subnet()).collect();
+        let subnets = pool.nic_configs().filter_map(|nic_config| nic_config.subnet()).collect();
         let (balancers, subnets) =
             tokio::try_join!(read_balancers(arm, balancers, &expected), get_each(arm, subnets))?;
         let route_tables = read_route_tables(arm, &subnets).await?;
@@ -66,7 +66,7 @@ async fn get_each(arm: &Arm, ids: BTreeSet<ResourceId>) -> Result<Resources, Err
     Ok(by_id(try_join_all(ids.iter().map(|id| arm.get(id))).await?.into_iter().flatten()))
 }
 
-/// A table that is forbidden is no reason to stop tending the pool.
+/// A table that is forbidden is no reason to stop reconciling the pool.
 async fn read_route_tables(
     arm: &Arm,
     subnets: &Resources,
@@ -202,9 +202,10 @@ async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Va
 /// The NICs that are in the backend pool of this name.
 fn nics_of(nics: &[Value], pool_id: &str) -> Vec<Value> {
     let is_member = |nic: &&Value| {
-        let carrier = pool::Carrier::new(pool::Shape::Nic, nic);
-        carrier
-            .is_some_and(|carrier| carrier.backend_pools().any(|id| id.name().eq_ignore_ascii_case(pool_id)))
+        let nic_config = pool::NicConfig::new(pool::Shape::Nic, nic);
+        nic_config.is_some_and(|nic_config| {
+            nic_config.backend_pools().any(|id| id.name().eq_ignore_ascii_case(pool_id))
+        })
     };
     nics.iter().filter(is_member).cloned().collect()
 }

@@ -14,7 +14,7 @@ pub enum Shape {
 }
 
 #[derive(Clone, Debug)]
-pub struct Carrier {
+pub struct NicConfig {
     pub id: ResourceId,
     pub shape: Shape,
     pub state: State,
@@ -49,7 +49,7 @@ pub fn backend_pools(ip_configuration: &Value) -> impl Iterator<Item = ResourceI
     items(&ip_configuration["properties"]["loadBalancerBackendAddressPools"]).iter().filter_map(json::id_of)
 }
 
-impl Carrier {
+impl NicConfig {
     /// `None` if it has no ipConfiguration, as with a Flexible set without a VM profile.
     pub fn new(shape: Shape, document: &Value) -> Option<Self> {
         let profile = shape.network_profile().iter().fold(document, |value, key| &value[*key]);
@@ -57,14 +57,14 @@ impl Carrier {
             Shape::Nic => document,
             _ => primary(items(&profile["networkInterfaceConfigurations"]))?,
         };
-        let carrier = Self {
+        let nic_config = Self {
             id: json::id_of(document)?,
             shape,
             state: json::state(document),
             document: document.clone(),
             nic: nic.clone(),
         };
-        (!carrier.ip_configurations().is_empty()).then_some(carrier)
+        (!nic_config.ip_configurations().is_empty()).then_some(nic_config)
     }
 
     pub fn nic_name(&self) -> &str {

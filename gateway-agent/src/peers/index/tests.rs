@@ -17,11 +17,11 @@ fn key(number: u8) -> PublicKey {
     format!("{}{}=", char::from(b'A' + number), "A".repeat(42)).parse().unwrap()
 }
 
-fn claim(tenant: &str, address: &str, key: PublicKey, node: &str, second: i64) -> Option<Claim> {
+fn claim(namespace_info: &str, address: &str, key: PublicKey, node: &str, second: i64) -> Option<Claim> {
     let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": "uid"});
     let created = Timestamp::from_second(second).unwrap().to_string();
     let endpoint = json!({
-        "metadata": {"namespace": tenant, "name": "p", "creationTimestamp": created, "ownerReferences": [owner]},
+        "metadata": {"namespace": namespace_info, "name": "p", "creationTimestamp": created, "ownerReferences": [owner]},
         "spec": {"staticGatewayConfiguration": "gw", "podIpAddress": address, "podPublicKey": key, "nodeName": node},
     });
     read_claim(serde_json::from_value(endpoint).unwrap())
@@ -40,7 +40,7 @@ fn running(address: Ipv4Addr) -> Pod {
 struct World {
     claims: BTreeMap<Key, Claim>,
     pods: BTreeMap<Key, Pod>,
-    ledger: Ledger,
+    index: PeerIndex,
     guests: BTreeMap<Key, BTreeSet<String>>,
 }
 
@@ -53,17 +53,17 @@ impl World {
 
     /// The peers of the tenants `a` and `b`, after a pass in which only some pods could be read.
     fn pass(&mut self, mut answers: impl FnMut() -> bool) -> [BTreeMap<PublicKey, Ipv4Addr>; 2] {
-        let (urgent, backlog) = self.ledger.follow(&self.claims);
+        let (urgent, backlog) = self.index.follow(&self.claims);
         for (name, claim) in urgent.into_iter().chain(backlog).filter(|_| answers()) {
             let standing = judge(&claim, self.pods.get(&name));
-            self.ledger.record(name, claim, standing);
+            self.index.record(name, claim, standing);
         }
         pods_of(&self.admitted())
     }
 
     fn admitted(&self) -> Assignment {
         let mut assignment = Assignment { guests: self.guests.clone(), ..Assignment::default() };
-        for (port, tenant) in [(0, "a"), (1, "b")] {
+        for (port, namespace_info) in [(0, "a"), (1, "b")] {
             let own = Ipv4Addr::new(10, 0, 0, 4);
             let tunnel = Tunnel {
                 key: PrivateKey::generate(),
@@ -73,9 +73,11 @@ impl World {
                 pods: BTreeMap::new(),
             };
             assignment.intent.tunnels.insert(port, tunnel);
-            assignment.gateways.insert(Key::new(tenant, "gw"), [(port, tenant.to_owned())].into());
+            assignment
+                .gateways
+                .insert(Key::new(namespace_info, "gw"), [(port, namespace_info.to_owned())].into());
         }
-        self.ledger.admit(&mut assignment);
+        self.index.admit(&mut assignment);
         assignment
     }
 }
@@ -155,22 +157,22 @@ proptest! {
     ) {
         let (mut long, mut short) = (World::default(), World::default());
         let mut assignment = short.admitted();
-        for (second, (name, tenant, host, number, (probe, worker), fate)) in changes.into_iter().enumerate() {
-            let name = Key::new(&tenant, &name.to_string());
+        for (second, (name, namespace_info, host, number, (probe, worker), fate)) in changes.into_iter().enumerate() {
+            let name = Key::new(&namespace_info, &name.to_string());
             for world in [&mut long, &mut short] {
                 world.claims.remove(&name);
                 let Some(address) = host.map(|host| Ipv4Addr::new(10, 0, 0, host)) else { continue };
-                let own = claim(&tenant, &format!("{address}/32"), key(number), "node", second as i64).unwrap();
+                let own = claim(&namespace_info, &format!("{address}/32"), key(number), "node", second as i64).unwrap();
                 let probe = Some((key(probe), Ipv4Addr::new(10, 0, 1, worker)));
                 let pods = [running(address), pod("node", json!({})), pod("elsewhere", json!({}))];
                 world.add(&name.name, Claim { probe, ..own }, Some(pods[fate].clone()));
             }
             let changed = BTreeSet::from([name]);
-            let newcomers = short.ledger.newcomers(&changed, &short.claims);
+            let newcomers = short.index.newcomers(&changed, &short.claims);
             for (name, claim) in newcomers.iter().flatten() {
-                short.ledger.record(name.clone(), claim.clone(), judge(claim, short.pods.get(name)));
+                short.index.record(name.clone(), claim.clone(), judge(claim, short.pods.get(name)));
             }
-            if newcomers.is_none() || !short.ledger.admit_newcomers(&changed, &mut assignment) {
+            if newcomers.is_none() || !short.index.admit_newcomers(&changed, &mut assignment) {
                 short.pass(|| true);
                 assignment = short.admitted();
             }
@@ -188,10 +190,10 @@ fn an_ordinary_new_pod_takes_the_short_way() {
     let (mut world, names) = (World::default(), BTreeSet::from([Key::new("a", "p")]));
     let mut assignment = world.admitted();
     world.add("p", claim("a", "10.244.0.7/32", key(1), "node", 1).unwrap(), None);
-    for (name, claim) in world.ledger.newcomers(&names, &world.claims).unwrap() {
-        world.ledger.record(name, claim, Standing::Starting);
+    for (name, claim) in world.index.newcomers(&names, &world.claims).unwrap() {
+        world.index.record(name, claim, Standing::Starting);
     }
-    assert!(world.ledger.admit_newcomers(&names, &mut assignment));
+    assert!(world.index.admit_newcomers(&names, &mut assignment));
     assert_eq!(pods_of(&assignment)[0], [(key(1), VICTIM)].into());
 }
 
@@ -215,7 +217,7 @@ fn a_deleted_endpoint_is_served_until_its_pod_has_ended() {
     world.claims.clear();
     assert_eq!([world.pass(|| true)[0].len(), world.pass(|| false)[0].len()], [1, 1]);
     world.pods.clear();
-    assert_eq!((world.pass(|| true)[0].len(), world.ledger.entries.len()), (0, 0));
+    assert_eq!((world.pass(|| true)[0].len(), world.index.entries.len()), (0, 0));
 }
 
 #[test]

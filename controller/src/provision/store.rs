@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use egress_common::conditions::Verdict;
+use egress_common::conditions::Condition;
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::placement::{Placement, Placements, Role};
 use super::{Gateway, Intent, Record, Records, Stage};
 
-pub struct Ledger {
+pub struct PlacementStore {
     state: Mutex<State>,
     /// Something that the dispatcher's decisions rest on has changed.
     pub changed: Notify,
@@ -44,7 +44,7 @@ pub struct Outcome {
     /// The placement that it asks for. `None` if it is refused.
     pub wanted: Option<String>,
     /// These replace the placements' own.
-    pub verdicts: BTreeMap<Stage, Verdict>,
+    pub conditions: BTreeMap<Stage, Condition>,
 }
 
 #[derive(Debug)]
@@ -59,7 +59,7 @@ impl From<Placement> for Edit {
     }
 }
 
-impl Ledger {
+impl PlacementStore {
     pub fn new(records: Arc<dyn Records>) -> Self {
         let placements = records.placements().into_iter().map(|placement| (placement.id.clone(), placement));
         let placements = Placements(placements.collect());
@@ -150,17 +150,18 @@ impl State {
     pub fn record(&self, uid: &str) -> Option<Record> {
         let entry = self.gateways.get(uid).filter(|entry| !entry.finished)?;
         let outcome = entry.outcome.as_ref()?;
-        let is_unread =
-            |placement: &Placement| placement.role == Role::Current && placement.observed.verdicts.is_empty();
-        if outcome.verdicts.is_empty() && self.placements.bound_to(uid).any(is_unread) {
+        let is_unread = |placement: &Placement| {
+            placement.role == Role::Current && placement.observed.conditions.is_empty()
+        };
+        if outcome.conditions.is_empty() && self.placements.bound_to(uid).any(is_unread) {
             return None;
         }
         let mut record =
             entry.unimported.clone().unwrap_or_else(|| Record::of(&entry.gateway, &self.placements));
-        for (stage, verdict) in &outcome.verdicts {
-            record.add(*stage, verdict);
+        for (stage, condition) in &outcome.conditions {
+            record.add(*stage, condition);
             if outcome.wanted.is_none() {
-                record.hold_back(verdict);
+                record.hold_back(condition);
             }
         }
         record.generation = match outcome.wanted.as_ref().and_then(|id| self.placements.0.get(id)) {

@@ -8,7 +8,7 @@ use egress_common::api::{FailedGateway, GatewayStatusSpec, ReadyGateway};
 use egress_common::cache::Key;
 use egress_common::tasks::TASKS;
 use egress_datapath::gateway::{self, Intent, Outcome, StallDetector, Unseen};
-use egress_gateway_agent::probe::Board;
+use egress_gateway_agent::probe::ProbeFiles;
 
 use crate::intent::{Assignment, Drains};
 
@@ -19,22 +19,22 @@ const FAILED_LOOKS_FORGIVEN: u8 = 5;
 pub type Connections = BTreeMap<Ipv4Addr, u32>;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Service {
+pub struct NodeStatus {
     /// By gateway and port, with the name by which the load balancer probes each tunnel.
     ready: BTreeMap<(Key, u16), (String, ReadyGateway)>,
     failed: BTreeMap<Key, String>,
     drains: Drains,
     backend: String,
-    /// In a row.
+    /// How many passes in a row could not read the node.
     failed_looks: u8,
 }
 
-impl Service {
-    /// Says whether all went well.
+impl NodeStatus {
+    /// Brings the node to its assignment, and says whether all went well.
     pub async fn converge(
         &mut self,
         datapath: &gateway::Node,
-        board: &Board,
+        probe_files: &ProbeFiles,
         assignment: &Assignment,
         stalls: &mut StallDetector,
     ) -> bool {
@@ -46,7 +46,7 @@ impl Service {
         }
         let next = self.after(assignment, &outcome);
         let serving = next.offered().map(|(probe, _)| probe.as_str()).collect();
-        let published = board.publish(&serving, |probe| was_left_alone(probe, assignment, &outcome));
+        let published = probe_files.publish(&serving, |probe| was_left_alone(probe, assignment, &outcome));
         if let Err(error) = &published {
             tracing::error!(%error, "cannot tell egress-gateway-probe what the node serves");
         }
@@ -115,12 +115,12 @@ impl Service {
         !self.drains.running.is_empty()
     }
 
-    pub fn awaits_probe(&self, board: &Board) -> bool {
-        self.offered().any(|(probe, _)| !board.was_probed(probe))
+    pub fn awaits_probe(&self, probe_files: &ProbeFiles) -> bool {
+        self.offered().any(|(probe, _)| !probe_files.was_probed(probe))
     }
 
     /// A gateway counts as ready only once the load balancer knows it too: until then no pod reaches it.
-    pub fn to_spec(&self, board: &Board, connections: Option<&Connections>) -> GatewayStatusSpec {
+    pub fn to_spec(&self, probe_files: &ProbeFiles, connections: Option<&Connections>) -> GatewayStatusSpec {
         let count = |probe: &str, ready: &ReadyGateway| {
             let connections = connections.filter(|_| self.drains.running.contains(probe))?;
             let address: Ipv4Addr = ready.secondary_ip.parse().ok()?;
@@ -133,7 +133,7 @@ impl Service {
         GatewayStatusSpec {
             ready_gateway_configurations: self
                 .offered()
-                .filter(|(probe, _)| board.was_probed(probe))
+                .filter(|(probe, _)| probe_files.was_probed(probe))
                 .map(|(probe, ready)| ReadyGateway { connections: count(probe, ready), ..ready.clone() })
                 .collect(),
             failed_gateway_configurations: failed.collect(),
@@ -187,14 +187,15 @@ mod tests {
 
     #[test]
     fn a_gateway_is_reported_as_failed_only_after_several_failed_looks() {
-        let (key, mut assignment, mut service) =
-            (Key::new("team", "gw"), Assignment::default(), Service::default());
+        let (key, mut assignment, mut node_status) =
+            (Key::new("team", "gw"), Assignment::default(), NodeStatus::default());
         assignment.gateways.insert(key.clone(), [(6000, "probe".to_owned())].into());
-        service.ready.insert((key, 6000), Default::default());
-        assert_eq!(service.after(&assignment, &Err(anyhow::anyhow!("cannot write"))).failed.len(), 1);
+        node_status.ready.insert((key, 6000), Default::default());
+        assert_eq!(node_status.after(&assignment, &Err(anyhow::anyhow!("cannot write"))).failed.len(), 1);
         let reports = [(); 7].map(|()| {
-            service = service.after(&assignment, &Err(anyhow::anyhow!("out of memory").context(Unseen)));
-            (service.ready.len(), service.failed.len())
+            node_status =
+                node_status.after(&assignment, &Err(anyhow::anyhow!("out of memory").context(Unseen)));
+            (node_status.ready.len(), node_status.failed.len())
         });
         assert_eq!(reports[4..], [(1, 0), (0, 1), (0, 1)]);
     }

@@ -18,14 +18,14 @@ type Doubts = Vec<(Key, Claim)>;
 
 /// The endpoints that may be served, by name.
 #[derive(Default)]
-pub struct Ledger {
+pub struct PeerIndex {
     entries: BTreeMap<Key, (Claim, Standing)>,
     contested: BTreeSet<Key>,
     /// Deleted, but served while their pod runs. Foreground deletion takes them before it has ended.
     vanished: BTreeSet<Key>,
 }
 
-impl Ledger {
+impl PeerIndex {
     pub fn presuming(claims: &BTreeMap<Key, Claim>) -> Self {
         let presume = |(name, claim): (&Key, &Claim)| (name.clone(), (claim.clone(), Standing::Presumed));
         Self { entries: claims.iter().map(presume).collect(), ..Self::default() }

@@ -14,11 +14,11 @@ use kube::runtime::events::{Event, EventType, Recorder};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::endpoints::Endpoints;
-use super::residents::Resident;
+use super::desired_egress::{Allowance, DesiredEgress, DesiredEgressWatch};
+use super::local_pods::LocalPod;
+use super::pod_endpoints::PodEndpoints;
 use super::routing::Routing;
 use super::store::Store;
-use super::wishes::{Allowance, Wish, Wishes};
 use super::with_api_deadline;
 
 const PAUSE: Duration = Duration::from_millis(500);
@@ -33,41 +33,41 @@ const RETRIES: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_sec
 /// The API server refuses a longer note.
 const MAX_NOTE_BYTES: usize = 1024;
 
-pub struct Notices {
-    pub residents: Cache<Resident>,
-    pub wishes: Wishes,
+pub struct PodEvents {
+    pub local_pods: Cache<LocalPod>,
+    pub desired_egress: DesiredEgressWatch,
     pub routing: Routing,
     pub store: Store,
-    /// Why running pods could not be taken in, by UID.
+    /// Why running pods could not be adopted, by UID.
     pub failures: watch::Receiver<BTreeMap<String, String>>,
-    pub endpoints: Endpoints,
+    pub pod_endpoints: PodEndpoints,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Notice {
+struct PodEvent {
     pod: Key,
     uid: String,
     reason: Reason,
     note: String,
 }
 
-impl Notices {
+impl PodEvents {
     pub async fn publish(mut self, client: Client) {
-        let mut due = BTreeMap::<Notice, (Instant, Backoff)>::new();
-        let mut statuses = self.endpoints.status_changes();
+        let mut due = BTreeMap::<PodEvent, (Instant, Backoff)>::new();
+        let mut statuses = self.pod_endpoints.status_changes();
         loop {
-            let notices = self.find();
-            due.retain(|notice, _| notices.contains(notice));
-            for notice in notices {
-                let grace = if notice.reason == Reason::GatewayTunnelMissing {
+            let events = self.find();
+            due.retain(|event, _| events.contains(event));
+            for event in events {
+                let grace = if event.reason == Reason::GatewayTunnelMissing {
                     NO_TUNNEL_GRACE
                 } else {
                     Duration::ZERO
                 };
                 let (at, backoff) =
-                    due.entry(notice.clone()).or_insert_with(|| (Instant::now() + grace, RETRIES));
+                    due.entry(event.clone()).or_insert_with(|| (Instant::now() + grace, RETRIES));
                 if *at <= Instant::now() {
-                    match with_api_deadline(tell(&client, notice)).await {
+                    match with_api_deadline(tell(&client, event)).await {
                         Ok(()) => *at = Instant::now() + REPEAT_INTERVAL,
                         Err(error) => {
                             tracing::debug!("cannot publish an event: {error:#}");
@@ -79,49 +79,55 @@ impl Notices {
             sleep(PAUSE).await;
             tokio::select! {
                 () = sleep(due.values().map(|(at, _)| *at - Instant::now()).min().unwrap_or(REPEAT_INTERVAL)) => {}
-                () = self.residents.changed() => {}
+                () = self.local_pods.changed() => {}
                 () = self.routing.objects_changed() => {}
-                Ok(()) = self.wishes.changed() => {}
+                Ok(()) = self.desired_egress.changed() => {}
                 Ok(()) = self.failures.changed() => {}
                 Ok(()) = statuses.changed() => {}
             }
         }
     }
 
-    fn find(&self) -> BTreeSet<Notice> {
+    fn find(&self) -> BTreeSet<PodEvent> {
         let attachments = self.store.all();
-        let (residents, wishes, mut all) = (self.residents.read(), self.wishes.borrow(), BTreeSet::new());
-        for (key, pod) in &residents.valid {
-            let Some(wish) = wishes.get(&pod.uid) else { continue };
-            let notice = |(reason, note)| Notice { pod: key.clone(), uid: pod.uid.clone(), reason, note };
+        let (local_pods, desired_egress, mut all) =
+            (self.local_pods.read(), self.desired_egress.borrow(), BTreeSet::new());
+        for (key, pod) in &local_pods.valid {
+            let Some(desired) = desired_egress.get(&pod.uid) else { continue };
+            let event = |(reason, note)| PodEvent { pod: key.clone(), uid: pod.uid.clone(), reason, note };
             let attachment = attachments.iter().find(|attachment| attachment.pod_uid == pod.uid);
             let sandbox_id = attachment.map(|attachment| &*attachment.sandbox_id);
-            all.extend(self.about(pod, wish, sandbox_id).into_iter().map(notice));
+            all.extend(self.about(pod, desired, sandbox_id).into_iter().map(event));
         }
         all
     }
 
     /// `sandbox_id` is set if the pod is steered.
-    fn about(&self, pod: &Resident, wish: &Wish, sandbox_id: Option<&str>) -> Vec<(Reason, String)> {
+    fn about(
+        &self,
+        pod: &LocalPod,
+        desired: &DesiredEgress,
+        sandbox_id: Option<&str>,
+    ) -> Vec<(Reason, String)> {
         let uncovered = |reason, cause: &str| {
             (reason, format!("The pod's traffic does not leave by a static-egress gateway: {cause}."))
         };
-        let Some(choice) = &wish.choice else {
-            return match (&pod.candidate.named_gateway, &pod.slip) {
+        let Some(choice) = &desired.choice else {
+            return match (&pod.info.named_gateway, &pod.misspelling) {
                 (Some(_), _) if pod.is_on_host => {
                     vec![uncovered(
                         Reason::GatewayIgnoredOnHostNetwork,
                         "a hostNetwork pod cannot use a gateway",
                     )]
                 }
-                (None, Some(slip)) => vec![uncovered(Reason::GatewayAnnotationMisspelt, slip)],
+                (None, Some(misspelling)) => vec![uncovered(Reason::GatewayAnnotationMisspelt, misspelling)],
                 _ => Vec::new(),
             };
         };
-        let (gateway, mut notices) = (&choice.gateway, Vec::new());
-        if let Some(slip) = &pod.slip {
-            let note = format!("The pod uses the gateway {gateway}, by {}: {slip}.", choice.source);
-            notices.push((Reason::GatewayAnnotationMisspelt, note));
+        let (gateway, mut events) = (&choice.gateway, Vec::new());
+        if let Some(misspelling) = &pod.misspelling {
+            let note = format!("The pod uses the gateway {gateway}, by {}: {misspelling}.", choice.source);
+            events.push((Reason::GatewayAnnotationMisspelt, note));
         }
         if !choice.overruled.is_empty() {
             let others = Vec::from_iter(choice.overruled.iter().map(Key::to_string)).join(", ");
@@ -129,45 +135,45 @@ impl Notices {
                 "The pod uses the gateway {gateway}, by {}. It also matches the podSelector of {others}.",
                 choice.source
             );
-            notices.push((Reason::GatewayConflict, note));
+            events.push((Reason::GatewayConflict, note));
         }
-        if let Allowance::Despite(policies) = &wish.allowance {
+        if let Allowance::Despite(policies) = &desired.allowance {
             let note = format!(
                 "Traffic through the gateway {gateway} bypasses the pod's egress NetworkPolicy. \
                  The chart value networkPolicy.enforce makes it apply. Policies: {}.",
                 policies.join(", ")
             );
-            notices.push((Reason::NetworkPolicyBypassed, note));
+            events.push((Reason::NetworkPolicyBypassed, note));
         }
         let Some(sandbox_id) = sandbox_id else {
-            notices.extend(self.failures.borrow().get(&pod.uid).map(|cause| match pod.stage {
+            events.extend(self.failures.borrow().get(&pod.uid).map(|cause| match pod.stage {
                 Stage::Held => {
                     (Reason::GatewayTunnelMissing, format!("The pod waits for its tunnel: {cause}."))
                 }
                 _ => uncovered(Reason::GatewayTunnelMissing, cause),
             }));
-            return notices;
+            return events;
         };
         if choice.source == Source::DeletedGateway {
             let note = format!(
                 "The pod's gateway {gateway} has been deleted, and its traffic for it is dropped. {HOW_TO_LET_GO}."
             );
-            notices.push((Reason::GatewayDeleted, note));
-        } else if let Some(refusal) = self.routing.refusal(gateway, &pod.candidate.namespace) {
-            notices.push((
+            events.push((Reason::GatewayDeleted, note));
+        } else if let Some(refusal) = self.routing.refusal(gateway, &pod.info.namespace) {
+            events.push((
                 refusal.reason,
                 format!("The pod's traffic for its gateway is dropped: {}.", refusal.message),
             ));
-        } else if let Some(status) = self.endpoints.status(sandbox_id)
+        } else if let Some(status) = self.pod_endpoints.status(sandbox_id)
             && LASTING_FAULTS.contains(&status.ready.reason)
         {
-            notices.push((status.ready.reason, status.ready.message));
+            events.push((status.ready.reason, status.ready.message));
         }
-        notices
+        events
     }
 }
 
-async fn tell(client: &Client, Notice { pod, uid, reason, mut note }: Notice) -> anyhow::Result<()> {
+async fn tell(client: &Client, PodEvent { pod, uid, reason, mut note }: PodEvent) -> anyhow::Result<()> {
     note.truncate(note.floor_char_boundary(MAX_NOTE_BYTES));
     let event = Event {
         type_: EventType::Warning,

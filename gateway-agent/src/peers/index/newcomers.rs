@@ -1,4 +1,4 @@
-//! A short way to the ledger's answers for new endpoints that clash with nothing, as nearly all do.
+//! A short way to the index's answers for new endpoints that clash with nothing, as nearly all do.
 //! The long way sorts and hashes every claim.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,10 +8,10 @@ use egress_common::cache::Key;
 use egress_datapath::gateway::Tunnel;
 use egress_datapath::{PublicKey, probe};
 
-use super::{Claim, Doubts, Ledger, Standing};
+use super::{Claim, Doubts, PeerIndex, Standing};
 use crate::intent::Assignment;
 
-impl Ledger {
+impl PeerIndex {
     /// In place of [`Self::follow`], if all that has changed is such a newcomer.
     pub fn newcomers(&self, changed: &BTreeSet<Key>, claims: &BTreeMap<Key, Claim>) -> Option<Doubts> {
         let newcomer = |name: &Key| {

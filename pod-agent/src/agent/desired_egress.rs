@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use egress_common::cache::{Cache, Key, Objects};
 use egress_common::coverage::Stage;
 use egress_common::policy::{self, Restriction};
-use egress_common::selection::{Candidate, Choice};
+use egress_common::selection::{Choice, PodInfo};
 use egress_common::tasks::TASKS;
 use egress_datapath::pod::Permit;
 use tokio::sync::watch;
 
+use super::local_pods::LocalPod;
 use super::policies::{Listing, Policies, Stored, Versions};
-use super::residents::Resident;
 use super::routing::Routing;
 use super::store::Store;
 
@@ -21,7 +21,7 @@ const MOST_ENTRIES_PER_NAMESPACE: usize = 1_000_000;
 const POLICIES_NAMED: usize = 5;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Wish {
+pub struct DesiredEgress {
     pub choice: Option<Choice>,
     pub allowance: Allowance,
     /// Of all the policies of its namespace.
@@ -42,7 +42,7 @@ pub enum Allowance {
     PastLimit(String),
 }
 
-impl Wish {
+impl DesiredEgress {
     pub fn gateway(&self) -> Option<&Key> {
         self.choice.as_ref().map(|choice| &choice.gateway)
     }
@@ -59,82 +59,83 @@ impl Wish {
 }
 
 /// By the pod's UID. A pod that is absent keeps what it has.
-pub type Wishes = watch::Receiver<BTreeMap<String, Wish>>;
+pub type DesiredEgressWatch = watch::Receiver<BTreeMap<String, DesiredEgress>>;
 
 pub fn follow(
     mut routing: Routing,
-    mut residents: Cache<Resident>,
+    mut local_pods: Cache<LocalPod>,
     policies: Policies,
     store: Store,
     enforces: bool,
-) -> Wishes {
+) -> DesiredEgressWatch {
     let mut changes = policies.changes();
-    let mut judge = Judge { policies, store, enforces, merged: BTreeMap::new() };
-    let (sender, wishes) = watch::channel(judge.all(&routing, &residents.read()));
+    let mut resolver = Resolver { policies, store, enforces, merged: BTreeMap::new() };
+    let (sender, desired_egress) = watch::channel(resolver.all(&routing, &local_pods.read()));
     TASKS.spawn("desired egress", async move {
         loop {
             tokio::select! {
-                () = residents.changed() => {}
+                () = local_pods.changed() => {}
                 () = routing.objects_changed() => {}
                 Ok(()) = changes.changed() => {}
             }
-            let new = judge.all(&routing, &residents.read());
+            let new = resolver.all(&routing, &local_pods.read());
             sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
         }
     });
-    wishes
+    desired_egress
 }
 
 /// The permits of each set of policies that selects a pod. Pods with the same set share them.
 type Merged = BTreeMap<Versions, Vec<Permit>>;
 
-struct Judge {
+struct Resolver {
     store: Store,
     policies: Policies,
     enforces: bool,
     merged: Merged,
 }
 
-impl Judge {
+impl Resolver {
     /// A pod that is ending is left out: its selector's gateway may go first, with their namespace.
-    fn all(&mut self, routing: &Routing, residents: &Objects<Resident>) -> BTreeMap<String, Wish> {
-        let staying = residents.valid.values().filter(|pod| pod.stage != Stage::Ended);
-        let mut chosen =
-            Vec::from_iter(staying.filter_map(|pod| Some((pod, routing.choose(&pod.candidate)?))));
+    fn all(&mut self, routing: &Routing, local_pods: &Objects<LocalPod>) -> BTreeMap<String, DesiredEgress> {
+        let staying = local_pods.valid.values().filter(|pod| pod.stage != Stage::Ended);
+        let mut chosen = Vec::from_iter(staying.filter_map(|pod| Some((pod, routing.choose(&pod.info)?))));
         let steered = chosen.iter().filter(|(_, choice)| choice.is_some());
-        self.policies.watch_only(&BTreeSet::from_iter(steered.map(|(pod, _)| &*pod.candidate.namespace)));
+        self.policies.watch_only(&BTreeSet::from_iter(steered.map(|(pod, _)| &*pod.info.namespace)));
 
         // Oldest first, so that a new pod takes no room from one that runs.
-        chosen.sort_by_key(|(pod, _)| (pod.stage != Stage::Started, pod.candidate.created));
+        chosen.sort_by_key(|(pod, _)| (pod.stage != Stage::Started, pod.info.created));
         let (earlier, mut used) = (std::mem::take(&mut self.merged), BTreeMap::<&str, usize>::new());
-        // Pods that get no wish keep their rules, and one that is being deleted may do so for days.
-        let (attachments, judged) =
+        // Pods whose desired egress is unknown keep their rules, and one that is being deleted may do so for days.
+        let (attachments, resolved) =
             (self.store.all(), BTreeSet::from_iter(chosen.iter().map(|(pod, _)| &pod.uid)));
-        for kept in attachments.iter().filter(|found| !judged.contains(&found.pod_uid)) {
-            *used.entry(&kept.pod.namespace).or_default() += kept.steering.entries();
+        for kept in attachments.iter().filter(|found| !resolved.contains(&found.pod_uid)) {
+            *used.entry(&kept.pod.namespace).or_default() += kept.spec.entries();
         }
         let mut all = BTreeMap::new();
         for (pod, choice) in chosen {
-            let wish = match choice {
-                None => Some(Wish::default()),
+            let desired = match choice {
+                None => Some(DesiredEgress::default()),
                 Some(choice) => {
-                    let (ranges, used) = (
-                        routing.range_count(&choice.gateway),
-                        used.entry(&pod.candidate.namespace).or_default(),
-                    );
-                    let judged = self.judge(&pod.candidate, (ranges, used), &earlier);
-                    judged.map(|(allowance, versions)| Wish { choice: Some(choice), allowance, versions })
+                    let (ranges, used) =
+                        (routing.range_count(&choice.gateway), used.entry(&pod.info.namespace).or_default());
+                    let resolved = self.resolve(&pod.info, (ranges, used), &earlier);
+                    resolved.map(|(allowance, versions)| DesiredEgress {
+                        choice: Some(choice),
+                        allowance,
+                        versions,
+                    })
                 }
             };
-            all.extend(wish.map(|wish| (pod.uid.clone(), wish)));
+            all.extend(desired.map(|desired| (pod.uid.clone(), desired)));
         }
         all
     }
 
     /// `ranges` is how many the pod's gateway has, and `used` counts its namespace's entries.
-    fn judge(
+    fn resolve(
         &mut self,
-        pod: &Candidate,
+        pod: &PodInfo,
         (ranges, used): (usize, &mut usize),
         earlier: &Merged,
     ) -> Option<(Allowance, Versions)> {

@@ -11,29 +11,29 @@ use kube::{Api, Client, ResourceExt};
 const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Place {
+pub struct NodeInfo {
     pub address: Ipv4Addr,
     /// As Azure numbers it.
     pub zone: Option<String>,
 }
 
 /// Returns once the node has its address, which a cloud provider sets late.
-pub async fn watch(client: &Client, node_name: &str) -> (Ipv4Addr, Cache<Place>) {
+pub async fn watch(client: &Client, node_name: &str) -> (Ipv4Addr, Cache<NodeInfo>) {
     let only_ours = Config::default().fields(&format!("metadata.name={node_name}"));
-    let mut places = Cache::start(Api::all(client.clone()), only_ours, |node| read(&node)).await;
+    let mut node_infos = Cache::start(Api::all(client.clone()), only_ours, |node| read(&node)).await;
     loop {
-        let address = places.read().valid.values().next().map(|place| place.address);
+        let address = node_infos.read().valid.values().next().map(|node_info| node_info.address);
         if let Some(address) = address {
-            return (address, places);
+            return (address, node_infos);
         }
         tracing::info!("waiting for the node to get an IPv4 address");
-        places.changed().await;
+        node_infos.changed().await;
     }
 }
 
 /// The label is `eastus2-1` in a zone, and a fault domain's bare number outside one.
-fn read(node: &Node) -> Option<Place> {
-    Some(Place {
+fn read(node: &Node) -> Option<NodeInfo> {
+    Some(NodeInfo {
         address: primary_address(node)?,
         zone: node.labels().get(ZONE_LABEL).and_then(|label| Some(label.rsplit_once('-')?.1.to_owned())),
     })

@@ -1,16 +1,16 @@
-//! A placement as its pool's planner sees it.
+//! What a pool's planner is to achieve for one placement.
 
 use super::Settings;
-use super::admission::Fate;
+use super::admission::Admission;
 use super::owner::Owner;
 use super::placement::{Placement, Placements, Prefix, Site};
 use crate::azure::ResourceId;
 
 #[derive(Clone, Debug)]
-pub struct Tenant {
+pub struct Goal {
     pub placement: Placement,
     pub site: Site,
-    pub fate: Fate,
+    pub admission: Admission,
     /// The generation of the gateway, if that asks for this placement.
     pub generation: Option<i64>,
     /// What its prefix should be tagged with.
@@ -21,10 +21,10 @@ pub struct Tenant {
     pub other_ports: Vec<u16>,
 }
 
-impl Tenant {
+impl Goal {
     pub fn new(
         placement: Placement,
-        fate: Fate,
+        admission: Admission,
         generation: Option<i64>,
         all: &Placements,
         settings: &Settings,
@@ -36,7 +36,7 @@ impl Tenant {
             .filter(|other| other.id != placement.id);
         Some(Self {
             site: placement.site.clone()?,
-            fate,
+            admission,
             generation,
             owner: Owner::of(&placement, all, settings),
             siblings: all.siblings(&placement).filter(|other| other.site.is_some()).cloned().collect(),

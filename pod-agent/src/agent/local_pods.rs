@@ -5,7 +5,7 @@ use egress_common::coverage::Stage;
 use egress_common::listing::SMALL_PAGE;
 use egress_common::misspelling;
 use egress_common::names::{GATEWAY_ANNOTATION, SELECTED_ANNOTATION};
-use egress_common::selection::{Candidate, MIRROR_ANNOTATION};
+use egress_common::selection::{MIRROR_ANNOTATION, PodInfo};
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
@@ -14,7 +14,7 @@ use kube::{Api, Client, ResourceExt};
 const OWN_NETWORK_STACKS: [&str; 3] = ["kata", "gvisor", "runsc"];
 
 #[derive(Debug, PartialEq)]
-pub struct Resident {
+pub struct LocalPod {
     pub uid: String,
     pub sandbox_uid: String,
     pub running: bool,
@@ -22,14 +22,14 @@ pub struct Resident {
     /// An annotation shows the plugin that it may have a gateway.
     pub is_marked: bool,
     pub is_on_host: bool,
-    pub candidate: Candidate,
+    pub info: PodInfo,
     /// Why no gateway could hold it.
     pub obstacle: Option<String>,
     /// What is wrong with an annotation or label that was probably meant to be ours.
-    pub slip: Option<String>,
+    pub misspelling: Option<String>,
 }
 
-pub async fn watch(client: &Client, node_name: &str, own_namespace: String) -> Cache<Resident> {
+pub async fn watch(client: &Client, node_name: &str, own_namespace: String) -> Cache<LocalPod> {
     let here = Config::default().fields(&format!("spec.nodeName={node_name}"));
     // One pod at a time, since each may be huge. Pages cost the API server a walk through all pods.
     let here = here.streaming_lists().page_size(SMALL_PAGE);
@@ -37,9 +37,9 @@ pub async fn watch(client: &Client, node_name: &str, own_namespace: String) -> C
 }
 
 /// `None` for a pod that has ended.
-fn read(pod: &Pod, own_namespace: &str) -> Option<Resident> {
+fn read(pod: &Pod, own_namespace: &str) -> Option<LocalPod> {
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    let resident = Resident {
+    let local_pod = LocalPod {
         uid: pod.uid()?,
         running: phase == Some("Running"),
         sandbox_uid: sandbox_uid(pod),
@@ -48,11 +48,11 @@ fn read(pod: &Pod, own_namespace: &str) -> Option<Resident> {
             .iter()
             .any(|key| pod.annotations().contains_key(*key)),
         is_on_host: pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)),
-        candidate: Candidate::of(pod, own_namespace),
+        info: PodInfo::of(pod, own_namespace),
         obstacle: obstacle(pod),
-        slip: misspelling::find(pod),
+        misspelling: misspelling::find(pod),
     };
-    (!matches!(phase, Some("Succeeded" | "Failed"))).then_some(resident)
+    (!matches!(phase, Some("Succeeded" | "Failed"))).then_some(local_pod)
 }
 
 /// The UID by which the runtime knows the pod. The API server has only a mirror of a static pod, with another.

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep};
 
 use super::install::Installer;
 use super::with_api_deadline;
-use crate::node::{Marks, Presence};
+use crate::node::{InstallState, Marks};
 
 /// For when the node has no inotify watch to spare, and to retry what failed.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -44,7 +44,7 @@ impl AsRawFd for Events {
 
 impl Keeper {
     /// Returns after the first attempt, so that a restart never shows a working plugin as missing.
-    pub fn start(installer: Installer, mut wanted: watch::Receiver<bool>) -> watch::Receiver<Presence> {
+    pub fn start(installer: Installer, mut wanted: watch::Receiver<bool>) -> watch::Receiver<InstallState> {
         let events = watch_folders(&installer)
             .inspect_err(|error| tracing::warn!(%error, "cannot watch the CNI folders; polling them"))
             .ok();
@@ -53,14 +53,14 @@ impl Keeper {
             keeper.install()
         } else {
             wanted.mark_changed();
-            if keeper.installer.check().is_ok() { Presence::InEffect } else { Presence::Uninstalled }
+            if keeper.installer.check().is_ok() { InstallState::InEffect } else { InstallState::Uninstalled }
         };
-        let (sender, presence) = watch::channel(first);
+        let (sender, install_state) = watch::channel(first);
         TASKS.spawn("plugin installation", keeper.run(wanted, sender));
-        presence
+        install_state
     }
 
-    async fn run(mut self, mut wanted: watch::Receiver<bool>, presence: watch::Sender<Presence>) {
+    async fn run(mut self, mut wanted: watch::Receiver<bool>, install_state: watch::Sender<InstallState>) {
         loop {
             // A write that fails, as on a full disk, is an event too.
             let pause = if self.complaint.is_some() { RETRY_PAUSE } else { PAUSE };
@@ -72,11 +72,11 @@ impl Keeper {
             }
             let is_wanted = *wanted.borrow_and_update();
             let now = if is_wanted { self.install() } else { self.uninstall().await };
-            presence.send_if_modified(|old| std::mem::replace(old, now) != now);
+            install_state.send_if_modified(|old| std::mem::replace(old, now) != now);
         }
     }
 
-    fn install(&mut self) -> Presence {
+    fn install(&mut self) -> InstallState {
         let installed = super::metrics::CONFIG_FAILURES.count_error(["install"], self.installer.install());
         self.losses.retain(|time| time.elapsed() < FIGHT.1);
         self.losses.extend(matches!(installed, Ok(true)).then(Instant::now));
@@ -87,12 +87,12 @@ impl Keeper {
             );
             Ok(())
         });
-        let presence = if in_effect.is_ok() { Presence::InEffect } else { Presence::Missing };
+        let install_state = if in_effect.is_ok() { InstallState::InEffect } else { InstallState::Missing };
         self.complain(installed.and(in_effect));
-        presence
+        install_state
     }
 
-    async fn uninstall(&mut self) -> Presence {
+    async fn uninstall(&mut self) -> InstallState {
         let remove = async {
             if self.installer.remove_configuration()? {
                 tracing::info!("removing the CNI plugin");
@@ -102,7 +102,7 @@ impl Keeper {
         };
         let removed = super::metrics::CONFIG_FAILURES.count_error(["uninstall"], remove.await);
         self.complain(removed);
-        Presence::Uninstalled
+        InstallState::Uninstalled
     }
 
     fn is_fighting(&self) -> bool {
@@ -139,12 +139,12 @@ fn watch_folders(installer: &Installer) -> anyhow::Result<AsyncFd<Events>> {
 }
 
 /// Keeps the node's label and taint in step with the plugin.
-pub async fn mark_node(client: Client, name: String, mut presence: watch::Receiver<Presence>) {
+pub async fn mark_node(client: Client, name: String, mut install_state: watch::Receiver<InstallState>) {
     let only_ours = Config::default().fields(&format!("metadata.name={name}"));
     let mut nodes = Cache::start(Api::all(client.clone()), only_ours, |node| Some(Marks::of(&node))).await;
     let api = Api::all(client);
     loop {
-        let (marks, now) = (nodes.read().valid.values().next().cloned(), *presence.borrow_and_update());
+        let (marks, now) = (nodes.read().valid.values().next().cloned(), *install_state.borrow_and_update());
         if let Some(marks) = marks
             && let Err(error) = with_api_deadline(marks.update(&api, &name, now)).await
         {
@@ -155,7 +155,7 @@ pub async fn mark_node(client: Client, name: String, mut presence: watch::Receiv
         }
         tokio::select! {
             () = nodes.changed() => {}
-            Ok(()) = presence.changed() => {}
+            Ok(()) = install_state.changed() => {}
         }
     }
 }

@@ -19,7 +19,7 @@ pub const MACHINES_FINALIZER: &str = "gateway-vm-configuration-controller.micros
 pub const GATEWAY_UID_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/gateway-uid";
 
 #[derive(Clone, Debug)]
-pub struct Family {
+pub struct GatewayObjects {
     pub key: Key,
     pub gateway: Option<StaticGatewayConfiguration>,
     /// Why the gateway, which exists, cannot be read.
@@ -32,7 +32,7 @@ pub fn is_deleted(metadata: &ObjectMeta) -> bool {
     metadata.deletion_timestamp.is_some()
 }
 
-impl Family {
+impl GatewayObjects {
     pub fn children(&self) -> impl Iterator<Item = &ObjectMeta> {
         self.balancer.iter().map(Resource::meta).chain(self.machines.iter().map(Resource::meta))
     }

@@ -7,7 +7,7 @@ use anyhow::Context;
 use egress_common::api::{NodeProbe, PodEndpoint, PodEndpointSpec};
 use egress_common::backoff::Backoff;
 use egress_common::cache::{Cache, Key};
-use egress_common::conditions::{READY, Verdict};
+use egress_common::conditions::{Condition, READY};
 use egress_common::selection::{parse_reference, write_reference};
 use egress_datapath::{Backend, PublicKey};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -20,9 +20,9 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::attachment::Attachment;
-use super::residents::Resident;
+use super::desired_egress::DesiredEgressWatch;
+use super::local_pods::LocalPod;
 use super::store::Store;
-use super::wishes::Wishes;
 use super::with_api_deadline;
 
 const NODE_LABEL: &str = "egressgateway.kubernetes.azure.com/node";
@@ -32,7 +32,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 const PUBLISH_ATTEMPTS: u32 = 4;
 
 #[derive(Clone)]
-pub struct Endpoints {
+pub struct PodEndpoints {
     client: Client,
     node: String,
     stored: Cache<PodEndpoint>,
@@ -43,13 +43,13 @@ pub struct Endpoints {
 
 #[derive(Clone, PartialEq)]
 pub struct Status {
-    pub ready: Verdict,
+    pub ready: Condition,
     /// `None` while the pod has no link.
     pub backend: Option<Backend>,
     pub node: String,
 }
 
-impl Endpoints {
+impl PodEndpoints {
     pub async fn watch(client: &Client, node_name: &str, probe: Option<NodeProbe>) -> Self {
         let ours = Config::default().labels(&format!("{NODE_LABEL}={}", label_value(node_name)));
         let node = node_name.to_owned();
@@ -128,7 +128,8 @@ impl Endpoints {
         let mut patch = json!({"metadata": {"resourceVersion": stored.resource_version()}});
         let old = stored.status.clone().unwrap_or_default();
         let is_news = |new: &Status| {
-            new.node != old.gateway_node || Verdict::find(&old.conditions, READY).as_ref() != Some(&new.ready)
+            new.node != old.gateway_node
+                || Condition::find(&old.conditions, READY).as_ref() != Some(&new.ready)
         };
         let news = self.statuses.borrow().get(&attachment.sandbox_id).cloned().filter(is_news);
         let has_other_owner = stored.owner_references().iter().all(|owner| owner.uid != attachment.pod_uid);
@@ -137,7 +138,7 @@ impl Endpoints {
             patch["spec"] = whole(wanted);
             api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await
         } else if let Some(Status { ready, backend, node }) = news {
-            let condition = ready.to_condition(READY, None, &old.conditions, Timestamp::now());
+            let condition = ready.to_stored(READY, None, &old.conditions, Timestamp::now());
             patch["status"] = json!({"conditions": [condition], "wireguardBackend": backend.map(|backend| backend.to_string()), "gatewayNode": node});
             api.patch_status(name, &PatchParams::default(), &Patch::Merge(patch)).await
         } else {
@@ -152,11 +153,16 @@ impl Endpoints {
     }
 
     /// Brings back endpoints that someone deleted, and deletes those whose sandbox has gone.
-    pub async fn keep_in_step(mut self, store: Store, mut residents: Cache<Resident>, wishes: Wishes) {
+    pub async fn keep_in_step(
+        mut self,
+        store: Store,
+        mut local_pods: Cache<LocalPod>,
+        desired_egress: DesiredEgressWatch,
+    ) {
         let mut statuses = self.statuses.subscribe();
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(5));
         loop {
-            if let Err(error) = self.bring_in_step(&store, &residents, &wishes).await {
+            if let Err(error) = self.bring_in_step(&store, &local_pods, &desired_egress).await {
                 tracing::warn!("{error:#}");
                 super::metrics::ENDPOINT_FAILURES.add(["sync"], 1);
                 sleep(backoff.next_pause()).await;
@@ -165,7 +171,7 @@ impl Endpoints {
             backoff.reset();
             tokio::select! {
                 () = self.stored.changed() => {}
-                () = residents.changed() => {}
+                () = local_pods.changed() => {}
                 Ok(()) = statuses.changed() => {}
             }
             sleep(PAUSE).await;
@@ -175,24 +181,24 @@ impl Endpoints {
     async fn bring_in_step(
         &self,
         store: &Store,
-        residents: &Cache<Resident>,
-        wishes: &Wishes,
+        local_pods: &Cache<LocalPod>,
+        desired_egress: &DesiredEgressWatch,
     ) -> anyhow::Result<()> {
         // In this order: an attachment is saved before its endpoint is published.
         let stored = self.stored.read().valid.clone();
         let attachments = store.all();
         let is_running = |pod: &Key, uid: &str| {
-            residents
+            local_pods
                 .read()
                 .valid
                 .get(pod)
-                .filter(|resident| resident.uid == uid)
-                .map(|resident| resident.running)
+                .filter(|local_pod| local_pod.uid == uid)
+                .map(|local_pod| local_pod.running)
         };
         let mut outcome = Ok(());
         for attachment in &attachments {
             if !stored.contains_key(&attachment.pod)
-                && (attachment.gateway.is_some() || !attachment.steering.other_lanes.is_empty())
+                && (attachment.gateway.is_some() || !attachment.spec.other_gateway_tunnels.is_empty())
                 && is_running(&attachment.pod, &attachment.pod_uid).is_some()
             {
                 outcome = outcome.and(with_api_deadline(self.restore(attachment)).await);
@@ -206,8 +212,9 @@ impl Endpoints {
             // A running pod's tunnel works even if its file has been lost.
             let is_in_use = || {
                 let is_unattached = |uid: &str| namesakes().all(|attachment| attachment.pod_uid != uid);
-                let may_want =
-                    |uid: &str| wishes.borrow().get(uid).is_none_or(|wish| wish.gateway().is_some());
+                let may_want = |uid: &str| {
+                    desired_egress.borrow().get(uid).is_none_or(|desired| desired.gateway().is_some())
+                };
                 let mut owners = endpoint.owner_references().iter().map(|owner| owner.uid.as_str());
                 owners.any(|uid| is_running(pod, uid) == Some(true) && is_unattached(uid) && may_want(uid))
             };
@@ -245,12 +252,13 @@ impl Endpoints {
 
     fn endpoint(&self, attachment: &Attachment) -> PodEndpoint {
         let name = |gateway| write_reference(&attachment.pod.namespace, gateway);
-        let others =
-            BTreeSet::from_iter(attachment.steering.other_lanes.values().map(|other| other.name.clone()));
+        let others = BTreeSet::from_iter(
+            attachment.spec.other_gateway_tunnels.values().map(|other| other.name.clone()),
+        );
         let spec = PodEndpointSpec {
             static_gateway_configuration: attachment.gateway.as_ref().map(name).unwrap_or_default(),
-            pod_ip_address: format!("{}/32", attachment.steering.address),
-            pod_public_key: attachment.steering.key.public_key().to_string(),
+            pod_ip_address: format!("{}/32", attachment.spec.address),
+            pod_public_key: attachment.spec.key.public_key().to_string(),
             other_gateways: others.into_iter().collect(),
             node_name: self.node.clone(),
             probe: self.probe.clone(),

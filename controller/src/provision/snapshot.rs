@@ -17,7 +17,7 @@ use crate::azure::{Error, ResourceId};
 type Resources = BTreeMap<ResourceId, Value>;
 
 #[derive(Debug)]
-pub struct World {
+pub struct Snapshot {
     pub pool: Pool,
     /// The id that the pool's backend pool has, or will have.
     pub backend_pool: ResourceId,
@@ -36,7 +36,7 @@ pub struct World {
     pub route_tables: BTreeMap<ResourceId, Result<Routing, Error>>,
 }
 
-impl World {
+impl Snapshot {
     pub fn balancer(&self) -> Option<&Value> {
         self.balancers.get(&self.backend_pool.root())
     }
@@ -47,8 +47,8 @@ impl World {
 
     /// The prefix that the pool's ipConfigurations of this name draw on.
     pub fn prefix_of(&self, name: &str) -> Option<ResourceId> {
-        let carriers = self.pool.carriers().chain(&self.pool.other_nics);
-        carriers.filter_map(|carrier| json::named(carrier.ip_configurations(), name)).find_map(|entry| {
+        let nic_configs = self.pool.nic_configs().chain(&self.pool.other_nics);
+        nic_configs.filter_map(|nic_config| json::named(nic_config.ip_configurations(), name)).find_map(|entry| {
             let properties = &entry["properties"];
             let public_ip = json::id_of(&properties["publicIPAddress"]).and_then(|id| self.public_ips.get(&id));
             json::id_of(&public_ip.unwrap_or(&properties["publicIPAddressConfiguration"])["properties"]["publicIPPrefix"])
