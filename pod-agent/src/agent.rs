@@ -36,6 +36,7 @@ mod runtime;
 mod scope;
 mod server;
 mod state_dump;
+mod state_file;
 mod store;
 
 use std::path::PathBuf;

@@ -61,7 +61,6 @@ pub struct Sandbox {
     pub pod_uid: Option<String>,
     pub address: Option<Ipv4Addr>,
     /// The name of the CNI network.
-    #[serde(default)]
     pub network: String,
 }
 

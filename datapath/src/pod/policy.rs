@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::TunnelId;
@@ -22,22 +22,7 @@ pub struct Permit {
     /// IPv4 only.
     pub destinations: Ranges,
     /// None overlaps another. `None` for every protocol.
-    #[serde(deserialize_with = "one_or_many")]
     pub ports: Option<Shared<Ports>>,
-}
-
-/// Format 1 has a permit for each run of ports.
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Shared<Ports>>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged)]
-    enum Stored {
-        One(Ports),
-        Many(Shared<Ports>),
-    }
-    Ok(Option::deserialize(deserializer)?.map(|stored| match stored {
-        Stored::One(ports) => Shared::from_iter([ports]),
-        Stored::Many(ports) => ports,
-    }))
 }
 
 /// The packets that policy has dropped in a pod. `None` if none has ever applied to it.

@@ -1,4 +1,4 @@
-//! How a pod's traffic should be steered. The agent stores this, so a new field needs a default.
+//! How a pod's traffic should be steered. The agent stores this, so a change needs a new version of its state file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
@@ -23,25 +23,19 @@ pub struct NetworkSpec {
     /// Destinations that stay on the pod's own network, even if they are in `tunnelled`.
     pub direct: Ranges,
     /// Ports that stay there too, because the node turns them into a Service's. None is listed twice.
-    #[serde(default)]
     pub services: Shared<ServicePort>,
     /// Where new connections go. While this is `None`, tunnelled traffic is dropped.
     pub gateway: Option<Gateway>,
     /// The tunnel that leads there.
-    #[serde(default, rename = "lane")]
     pub tunnel: TunnelId,
     /// Other nodes of the gateway, on which the pod may still have connections.
-    #[serde(default, rename = "oldLanes")]
     pub draining_tunnels: BTreeMap<TunnelId, SocketAddrV4>,
     /// Gateways that the pod has left, or is about to move to.
-    #[serde(default, rename = "otherLanes")]
     pub other_gateway_tunnels: BTreeMap<TunnelId, OtherGatewayTunnel>,
     /// A tunnel with no peer yet. The kernel takes tens of milliseconds to move a link into a pod, and moves one at
     /// a time, so a failover of many pods must find theirs made.
-    #[serde(default, rename = "spareLane")]
     pub standby_tunnel: Option<TunnelId>,
     /// The only connections that may be opened through a tunnel. `None` allows all.
-    #[serde(default)]
     pub permits: Option<Vec<Permit>>,
 }
 

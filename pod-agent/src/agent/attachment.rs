@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::Sandbox;
 
-/// Later releases must read what this one wrote, so a new field needs a default.
+/// A pod's sandbox with its gateway and tunnels. It is stored, so a change needs a new version in [`super::state_file`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Attachment {
@@ -19,13 +19,10 @@ pub struct Attachment {
     pub pod_uid: String,
     /// `None` while the pod only waits for its last tunnelled connections to end, or is about to get one.
     pub gateway: Option<Key>,
-    #[serde(rename = "steering")]
     pub spec: NetworkSpec,
     /// The name of the CNI network.
-    #[serde(default)]
     pub network: String,
     /// The pod still has some of kube-egress-gateway's routes and rules.
-    #[serde(default)]
     pub is_upstreams: bool,
 }
 

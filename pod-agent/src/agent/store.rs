@@ -12,7 +12,7 @@ use egress_datapath::pod::NetworkSpec;
 use tokio::sync::watch;
 
 use super::attachment::Attachment;
-use super::{files, metrics};
+use super::{files, metrics, state_file};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -32,10 +32,9 @@ impl Store {
         let store = Self { folder, all: watch::Sender::default() };
         let _ = files::remove_unfinished(&store.folder);
         let read = |id: String| {
-            let attachment = serde_json::from_slice(&fs::read(store.path(&id)).ok()?);
-            // Without the error, which would quote the offending value, and that may be the key.
-            if attachment.is_err() {
-                tracing::warn!(sandbox_id = id, "ignoring a damaged file");
+            let attachment = state_file::decode(&fs::read(store.path(&id)).ok()?);
+            if let Err(error) = &attachment {
+                tracing::warn!(sandbox_id = id, "ignoring a pod's state file: {error}");
                 let _ = files::remove(&store.path(&id));
             }
             Some((id, Arc::new(attachment.ok()?)))
@@ -109,7 +108,7 @@ impl Store {
         let write = || {
             let created = fs::DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);
             created.with_context(|| format!("cannot create {}", self.folder.display()))?;
-            files::replace_until_restart(&path, &serde_json::to_vec(attachment)?, 0o600)
+            files::replace_until_restart(&path, &state_file::encode(attachment)?, 0o600)
         };
         write().inspect_err(|_| drop(files::remove(&path)))
     }
@@ -127,28 +126,15 @@ impl Store {
 
 #[cfg(test)]
 mod tests {
-    use egress_common::cache::Key;
-
     use super::*;
-
-    const FIRST_FORMAT: &str = r#"{"sandboxId": "abc", "netns": "/var/run/netns/cni-1", "podUid": "u",
-        "pod": {"namespace": "team", "name": "web"}, "gateway": {"namespace": "team", "name": "gw"},
-        "steering": {"address": "10.244.0.5", "key": "BwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwcHBwc=",
-            "mtu": 1340, "tunnelled": ["0.0.0.0/0"], "direct": ["10.0.0.0/8"],
-            "permits": [{"destinations": ["192.0.2.0/24"], "ports": [6, {"start": 80, "end": 90}]},
-                {"destinations": ["198.51.100.0/24"], "ports": null}],
-            "gateway": {"publicKey": "CQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQkJCQk=", "endpoint": "10.0.0.4:6000"}}}"#;
+    use crate::agent::state_file::tests::VERSION_1;
 
     #[test]
-    fn reads_the_first_format() {
+    fn the_next_agent_finds_what_this_one_found_and_saved() {
         let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("abc.json"), FIRST_FORMAT).unwrap();
+        fs::write(folder.path().join("abc.json"), VERSION_1).unwrap();
         let store = Store::open(folder.path().to_owned());
         let attachment = store.get("abc").unwrap();
-        assert_eq!(attachment.spec.gateway.unwrap().endpoint.port(), 6000);
-        assert_eq!(attachment.gateway, Some(Key::new("team", "gw")));
-        let ports = attachment.spec.permits.iter().flatten().map(|permit| permit.ports.as_deref());
-        assert_eq!(Vec::from_iter(ports), [Some(&[(6, 80..=90)][..]), None]);
         store.remove("abc");
         store.save(&attachment);
         assert_eq!(Store::open(folder.path().to_owned()).all(), [attachment]);
@@ -158,8 +144,7 @@ mod tests {
     fn nothing_is_lost_with_the_folder_and_no_old_file_outlives_a_failed_write() {
         let parent = tempfile::tempdir().unwrap();
         let folder = parent.path().join("pods");
-        let (store, old) =
-            (Store::open(folder.clone()), serde_json::from_str::<Attachment>(FIRST_FORMAT).unwrap());
+        let (store, old) = (Store::open(folder.clone()), state_file::decode(VERSION_1.as_bytes()).unwrap());
         store.save(&old);
         fs::create_dir(folder.join("abc.json.static-egress-unfinished")).unwrap();
         let new = Arc::new(Attachment { gateway: None, ..old });
