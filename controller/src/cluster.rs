@@ -10,6 +10,7 @@ mod intent;
 mod keys;
 mod lease;
 mod node_keys;
+mod nodes;
 mod placements;
 mod preview;
 mod ranges;
@@ -28,18 +29,17 @@ use egress_common::api::{
     StaticGatewayConfiguration, StaticGatewayConfigurationStatus,
 };
 use egress_common::cache::{Cache, Key};
-use egress_common::node::{internal_addresses, primary_address};
 use egress_common::quota::Quota;
 use egress_common::selector_records::{self, Record};
-use egress_common::{addresses, cidr, listing, names};
+use egress_common::{addresses, listing, names};
 use gateway_objects::GatewayObjects;
 pub use identity::identify;
-use ipnet::IpNet;
-use k8s_openapi::api::core::v1::{Node, NodeSpec, Pod};
-use kube::api::{ListParams, ObjectMeta};
+use kube::api::ObjectMeta;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 pub use lease::Lease;
+pub use nodes::list_nodes;
+use nodes::{NodeFacts, read_agent, read_node};
 pub use ranges::PodNetwork;
 use tokio::sync::watch;
 
@@ -47,10 +47,6 @@ use crate::azure::Arm;
 use crate::provision::{self, Intent, Settings};
 
 const MANAGER: &str = "egress-controller";
-const EBPF_HOST_ROUTING_LABEL: &str = "kubernetes.azure.com/ebpf-host-routing";
-/// What an autoscaler puts on a node that it is about to drain, in place of a cordon.
-const REMOVAL_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
-const NODES_PER_PAGE: u32 = 200;
 const LONGEST_ANNOTATION: usize = 1024;
 const API_DEADLINE: Duration = Duration::from_secs(15);
 
@@ -73,22 +69,6 @@ pub struct Cluster {
     agents: Cache<String>,
     warnings: watch::Receiver<status::Warnings>,
     warnings_sender: watch::Sender<status::Warnings>,
-}
-
-/// Leaves out everything that a heartbeat changes.
-#[derive(Clone, Debug, PartialEq)]
-struct NodeFacts {
-    /// `Some` on gateway nodes.
-    gateway: Option<provision::Node>,
-    ready: bool,
-    cordoned: bool,
-    ebpf_host_routing: bool,
-    /// An administrator vouches for its provider id.
-    is_trusted: bool,
-    /// Its own addresses and its pods'.
-    ranges: Vec<IpNet>,
-    has_pod_cidr: bool,
-    provider_id: String,
 }
 
 impl Cluster {
@@ -265,24 +245,6 @@ impl Cluster {
     }
 }
 
-/// Every node's name, labels and provider id. The rest of 5,000 nodes would not fit in memory.
-pub async fn list_nodes(client: Client) -> anyhow::Result<Vec<Node>> {
-    let api = Api::<Node>::all(client);
-    let (mut nodes, mut params) = (Vec::new(), ListParams::default().limit(NODES_PER_PAGE));
-    loop {
-        let page = with_deadline(async { Ok(api.list(&params).await?) }).await?;
-        nodes.extend(page.items.into_iter().map(|Node { metadata, spec, .. }| Node {
-            metadata: ObjectMeta { name: metadata.name, labels: metadata.labels, ..Default::default() },
-            spec: spec.map(|spec| NodeSpec { provider_id: spec.provider_id, ..Default::default() }),
-            status: None,
-        }));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(nodes);
-        }
-    }
-}
-
 /// The call was planned from a copy that the watch had yet to bring up to date.
 fn is_stale(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(kube::Error::Api(status)) if matches!(status.code, 404 | 409))
@@ -304,46 +266,4 @@ fn trim(mut gateway: StaticGatewayConfiguration) -> StaticGatewayConfiguration {
             .for_each(|text| *text = text[..text.floor_char_boundary(LONGEST_ANNOTATION)].to_owned());
     }
     gateway
-}
-
-fn read_node(node: &Node) -> NodeFacts {
-    let (spec, status) = (node.spec.clone().unwrap_or_default(), node.status.clone().unwrap_or_default());
-    let labels = node.labels();
-    let is_gateway = names::GATEWAY_NODE_LABELS
-        .iter()
-        .any(|(label, value)| labels.get(*label).is_some_and(|found| found == value));
-    let mut ranges = cidr::parse_list(spec.pod_cidrs.iter().flatten()).unwrap_or_default();
-    let has_pod_cidr = !ranges.is_empty();
-    ranges.extend(internal_addresses(node).map(IpNet::from));
-    let cordoned = spec.unschedulable.unwrap_or_default()
-        || spec.taints.iter().flatten().any(|taint| REMOVAL_TAINTS.contains(&taint.key.as_str()));
-    let provider_id = spec.provider_id.unwrap_or_default();
-    NodeFacts {
-        gateway: is_gateway.then(|| provision::Node {
-            name: node.name_any(),
-            provider_id: provider_id.clone(),
-            address: primary_address(node),
-            cordoned,
-        }),
-        ready: status
-            .conditions
-            .iter()
-            .flatten()
-            .any(|condition| condition.type_ == "Ready" && condition.status == "True"),
-        cordoned,
-        ebpf_host_routing: labels.get(EBPF_HOST_ROUTING_LABEL).is_some_and(|value| value == "true"),
-        is_trusted: labels.get(names::TRUSTED_NODE_LABEL).is_some_and(|value| value == "true"),
-        ranges,
-        has_pod_cidr,
-        provider_id,
-    }
-}
-
-fn read_agent(pod: Pod) -> Option<String> {
-    let ready = pod
-        .status?
-        .conditions?
-        .iter()
-        .any(|condition| condition.type_ == "Ready" && condition.status == "True");
-    pod.spec?.node_name.filter(|_| ready && pod.metadata.deletion_timestamp.is_none())
 }

@@ -4,6 +4,8 @@
 //! the [`liveness`] that its own probes measure. Together they decide where a pod's new connections go.
 
 pub mod liveness;
+mod lookup;
 mod node_state;
 
+pub use lookup::Lookup;
 pub use node_state::NodeState;

@@ -3,6 +3,7 @@
 //! | Data | Module | Holds |
 //! |---|---|---|
 //! | `LocalPod` | [`local_pods`] | What the API server says of each pod on this node |
+//! | `Selection` | [`selection`] | The [`gateways`] and namespaces, which decide each pod's gateway |
 //! | `Routing` | [`routing`] | Each gateway's ranges and endpoints, with the results of [`probing`] them |
 //! | `DesiredEgress` | [`desired_egress`] | The gateway and the NetworkPolicy that each pod should have |
 //! | `Attachment` | [`store`] | What each pod has now: its gateway, key and tunnels. A file keeps it over a restart |
@@ -22,6 +23,7 @@ mod confirmation;
 mod desired_egress;
 mod events;
 mod files;
+mod gateways;
 mod install;
 mod install_state;
 mod local_pods;
@@ -34,6 +36,7 @@ mod probing;
 mod routing;
 mod runtime;
 mod scope;
+mod selection;
 mod server;
 mod state_dump;
 mod state_file;
@@ -187,15 +190,20 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     };
     // Before the node invites pods: without it the plugin would let selected ones through.
     let (own_namespace, is_guarded) = (options.namespace.clone(), options.scheduling_guard);
-    scope::Keeper { routing: routing.clone(), local_pods: local_pods.clone(), own_namespace, is_guarded }
-        .start();
+    scope::Keeper {
+        selection: routing.selection.clone(),
+        local_pods: local_pods.clone(),
+        own_namespace,
+        is_guarded,
+    }
+    .start();
     TASKS.spawn(
         "node label",
         install_state::mark_node(client.clone(), options.node_name, install_state.clone()),
     );
     let enforces = options.enforce_network_policy;
     let desired_egress = desired_egress::follow(
-        routing.clone(),
+        routing.selection.clone(),
         local_pods.clone(),
         Policies::new(client.clone()),
         store.clone(),
@@ -220,7 +228,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let events = PodEvents {
         local_pods: local_pods.clone(),
         desired_egress: desired_egress.clone(),
-        routing: routing.clone(),
+        selection: routing.selection.clone(),
         store: store.clone(),
         failures,
         pod_endpoints: pod_endpoints.clone(),

@@ -8,11 +8,12 @@ use egress_common::policy::{self, Restriction};
 use egress_common::selection::{Choice, PodInfo};
 use egress_common::tasks::TASKS;
 use egress_datapath::pod::Permit;
+use egress_model::Lookup;
 use tokio::sync::watch;
 
 use super::local_pods::LocalPod;
 use super::policies::{Listing, Policies, Stored, Versions};
-use super::routing::Routing;
+use super::selection::Selection;
 use super::store::Store;
 
 /// Ranges and ports, over one namespace's pods on this node. The kernel takes about 300 bytes for each, and
@@ -62,7 +63,7 @@ impl DesiredEgress {
 pub type DesiredEgressWatch = watch::Receiver<BTreeMap<String, DesiredEgress>>;
 
 pub fn follow(
-    mut routing: Routing,
+    mut selection: Selection,
     mut local_pods: Cache<LocalPod>,
     policies: Policies,
     store: Store,
@@ -70,15 +71,15 @@ pub fn follow(
 ) -> DesiredEgressWatch {
     let mut changes = policies.changes();
     let mut resolver = Resolver { policies, store, enforces, merged: BTreeMap::new() };
-    let (sender, desired_egress) = watch::channel(resolver.all(&routing, &local_pods.read()));
+    let (sender, desired_egress) = watch::channel(resolver.all(&selection, &local_pods.read()));
     TASKS.spawn("desired egress", async move {
         loop {
             tokio::select! {
                 () = local_pods.changed() => {}
-                () = routing.objects_changed() => {}
+                () = selection.changed() => {}
                 Ok(()) = changes.changed() => {}
             }
-            let new = resolver.all(&routing, &local_pods.read());
+            let new = resolver.all(&selection, &local_pods.read());
             sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
         }
     });
@@ -97,10 +98,15 @@ struct Resolver {
 
 impl Resolver {
     /// A pod that is ending is left out: its selector's gateway may go first, with their namespace.
-    fn all(&mut self, routing: &Routing, local_pods: &Objects<LocalPod>) -> BTreeMap<String, DesiredEgress> {
+    fn all(
+        &mut self,
+        selection: &Selection,
+        local_pods: &Objects<LocalPod>,
+    ) -> BTreeMap<String, DesiredEgress> {
         let staying = local_pods.valid.values().filter(|pod| pod.stage != Stage::Ended);
-        let mut chosen = Vec::from_iter(staying.filter_map(|pod| Some((pod, routing.choose(&pod.info)?))));
-        let steered = chosen.iter().filter(|(_, choice)| choice.is_some());
+        let mut chosen = Vec::from_iter(staying.map(|pod| (pod, selection.choose(&pod.info))));
+        chosen.retain(|(_, choice)| *choice != Lookup::Unknown);
+        let steered = chosen.iter().filter(|(_, choice)| matches!(choice, Lookup::Found(_)));
         self.policies.watch_only(&BTreeSet::from_iter(steered.map(|(pod, _)| &*pod.info.namespace)));
 
         // Oldest first, so that a new pod takes no room from one that runs.
@@ -114,11 +120,13 @@ impl Resolver {
         }
         let mut all = BTreeMap::new();
         for (pod, choice) in chosen {
-            let desired = match choice {
+            let desired = match choice.found() {
                 None => Some(DesiredEgress::default()),
                 Some(choice) => {
-                    let (ranges, used) =
-                        (routing.range_count(&choice.gateway), used.entry(&pod.info.namespace).or_default());
+                    let (ranges, used) = (
+                        selection.range_count(&choice.gateway),
+                        used.entry(&pod.info.namespace).or_default(),
+                    );
                     let resolved = self.resolve(&pod.info, (ranges, used), &earlier);
                     resolved.map(|(allowance, versions)| DesiredEgress {
                         choice: Some(choice),

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 use super::desired_egress::{Allowance, DesiredEgress, DesiredEgressWatch};
 use super::local_pods::LocalPod;
 use super::pod_endpoints::PodEndpoints;
-use super::routing::Routing;
+use super::selection::Selection;
 use super::store::Store;
 use super::with_api_deadline;
 
@@ -36,7 +36,7 @@ const MAX_NOTE_BYTES: usize = 1024;
 pub struct PodEvents {
     pub local_pods: Cache<LocalPod>,
     pub desired_egress: DesiredEgressWatch,
-    pub routing: Routing,
+    pub selection: Selection,
     pub store: Store,
     /// Why running pods could not be adopted, by UID.
     pub failures: watch::Receiver<BTreeMap<String, String>>,
@@ -80,7 +80,7 @@ impl PodEvents {
             tokio::select! {
                 () = sleep(due.values().map(|(at, _)| *at - Instant::now()).min().unwrap_or(REPEAT_INTERVAL)) => {}
                 () = self.local_pods.changed() => {}
-                () = self.routing.objects_changed() => {}
+                () = self.selection.changed() => {}
                 Ok(()) = self.desired_egress.changed() => {}
                 Ok(()) = self.failures.changed() => {}
                 Ok(()) = statuses.changed() => {}
@@ -159,7 +159,7 @@ impl PodEvents {
                 "The pod's gateway {gateway} has been deleted, and its traffic for it is dropped. {HOW_TO_LET_GO}."
             );
             events.push((Reason::GatewayDeleted, note));
-        } else if let Some(refusal) = self.routing.refusal(gateway, &pod.info.namespace) {
+        } else if let Some(refusal) = self.selection.refusal(gateway, &pod.info.namespace) {
             events.push((
                 refusal.reason,
                 format!("The pod's traffic for its gateway is dropped: {}.", refusal.message),

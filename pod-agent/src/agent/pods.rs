@@ -110,7 +110,7 @@ impl Pods {
         }
         let local_pods = self.setup.local_pods.read();
         let pod = local_pods.valid.get(&sandbox.pod);
-        pod.and_then(|pod| self.setup.routing.choose(&pod.info)).flatten().is_some()
+        pod.is_some_and(|pod| self.setup.routing.selection.choose(&pod.info).found().is_some())
     }
 
     pub async fn check(&self, sandbox: &Sandbox) -> anyhow::Result<Reply> {
@@ -170,7 +170,7 @@ impl Pods {
         let (mut routing, namespace) = (self.setup.routing.clone(), &sandbox.pod.namespace);
         let deadline = Instant::now() + GATEWAY_WAIT;
         loop {
-            let why_not = match (routing.refusal(gateway, namespace), routing.ranges(gateway)) {
+            let why_not = match (routing.selection.refusal(gateway, namespace), routing.ranges(gateway)) {
                 (Some(_), _) if choice.source == Source::DeletedGateway => {
                     format!("its gateway {gateway} has been deleted. {HOW_TO_LET_GO}")
                 }

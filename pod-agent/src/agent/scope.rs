@@ -7,15 +7,16 @@ use egress_common::backoff::Backoff;
 use egress_common::cache::Cache;
 use egress_common::coverage::Stage;
 use egress_common::tasks::TASKS;
+use egress_model::Lookup;
 use tokio::time::sleep;
 
 use super::files;
 use super::local_pods::LocalPod;
-use super::routing::Routing;
+use super::selection::Selection;
 use crate::scope::{PATH, Scope};
 
 pub struct Keeper {
-    pub routing: Routing,
+    pub selection: Selection,
     pub local_pods: Cache<LocalPod>,
     pub own_namespace: String,
     /// Whether pods that a selector matches are marked when they are created.
@@ -35,7 +36,7 @@ impl Keeper {
                 } else {
                     backoff.reset();
                     tokio::select! {
-                        () = self.routing.objects_changed() => {}
+                        () = self.selection.changed() => {}
                         () = self.local_pods.changed() => {}
                     }
                 }
@@ -46,16 +47,17 @@ impl Keeper {
 
     fn write(&self) -> anyhow::Result<()> {
         let old = Scope::read(Path::new(PATH)).unwrap_or_default();
-        let is_chosen = |pod: &&LocalPod| {
-            let choice = self.routing.choose(&pod.info);
-            choice.map_or(old.pods.contains(&pod.uid), |choice| choice.is_some())
+        let is_chosen = |pod: &&LocalPod| match self.selection.choose(&pod.info) {
+            Lookup::Unknown => old.pods.contains(&pod.uid),
+            Lookup::Absent => false,
+            Lookup::Found(_) => true,
         };
         let local_pods = self.local_pods.read();
         let unmarked = local_pods.valid.values().filter(|pod| !pod.is_marked && pod.stage != Stage::Ended);
         let mut new = Scope {
             own_namespace: self.own_namespace.clone(),
-            namespaces: self.routing.namespaces_with_a_default(),
-            selecting: self.routing.selecting_namespaces(),
+            namespaces: self.selection.namespaces_with_a_default(),
+            selecting: self.selection.selecting_namespaces(),
             pods: unmarked.filter(is_chosen).map(|pod| pod.uid.clone()).collect(),
         };
         if !self.is_guarded {

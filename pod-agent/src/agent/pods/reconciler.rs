@@ -11,6 +11,7 @@ use egress_common::selection::write_reference;
 use egress_common::tasks::TASKS;
 use egress_datapath::pod::{self, Failover, GatewayEndpoints, NetworkSpec};
 use egress_datapath::{Memory, Monitor, Netns};
+use egress_model::Lookup;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 use tracing::Instrument;
@@ -143,7 +144,7 @@ impl PodReconciler {
             None => Failover::new(&network, &attachment.spec, setup.probing).await?,
         };
         let (mut spec, endpoints) = (self.intended(&attachment), self.endpoints(&attachment));
-        let is_behind = self.next_gateway(&attachment).is_some();
+        let is_behind = self.is_behind(&attachment);
         let failover = &mut self.observers.insert(Observers { monitor, failover }).failover;
         failover.collect(&network, &mut spec).await?;
         let is_idle = attachment.gateway.is_none() && spec.other_gateway_tunnels.is_empty();
@@ -183,10 +184,16 @@ impl PodReconciler {
         Ok(())
     }
 
-    /// The gateway that the pod should have, if that is not the one it has.
-    fn next_gateway(&self, attachment: &Attachment) -> Option<Option<Key>> {
-        let desired_gateway = self.desired_egress.borrow().get(&attachment.pod_uid)?.gateway().cloned();
-        (desired_gateway != attachment.gateway).then_some(desired_gateway)
+    /// The gateway that the pod should have.
+    fn desired_gateway(&self, attachment: &Attachment) -> Lookup<Key> {
+        let all = self.desired_egress.borrow();
+        all.get(&attachment.pod_uid).map_or(Lookup::Unknown, |desired| desired.gateway().cloned().into())
+    }
+
+    /// Whether the pod is known to need another gateway than it has, or none.
+    fn is_behind(&self, attachment: &Attachment) -> bool {
+        let desired = self.desired_gateway(attachment);
+        desired != Lookup::Unknown && desired != attachment.gateway.clone().into()
     }
 
     /// Moves the pod to its next gateway, and says whether it did. The kernel follows later.
@@ -195,7 +202,10 @@ impl PodReconciler {
         network: &pod::Sandbox,
         attachment: &mut Attachment,
     ) -> anyhow::Result<bool> {
-        let Some(next) = self.next_gateway(attachment) else { return Ok(false) };
+        if !self.is_behind(attachment) {
+            return Ok(false);
+        }
+        let next = self.desired_gateway(attachment).found();
         let Ok(ranges) = next.as_ref().map(|next| self.routing.ranges_or_everything(next)).transpose() else {
             return Ok(false);
         };
@@ -213,7 +223,7 @@ impl PodReconciler {
         {
             tracing::debug!(pod = %attachment.pod, "moving without a handshake: {error:#}");
         }
-        if self.next_gateway(attachment).as_ref() != Some(&next) {
+        if self.desired_gateway(attachment) != next.clone().into() {
             return Ok(false);
         }
         let spec = &mut attachment.spec;
@@ -286,7 +296,8 @@ impl PodReconciler {
             return Ok(Status { ready, backend, node: String::new() });
         };
         let endpoint = spec.gateway.map(|gateway| gateway.endpoint);
-        let ready = if let Some(refusal) = self.routing.refusal(gateway, &attachment.pod.namespace) {
+        let ready = if let Some(refusal) = self.routing.selection.refusal(gateway, &attachment.pod.namespace)
+        {
             Condition::no(refusal.reason, format!("Traffic for the gateway is dropped: {}.", refusal.message))
         } else if let Some(Allowance::PastLimit(limit)) = self.allowance(attachment) {
             Condition::no(
@@ -331,7 +342,7 @@ impl PodReconciler {
 
     async fn await_work(&mut self, attachment: &Attachment) {
         let spec = &attachment.spec;
-        let is_behind = self.next_gateway(attachment).is_some();
+        let is_behind = self.is_behind(attachment);
         let allowance = self.allowance(attachment);
         let next_look = Instant::now() + if is_behind { RETRY_INTERVAL } else { AUDIT_INTERVAL };
         let rested = Instant::now() + REPAIR_PAUSE;
@@ -352,7 +363,7 @@ impl PodReconciler {
                 () = sleep(tick) => if attachment.netns.exists() { false } else { return },
             };
             let differs = || self.intended(attachment) != *spec || self.allowance(attachment) != allowance;
-            if is_news && (self.next_gateway(attachment).is_some() || differs()) {
+            if is_news && (self.is_behind(attachment) || differs()) {
                 return;
             }
             let endpoints = self.endpoints(attachment);

@@ -90,7 +90,7 @@ impl Pods {
                     .is_some_and(|status| status.ready.holds);
                 Some((found.gateway.as_ref()?, works))
             });
-            let choice = self.setup.routing.choose(&pod.info).flatten();
+            let choice = self.setup.routing.selection.choose(&pod.info).found();
             let wanted = coverage::expected_gateway(&pod.info, choice.as_ref());
             if let Some(gap) = wanted.and_then(|wanted| Gap::of(pod.stage, &wanted, tunnel)) {
                 *gaps.entry(gap).or_default() += 1;
