@@ -116,7 +116,7 @@ fn a_shared_gateway_serves_a_namespace_only_while_it_consents() {
 }
 
 #[test]
-fn a_pod_on_a_gateway_node_and_a_static_pod_are_served_like_any_other() {
+fn a_pod_on_a_gateway_node_is_served_like_any_other() {
     let test = Test::start("unusual");
     let mut on_gateway_node = test.busy_pod("pod", None);
     on_gateway_node["spec"]["nodeName"] = json!(test.names("gatewayNodes")[0]);
@@ -125,7 +125,13 @@ fn a_pod_on_a_gateway_node_and_a_static_pod_are_served_like_any_other() {
     trail.turns_to(test.first_seen_from("pod"));
     test.name_gateway("pod/pod", Some("gw"));
     trail.turns_to(prefix);
+}
 
+#[test]
+fn a_static_pod_is_served_like_any_other() {
+    let test = Test::start("static");
+    test.apply(&[test.gateway("gw", json!({}))]);
+    let prefix = test.prefix("gw");
     let _static = test.run_static(test.pod_running("static", Some("gw"), &test.first_act()));
     assert!(prefix.contains(&test.first_seen_from(&format!("static-{}", test.worker()))));
 }
