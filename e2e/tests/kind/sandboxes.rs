@@ -93,15 +93,19 @@ fn late_repeated_and_failing_calls_harm_no_other_pod_and_leave_nothing() {
 #[test]
 fn the_socket_and_a_pods_key_are_roots_alone_and_ten_pods_start_with_8192_ranges() {
     let test = Test::start("private");
-    let mut ranges: Vec<_> = (1..8192).map(|index| Ipv4Addr::from_bits(0x6440_0000 + index * 2)).collect();
-    ranges.push(test.partner);
-    let gateway = test.gateway("gw", json!({"defaultRoute": "azureNetworking", "excludeCidrs": ranges}));
-    test.apply(&[gateway]);
+    let ranges = Vec::from_iter((0..8192).map(|index| Ipv4Addr::from_bits(0x6440_0000 + index * 2)));
+    test.apply(&[test.gateway("gw", json!({"excludeCidrs": ranges}))]);
+    let restarts = || {
+        let counts = "--output=jsonpath={.items[*].status.containerStatuses[*].restartCount}";
+        test.system(&["get", "pods", "--selector=app.kubernetes.io/component=pod-agent", counts])
+    };
+    let earlier_restarts = restarts();
     let (prefix, names) = (test.prefix("gw"), Vec::from_iter((0..10).map(|number| format!("pod{number}"))));
     test.start_pods(&Vec::from_iter(
         names.iter().map(|name| test.pod_running(name, Some("gw"), &test.first_act())),
     ));
     assert!(names.iter().all(|name| prefix.contains(&test.first_seen_from(name))));
+    assert_eq!(restarts(), earlier_restarts, "a pod agent was killed");
 
     let modes = on(test.worker(), "cd /var/run/static-egress; stat -c '%U %a' agent.sock pods pods/* | uniq");
     assert_eq!(modes, "root 600\nroot 700\nroot 600\n");
