@@ -43,7 +43,10 @@ fn a_connection_outlives_a_restart_of_the_controller_and_both_agents() {
     let test = Test::start("restart");
     test.apply(&[test.gateway("gw", json!({}))]);
     let prefix = test.prefix("gw");
-    test.start_pods(&[test.busy_pod("pod", Some("gw"))]);
+    // Without a request, the agents that start beside it on an emulated node leave it no CPU for many seconds.
+    let mut pod = test.busy_pod("pod", Some("gw"));
+    pod["spec"]["containers"][0]["resources"] = json!({"requests": {"cpu": "200m"}});
+    test.start_pods(&[pod]);
     let (stream, one_node) = (test.stream("pod"), test.seen_from("pod", test.partner));
 
     let calls_before = lab(&["arm-log"]).lines().count();
