@@ -1,6 +1,6 @@
 //! What all components share. This crate knows neither Azure nor netlink.
 //!
-//! The components never call each other. They talk through the custom resources of [`api`]:
+//! The controller and the agents never call each other. They talk through the custom resources of [`api`]:
 //!
 //! | Resource | Written by | Says |
 //! |---|---|---|

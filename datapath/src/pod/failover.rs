@@ -231,7 +231,7 @@ impl Failover {
             }
             Some(endpoint) => {
                 let from = current(spec);
-                // Another port is another tunnel, with sessions of its own.
+                // Another port is another link on the gateway, with sessions of its own.
                 let changes_path = from.is_none_or(|from| {
                     from.port() == endpoint.port() && [from, endpoint].contains(&endpoints.balancer)
                 });
