@@ -140,7 +140,7 @@ gatewayControllerManager:
   tolerations: []
   # Here and below, the pods' PriorityClass.
   priorityClassName: system-cluster-critical
-  # Here and below, the container's requests and limits. On a busy node it gets no more CPU than it requests.
+  # Here and below, the container's requests and limits. On a busy node, its share of the CPU follows its request.
   resources:
     requests: {cpu: 100m, memory: 64Mi}
     limits: {memory: 512Mi}
