@@ -174,7 +174,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::testing::config())]
 
         #[test]
         fn every_link_name_is_accepted(name in "[A-Za-z0-9._-]{1,15}") {

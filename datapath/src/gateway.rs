@@ -5,7 +5,7 @@ mod order;
 mod plan;
 mod rules;
 mod stalls;
-mod upstream;
+mod takeover;
 mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -66,7 +66,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::testing::config())]
 
         #[test]
         fn only_what_is_doomed_is_deleted_and_rules_go_before_chains(others in "([-:#*A-Z \"]{0,12}\n){0,6}") {

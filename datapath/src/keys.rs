@@ -99,7 +99,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::testing::config())]
 
         #[test]
         fn a_key_is_read_back_whatever_pads_it(bytes: [u8; 32], before in "[ \t\r\n]*", after in "[ \t\r\n]*") {

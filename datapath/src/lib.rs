@@ -13,8 +13,6 @@ mod hash;
 pub mod heap;
 mod iptables;
 mod keys;
-#[cfg(test)]
-mod model;
 mod monitor;
 mod netfilter;
 mod netlink;
@@ -26,6 +24,8 @@ pub mod probe;
 mod reset;
 mod shared;
 mod state;
+#[cfg(test)]
+mod testing;
 mod wireguard;
 
 pub use keys::{PrivateKey, PublicKey};

@@ -5,8 +5,8 @@ mod compiler;
 mod contents;
 mod listing;
 mod memory;
+pub mod syntax;
 pub mod wire;
-pub mod words;
 
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -23,8 +23,8 @@ use attribute::object;
 pub use compiler::Transaction;
 pub use listing::{Count, Fingerprint, Listing, comment, counters};
 pub use memory::Memory;
+use syntax::Family;
 use wire::{Attributes, Message, Ruleset};
-use words::Family;
 
 use crate::{Ranges, Shared};
 
@@ -140,7 +140,7 @@ impl Table {
             json!({"type": format!("ipv{}_addr", family.number()), "flags": ["interval"]}),
             ranges,
             move |range| range.addr().is_ipv4() == (family == Family::V4),
-            |range| words::prefix(*range),
+            |range| syntax::prefix(*range),
         )
     }
 

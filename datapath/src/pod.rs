@@ -4,7 +4,7 @@
 //! them, sends traffic into a tunnel; the *leak guard*, an nftables table, drops that traffic on any other link.
 //! Either one alone prevents a leak.
 //!
-//! A [`NetworkSpec`] says what a pod's netns should hold, and [`Sandbox::converge`] makes it so. [`Failover`] edits
+//! A [`NetworkSpec`] says what a pod's netns should hold, and [`PodNetns::converge`] makes it so. [`Failover`] edits
 //! the spec as the [`GatewayEndpoints`] come and go.
 
 mod choice;
@@ -19,9 +19,9 @@ mod rules;
 mod sockets;
 mod spec;
 mod stalls;
+mod takeover;
 mod traffic;
 mod tunnel;
-mod upstream;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -37,11 +37,11 @@ use crate::netlink::Netlink;
 use crate::nft::Listing;
 use crate::state::{Observed, Step, TunnelName};
 use crate::{Backend, Memory, Netns, WireGuard, conntrack, hash};
-pub use choice::{GatewayEndpoints, Node};
+pub use choice::{GatewayEndpoints, NodeEndpoint};
 use counters::Counters;
 pub use failover::{Failover, Save, connect_new_pod};
 pub use policy::{Permit, Ports, denied_packets};
-pub use spec::{Gateway, NetworkSpec, OtherGatewayTunnel, ServicePort};
+pub use spec::{NetworkSpec, OtherGatewayTunnel, Peer, ServicePort};
 pub use tunnel::TunnelId;
 
 /// The first tunnel's name inside the pod.
@@ -81,14 +81,14 @@ fn name_on_host(sandbox_id: &str) -> String {
 }
 
 /// One pod's network namespace, open for work.
-pub struct Sandbox {
+pub struct PodNetns {
     host: Site,
     pod: Site,
     first_name: TunnelName,
     wireguard: WireGuard,
 }
 
-impl Sandbox {
+impl PodNetns {
     pub async fn open(
         host: &Netns,
         pod: &Netns,
@@ -204,7 +204,7 @@ impl Sandbox {
     ///
     /// WireGuard repeats a lost handshake only after 5 s, and the first one often reaches the
     /// gateway before our key does.
-    pub async fn shake_hands(&self, gateway: &Gateway) -> anyhow::Result<()> {
+    pub async fn shake_hands(&self, gateway: &Peer) -> anyhow::Result<()> {
         for patience in EARLY_RETRIES {
             if self.await_handshake(TunnelId::default(), patience).await? {
                 return Ok(());
@@ -215,7 +215,7 @@ impl Sandbox {
     }
 
     /// From the second retry on the port is new too, which the load balancer may hash to another node.
-    pub async fn shake_hands_on(&self, tunnel: TunnelId, gateway: &Gateway) -> anyhow::Result<()> {
+    pub async fn shake_hands_on(&self, tunnel: TunnelId, gateway: &Peer) -> anyhow::Result<()> {
         let (mut patience, mut retried) = (Duration::from_millis(300), false);
         while !self.await_handshake(tunnel, patience).await? {
             self.force_handshake(tunnel, gateway, retried).await?;
@@ -228,7 +228,7 @@ impl Sandbox {
     async fn force_handshake(
         &self,
         tunnel: TunnelId,
-        gateway: &Gateway,
+        gateway: &Peer,
         from_new_port: bool,
     ) -> anyhow::Result<()> {
         let name = tunnel.name(&self.first_name);

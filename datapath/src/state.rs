@@ -119,13 +119,13 @@ impl Sysctl {
 pub struct Device {
     pub public_key: Option<PublicKey>,
     pub port: u16,
-    pub peers: BTreeMap<PublicKey, Peer>,
+    pub peers: BTreeMap<PublicKey, PeerConfig>,
     /// The bytes that have come from each peer, handshakes included.
     pub received: BTreeMap<PublicKey, u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Peer {
+pub struct PeerConfig {
     pub allowed: Vec<Ipv4Net>,
     pub endpoint: Option<SocketAddr>,
     pub keepalive_seconds: Option<u16>,
@@ -151,7 +151,7 @@ pub enum Step {
     },
     /// Moves the device to a UDP port of its own choice.
     Rebind(TunnelName),
-    AddPeers(TunnelName, BTreeMap<PublicKey, Peer>),
+    AddPeers(TunnelName, BTreeMap<PublicKey, PeerConfig>),
     RemovePeers(TunnelName, Vec<PublicKey>),
     /// Makes a veth pair with one end here and one on the host.
     CreateVeth {

@@ -11,7 +11,7 @@ use wireguard_control::{DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, Pee
 
 use crate::engine;
 use crate::netlink::Netlink;
-use crate::state::{Device, Peer, TunnelName};
+use crate::state::{Device, PeerConfig, TunnelName};
 use crate::{Netns, PrivateKey, PublicKey};
 
 /// The sizes of WireGuard's own messages.
@@ -137,7 +137,7 @@ impl Control {
     }
 
     /// The userspace engine ends the session of any peer that is set again, so pass only changes.
-    pub async fn add_peers(&self, peers: &BTreeMap<PublicKey, Peer>) -> anyhow::Result<()> {
+    pub async fn add_peers(&self, peers: &BTreeMap<PublicKey, PeerConfig>) -> anyhow::Result<()> {
         let peers: Vec<_> = peers.iter().map(|(key, peer)| write_peer(*key, peer)).collect();
         self.update(DeviceUpdate::new().add_peers(&peers)).await
     }
@@ -160,12 +160,12 @@ impl Control {
     }
 }
 
-fn read_peer(PeerInfo { config, .. }: PeerInfo) -> (PublicKey, Peer) {
+fn read_peer(PeerInfo { config, .. }: PeerInfo) -> (PublicKey, PeerConfig) {
     let allowed = config.allowed_ips.iter().filter_map(|range| match range.address {
         IpAddr::V4(address) => Ipv4Net::new(address, range.cidr).ok(),
         IpAddr::V6(_) => None,
     });
-    let peer = Peer {
+    let peer = PeerConfig {
         allowed: allowed.collect(),
         endpoint: config.endpoint,
         keepalive_seconds: config.persistent_keepalive_interval.filter(|seconds| *seconds != 0),
@@ -173,7 +173,7 @@ fn read_peer(PeerInfo { config, .. }: PeerInfo) -> (PublicKey, Peer) {
     (PublicKey(config.public_key.0), peer)
 }
 
-fn write_peer(key: PublicKey, peer: &Peer) -> PeerConfigBuilder {
+fn write_peer(key: PublicKey, peer: &PeerConfig) -> PeerConfigBuilder {
     let mut builder = PeerConfigBuilder::new(&Key(key.0)).replace_allowed_ips();
     for range in &peer.allowed {
         builder = builder.add_allowed_ip(range.network().into(), range.prefix_len());

@@ -206,7 +206,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::testing::config())]
 
         /// Any pod can send anything, and a panic would silence its gateway for all the others.
         #[test]

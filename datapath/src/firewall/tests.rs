@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::model;
+use crate::testing;
 
 /// A rule as `iptables -S` prints it, and its direction if it is ours.
 fn rule() -> impl Strategy<Value = (String, Option<Direction>)> {
@@ -24,7 +24,7 @@ fn rule() -> impl Strategy<Value = (String, Option<Direction>)> {
 }
 
 proptest! {
-    #![proptest_config(model::config())]
+    #![proptest_config(testing::config())]
 
     #[test]
     fn only_our_own_rules_are_taken_for_ours(rules in prop::collection::vec(rule(), 0..40), drops: bool) {

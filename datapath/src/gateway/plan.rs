@@ -12,7 +12,7 @@ use ipnet::Ipv4Net;
 use super::{HOST_VETH, INNER_VETH, Intent, Tunnel, link_name, port_of, rules, tunnel_name};
 use crate::firewall::Direction;
 use crate::probe;
-use crate::state::{Address, MAIN_TABLE, Observed, Peer, Route, Rule, Step, Sysctl};
+use crate::state::{Address, MAIN_TABLE, Observed, PeerConfig, Route, Rule, Step, Sysctl};
 
 const TUNNEL_MTU: u32 = 1420;
 const VETH_MTU: u32 = 1500;
@@ -115,8 +115,8 @@ fn flush_conntrack(addresses: BTreeSet<Ipv4Addr>, spared: BTreeSet<(Ipv4Addr, Ip
     (!addresses.is_empty()).then_some(Step::FlushConntrack(addresses, spared))
 }
 
-pub fn peer(pod: Ipv4Addr) -> Peer {
-    Peer { allowed: vec![pod.into()], ..Peer::default() }
+pub fn peer(pod: Ipv4Addr) -> PeerConfig {
+    PeerConfig { allowed: vec![pod.into()], ..PeerConfig::default() }
 }
 
 /// Replies are marked with their tunnel's port.

@@ -7,7 +7,7 @@ use ipnet::Ipv4Net;
 use serde_json::json;
 
 use super::{HOST_VETH, INNER_VETH, link_name};
-use crate::nft::words::*;
+use crate::nft::syntax::*;
 use crate::nft::{Chain, Table};
 use crate::{Ranges, probe};
 

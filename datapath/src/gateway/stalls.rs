@@ -131,7 +131,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::testing::config())]
 
         /// A prober's pings are not padded: 28 bytes to the userspace engine, and 60 to the kernel.
         #[test]

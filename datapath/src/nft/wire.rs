@@ -206,7 +206,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::testing::config())]
 
         #[test]
         fn attributes_are_read_back(name in "[a-z-]{0,9}", number: u32, bytes in vec(any::<u8>(), 0..9)) {

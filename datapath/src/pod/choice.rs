@@ -13,14 +13,14 @@ use crate::{PublicKey, hash};
 pub struct GatewayEndpoints {
     pub public_key: PublicKey,
     pub balancer: SocketAddrV4,
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<NodeEndpoint>,
     /// Whether nodes may be reached at their own addresses.
     pub direct: bool,
     pub reports: Reports,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Node {
+pub struct NodeEndpoint {
     pub endpoint: SocketAddrV4,
     pub state: NodeState,
     /// In the pod's own zone.
@@ -50,7 +50,7 @@ impl GatewayEndpoints {
             || self.node(endpoint).is_some_and(|node| node.state == NodeState::OutOfService)
     }
 
-    fn node(&self, endpoint: SocketAddrV4) -> Option<&Node> {
+    fn node(&self, endpoint: SocketAddrV4) -> Option<&NodeEndpoint> {
         self.nodes.iter().find(|node| node.endpoint == endpoint)
     }
 
@@ -64,14 +64,15 @@ impl GatewayEndpoints {
                 || self.health(endpoint).is_silent()
                 || self.is_over(endpoint)
         };
-        let preference = |node: &Node| (node.nearby, hash::rendezvous(&position.pod.0, *node.endpoint.ip()));
+        let preference =
+            |node: &NodeEndpoint| (node.nearby, hash::rendezvous(&position.pod.0, *node.endpoint.ip()));
         let best = |state: NodeState, health: Health| {
-            let fit = |node: &&Node| {
+            let fit = |node: &&NodeEndpoint| {
                 node.state >= state && self.health(node.endpoint) >= health && !is_lost(node.endpoint)
             };
             self.nodes.iter().filter(fit).max_by_key(|node| (node.state, preference(node)))
         };
-        let endpoint = |node: &Node| node.endpoint;
+        let endpoint = |node: &NodeEndpoint| node.endpoint;
         let none_answers = || self.nodes.iter().all(|node| !self.health(node.endpoint).answers());
 
         let Some(current) = position.current else {

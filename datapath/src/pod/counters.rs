@@ -70,7 +70,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::testing::config())]
 
         #[test]
         fn reads_its_own_links_line(noise in "[a-z0-9: |\n]{0,40}", received: u64, sent: u64) {

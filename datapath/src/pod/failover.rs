@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::choice::{GatewayEndpoints, Position};
 use super::stalls::{Pinger, Renewal, Stalls};
 use super::traffic::Traffic;
-use super::{Gateway, NetworkSpec, Sandbox, TunnelId, locate};
+use super::{NetworkSpec, Peer, PodNetns, TunnelId, locate};
 use crate::PublicKey;
 use crate::probe::Health;
 
@@ -29,7 +29,7 @@ pub type Save<'a> = &'a (dyn Fn(&NetworkSpec) + Sync);
 
 /// Brings a new pod up on the best endpoint that answers it. The caller sets the deadline.
 pub async fn connect_new_pod(
-    sandbox: &Sandbox,
+    sandbox: &PodNetns,
     spec: &mut NetworkSpec,
     endpoints: impl Fn() -> Option<GatewayEndpoints>,
     save: Save<'_>,
@@ -39,7 +39,7 @@ pub async fn connect_new_pod(
         let choose = |endpoints: GatewayEndpoints| {
             let endpoint =
                 endpoints.choose(&Position { pod, current: None, ejected: &ejected, idle: true })?;
-            Some(Gateway { public_key: endpoints.public_key, endpoint })
+            Some(Peer { public_key: endpoints.public_key, endpoint })
         };
         let Some(gateway) = endpoints().and_then(choose) else {
             ejected.clear();
@@ -93,14 +93,14 @@ impl ConntrackScan {
         Self { since, next: since + SCAN_INTERVALS.0 }
     }
 
-    async fn busy_tunnels(&mut self, sandbox: &Sandbox) -> anyhow::Result<BTreeSet<TunnelId>> {
+    async fn busy_tunnels(&mut self, sandbox: &PodNetns) -> anyhow::Result<BTreeSet<TunnelId>> {
         self.next = Instant::now() + (self.since.elapsed() / 4).clamp(SCAN_INTERVALS.0, SCAN_INTERVALS.1);
         sandbox.busy_tunnels().await
     }
 }
 
 impl Failover {
-    pub async fn new(sandbox: &Sandbox, spec: &NetworkSpec, watch_traffic: bool) -> anyhow::Result<Self> {
+    pub async fn new(sandbox: &PodNetns, spec: &NetworkSpec, watch_traffic: bool) -> anyhow::Result<Self> {
         let (mut traffic, mut stalls) = (None, None);
         if watch_traffic {
             let (counters, pod) = (sandbox.link_counters().await?, spec.address);
@@ -157,7 +157,7 @@ impl Failover {
     }
 
     /// Drops the tunnels to other gateways that have emptied.
-    pub async fn collect(&mut self, sandbox: &Sandbox, spec: &mut NetworkSpec) -> anyhow::Result<()> {
+    pub async fn collect(&mut self, sandbox: &PodNetns, spec: &mut NetworkSpec) -> anyhow::Result<()> {
         if self.next_collection(spec).is_some_and(|due| due <= Instant::now()) {
             let busy = self.collect.busy_tunnels(sandbox).await?;
             spec.other_gateway_tunnels.retain(|tunnel, _| busy.contains(tunnel));
@@ -195,7 +195,7 @@ impl Failover {
     /// Moves new connections to the best endpoint, and repairs whatever else is wrong in the pod.
     pub async fn steer(
         &mut self,
-        sandbox: &Sandbox,
+        sandbox: &PodNetns,
         spec: &mut NetworkSpec,
         endpoints: &GatewayEndpoints,
         save: Save<'_>,
@@ -257,14 +257,14 @@ impl Failover {
                     );
                     spec.draining_tunnels.remove(&tunnel);
                     (spec.tunnel, spec.gateway) =
-                        (tunnel, Some(Gateway { public_key: endpoints.public_key, endpoint }));
+                        (tunnel, Some(Peer { public_key: endpoints.public_key, endpoint }));
                     apply(spec).await?;
                     if changes_path {
                         // The node that it has left would call the old port, and take the pod back.
                         sandbox
                             .force_handshake(
                                 tunnel,
-                                &Gateway { public_key: endpoints.public_key, endpoint },
+                                &Peer { public_key: endpoints.public_key, endpoint },
                                 true,
                             )
                             .await?;
@@ -283,7 +283,7 @@ impl Failover {
         self.renew_stalled_peers(sandbox, spec, endpoints).await
     }
 
-    async fn is_working(&mut self, sandbox: &Sandbox, tunnel: TunnelId) -> anyhow::Result<bool> {
+    async fn is_working(&mut self, sandbox: &PodNetns, tunnel: TunnelId) -> anyhow::Result<bool> {
         let has_shaken_hands = sandbox.await_handshake(tunnel, HANDSHAKE_PATIENCE).await?;
         Ok(match &mut self.stalls {
             Some(stalls) if has_shaken_hands => stalls.carries_data(tunnel, HANDSHAKE_PATIENCE).await,
@@ -308,7 +308,7 @@ impl Failover {
     /// It keeps the tunnel's port, and so its connections. If that does not help, new ones avoid the node.
     async fn renew_stalled_peers(
         &mut self,
-        sandbox: &Sandbox,
+        sandbox: &PodNetns,
         spec: &NetworkSpec,
         endpoints: &GatewayEndpoints,
     ) -> anyhow::Result<()> {
@@ -339,10 +339,10 @@ impl Failover {
     /// The endpoint of the node that the load balancer leads to. Taking it breaks no connection.
     async fn short_cut(
         &self,
-        sandbox: &Sandbox,
+        sandbox: &PodNetns,
         spec: &NetworkSpec,
         endpoints: &GatewayEndpoints,
-    ) -> anyhow::Result<Option<Gateway>> {
+    ) -> anyhow::Result<Option<Peer>> {
         if !may_cut_short(spec, endpoints) {
             return Ok(None);
         }
@@ -354,17 +354,17 @@ impl Failover {
         let endpoint = endpoint.filter(|endpoint| {
             endpoints.health(*endpoint) >= Health::Steady && !self.ejected.contains_key(endpoint)
         });
-        Ok(endpoint.map(|endpoint| Gateway { public_key: endpoints.public_key, endpoint }))
+        Ok(endpoint.map(|endpoint| Peer { public_key: endpoints.public_key, endpoint }))
     }
 
     /// Gives a handshake to each tunnel that may need one, and resets what can no longer be saved.
     async fn reconnect(
         &mut self,
-        sandbox: &Sandbox,
+        sandbox: &PodNetns,
         spec: &NetworkSpec,
         endpoints: &GatewayEndpoints,
     ) -> anyhow::Result<()> {
-        let gateway = |endpoint| Gateway { public_key: endpoints.public_key, endpoint };
+        let gateway = |endpoint| Peer { public_key: endpoints.public_key, endpoint };
         for (tunnel, endpoint) in spec.tunnels() {
             if self.has_returned(endpoint, endpoints) {
                 sandbox.force_handshake(tunnel, &gateway(endpoint), false).await?;
@@ -396,9 +396,9 @@ impl Failover {
 
     async fn unstick(
         &mut self,
-        sandbox: &Sandbox,
+        sandbox: &PodNetns,
         tunnel: TunnelId,
-        gateway: &Gateway,
+        gateway: &Peer,
         is_balancer: bool,
         since: Instant,
     ) -> anyhow::Result<()> {
@@ -423,7 +423,7 @@ impl Failover {
     /// through its gateway.
     async fn scan_connections(
         &mut self,
-        sandbox: &Sandbox,
+        sandbox: &PodNetns,
         spec: &mut NetworkSpec,
         endpoints: &GatewayEndpoints,
     ) -> anyhow::Result<Option<bool>> {

@@ -7,9 +7,9 @@ use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
 use super::own_networks::OwnNetworks;
 use super::rules::{self, Contents};
-use super::{DIRECT_MARK, Gateway, NetworkSpec, TunnelId};
+use super::{DIRECT_MARK, NetworkSpec, Peer, TunnelId};
 use crate::nft::{Listing, Table};
-use crate::state::{Address, Observed, Peer, Route, Rule, Step, Sysctl, TunnelName};
+use crate::state::{Address, Observed, PeerConfig, Route, Rule, Step, Sysctl, TunnelName};
 use crate::{PublicKey, Ranges};
 
 /// kube-egress-gateway uses table 8738.
@@ -79,7 +79,7 @@ pub fn split_preparations(steps: &[Step]) -> (&[Step], &[Step]) {
 fn open_tunnel(
     spec: &NetworkSpec,
     tunnel: TunnelId,
-    gateway: Option<&Gateway>,
+    gateway: Option<&Peer>,
     name: &TunnelName,
     observed: &Observed,
 ) -> Vec<Step> {
@@ -143,8 +143,8 @@ fn unsteer(name: &TunnelName, observed: &Observed) -> Vec<Step> {
     steps
 }
 
-pub fn peers(gateway: Option<&Gateway>) -> BTreeMap<PublicKey, Peer> {
-    let peer = |gateway: &Gateway| Peer {
+pub fn peers(gateway: Option<&Peer>) -> BTreeMap<PublicKey, PeerConfig> {
+    let peer = |gateway: &Peer| PeerConfig {
         allowed: vec![Ipv4Net::default()],
         endpoint: Some(gateway.endpoint.into()),
         keepalive_seconds: Some(KEEPALIVE_SECONDS),

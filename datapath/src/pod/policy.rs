@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::TunnelId;
-use crate::nft::words::*;
+use crate::nft::syntax::*;
 use crate::nft::{self, Chain, Table};
 use crate::{Netns, Ranges, Shared, probe};
 

@@ -2,11 +2,11 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use super::{Gateway, NetworkSpec, OtherGatewayTunnel, Sandbox, TunnelId, plan};
+use super::{NetworkSpec, OtherGatewayTunnel, Peer, PodNetns, TunnelId, plan};
 use crate::PublicKey;
 use crate::state::Device;
 
-impl Sandbox {
+impl PodNetns {
     /// The key and the tunnels of a pod that has a tunnel of ours, with no ranges. `name_of` names the gateway
     /// that has a key. A tunnel to one that has no name is left out, unless it is the current one.
     pub async fn recover(
@@ -51,10 +51,10 @@ impl Sandbox {
     }
 }
 
-pub(super) fn gateway_of(device: &Device) -> Option<Gateway> {
+pub(super) fn gateway_of(device: &Device) -> Option<Peer> {
     let (public_key, peer) = device.peers.first_key_value()?;
     match peer.endpoint? {
-        SocketAddr::V4(endpoint) => Some(Gateway { public_key: *public_key, endpoint }),
+        SocketAddr::V4(endpoint) => Some(Peer { public_key: *public_key, endpoint }),
         SocketAddr::V6(_) => None,
     }
 }

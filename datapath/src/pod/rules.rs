@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::own_networks::OwnNetworks;
 use super::tunnel::{ABANDONED, MARK_MASK, TunnelId};
 use super::{DIRECT_MARK, Permit, ServicePort, policy};
-use crate::nft::words::*;
+use crate::nft::syntax::*;
 use crate::nft::{Chain, Table};
 use crate::{Ranges, Shared};
 

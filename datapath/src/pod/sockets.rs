@@ -51,7 +51,7 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::model::config())]
+        #![proptest_config(crate::testing::config())]
 
         #[test]
         fn an_end_is_read_back_and_nonsense_is_skipped(ip: IpAddr, port: u16, nonsense in "\\PC{0,40}") {

@@ -25,7 +25,7 @@ pub struct NetworkSpec {
     /// Ports that stay there too, because the node turns them into a Service's. None is listed twice.
     pub services: Shared<ServicePort>,
     /// Where new connections go. While this is `None`, tunnelled traffic is dropped.
-    pub gateway: Option<Gateway>,
+    pub gateway: Option<Peer>,
     /// The tunnel that leads there.
     pub tunnel: TunnelId,
     /// Other nodes of the gateway, on which the pod may still have connections.
@@ -41,7 +41,7 @@ pub struct NetworkSpec {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Gateway {
+pub struct Peer {
     pub public_key: PublicKey,
     pub endpoint: SocketAddrV4,
 }
@@ -50,7 +50,7 @@ pub struct Gateway {
 pub struct OtherGatewayTunnel {
     /// Whatever the caller calls the gateway.
     pub name: String,
-    pub gateway: Gateway,
+    pub gateway: Peer,
 }
 
 impl NetworkSpec {
@@ -96,12 +96,12 @@ impl NetworkSpec {
     }
 
     /// Every link that the pod needs. One with no gateway swallows what is tunnelled.
-    pub(super) fn wanted_tunnels(&self) -> BTreeMap<TunnelId, Option<Gateway>> {
+    pub(super) fn wanted_tunnels(&self) -> BTreeMap<TunnelId, Option<Peer>> {
         let other = self.other_gateway_tunnels.iter().map(|(tunnel, other)| (*tunnel, Some(other.gateway)));
         let current = (!self.tunnelled.is_empty()).then_some((self.tunnel, None));
         let own = self
             .tunnels()
-            .map(|(tunnel, endpoint)| (tunnel, self.gateway.map(|own| Gateway { endpoint, ..own })));
+            .map(|(tunnel, endpoint)| (tunnel, self.gateway.map(|own| Peer { endpoint, ..own })));
         let standby = self.standby_tunnel.filter(|_| self.gateway.is_some()).map(|tunnel| (tunnel, None));
         standby.into_iter().chain(other).chain(current).chain(own).collect()
     }
@@ -113,13 +113,13 @@ impl NetworkSpec {
 
     /// Adds a tunnel to the gateway that the pod is about to move to, so that no connection has to wait
     /// for its handshake. `None` if there is one already, or there can be none.
-    pub fn approach(&mut self, name: &str, endpoints: &GatewayEndpoints) -> Option<(TunnelId, Gateway)> {
+    pub fn approach(&mut self, name: &str, endpoints: &GatewayEndpoints) -> Option<(TunnelId, Peer)> {
         if self.other_gateway_tunnels.values().any(|other| other.name == name) {
             return None;
         }
         let position =
             Position { pod: self.key.public_key(), current: None, ejected: &BTreeSet::new(), idle: true };
-        let gateway = Gateway { public_key: endpoints.public_key, endpoint: endpoints.choose(&position)? };
+        let gateway = Peer { public_key: endpoints.public_key, endpoint: endpoints.choose(&position)? };
         let tunnel = self.standby_tunnel.take().or(self.free_tunnel())?;
         self.other_gateway_tunnels.insert(tunnel, OtherGatewayTunnel { name: name.to_owned(), gateway });
         Some((tunnel, gateway))

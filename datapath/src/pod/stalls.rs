@@ -16,7 +16,7 @@ use nix::sys::socket::{
 };
 
 use super::counters::{Counters, LinkCounts};
-use super::{Gateway, TunnelId};
+use super::{Peer, TunnelId};
 use crate::{packets, probe};
 
 const PING_INTERVAL: Duration = Duration::from_secs(15);
@@ -39,7 +39,7 @@ pub struct Stalls {
 
 /// One tunnel's pings. It does no I/O and reads no clock.
 struct Watch {
-    gateway: Gateway,
+    gateway: Peer,
     next_ping: Instant,
     /// The counts from just before the last ping, until that is answered.
     awaiting: Option<LinkCounts>,
@@ -51,7 +51,7 @@ struct Watch {
 /// A stalled tunnel whose peer should be made anew.
 pub struct Renewal {
     pub tunnel: TunnelId,
-    pub gateway: Gateway,
+    pub gateway: Peer,
     /// An earlier one has not helped.
     pub is_repeated: bool,
 }
@@ -62,7 +62,7 @@ impl Stalls {
     }
 
     /// Watches just these tunnels from now on, and sends the pings that are due.
-    pub fn look(&mut self, tunnels: BTreeMap<TunnelId, Gateway>, now: Instant) {
+    pub fn look(&mut self, tunnels: BTreeMap<TunnelId, Peer>, now: Instant) {
         self.tunnels.retain(|tunnel, watch| tunnels.get(tunnel) == Some(&watch.gateway));
         for (tunnel, gateway) in tunnels {
             let watch = self.tunnels.entry(tunnel).or_insert_with(|| Watch::new(gateway, now));
@@ -131,7 +131,7 @@ impl Stalls {
 }
 
 impl Watch {
-    fn new(gateway: Gateway, now: Instant) -> Self {
+    fn new(gateway: Peer, now: Instant) -> Self {
         Self { gateway, next_ping: now, awaiting: None, misses: 0, renewals: 0, next_renewal: now }
     }
 
@@ -191,7 +191,7 @@ mod tests {
     /// The seconds at which a tunnel is stalled, given the size of what answers a ping sent at each.
     fn stalled_seconds(answer: impl Fn(u64) -> Option<u64>) -> Vec<u64> {
         let gateway =
-            Gateway { public_key: PublicKey([0; 32]), endpoint: SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1) };
+            Peer { public_key: PublicKey([0; 32]), endpoint: SocketAddrV4::new(Ipv4Addr::LOCALHOST, 1) };
         let (start, mut counts) = (Instant::now(), LinkCounts::default());
         let mut watch = Watch::new(gateway, start);
         let is_stalled = |second: &u64| {

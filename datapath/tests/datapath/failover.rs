@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use egress_datapath::gateway::{self, Intent};
-use egress_datapath::pod::{self, Failover, GatewayEndpoints, NetworkSpec, Node, TunnelId};
+use egress_datapath::pod::{self, Failover, GatewayEndpoints, NetworkSpec, NodeEndpoint, TunnelId};
 use egress_datapath::probe::{self, Health, Reports, Target, Targets};
 use egress_datapath::{Netns, PrivateKey};
 use egress_model::NodeState;
@@ -130,7 +130,7 @@ impl<'a> Pair<'a> {
     }
 
     fn endpoints(&self) -> GatewayEndpoints {
-        let node = |index: usize| Node {
+        let node = |index: usize| NodeEndpoint {
             endpoint: at(PRIMARIES[index]),
             state: self.states.borrow()[index],
             nearby: index == 0,

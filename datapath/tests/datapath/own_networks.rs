@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use egress_datapath::pod::{Gateway, TunnelId};
+use egress_datapath::pod::{Peer, TunnelId};
 
 use crate::rig::*;
 
@@ -41,7 +41,7 @@ fn its_containers_reach_the_pod_and_leave_by_the_gateway_each_connection_on_its_
         let old = pod.spec.gateway.unwrap();
         pod.spec.draining_tunnels.insert(pod.spec.tunnel, old.endpoint);
         pod.spec.tunnel = TunnelId::ALL[1];
-        pod.spec.gateway = Some(Gateway { endpoint: SocketAddrV4::new(FRONTEND, 9), ..old });
+        pod.spec.gateway = Some(Peer { endpoint: SocketAddrV4::new(FRONTEND, 9), ..old });
         pod.sandbox.converge(&pod.spec).await.unwrap();
         echo(&mut open, 1 << 16).await;
         assert!(connect(&container, OUTSIDE.into(), 80, SILENCE).await.is_err());

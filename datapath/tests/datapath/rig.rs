@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use egress_datapath::engine::Engine;
 use egress_datapath::gateway::{Intent, Node, Outcome, Tunnel};
-use egress_datapath::pod::{Gateway, NetworkSpec, Sandbox};
+use egress_datapath::pod::{NetworkSpec, Peer, PodNetns};
 use egress_datapath::{Backend, BackendChoice, Netns, PrivateKey, WireGuard};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
@@ -119,7 +119,7 @@ pub struct Rig {
 
 pub struct Pod {
     pub netns: Netns,
-    pub sandbox: Sandbox,
+    pub sandbox: PodNetns,
     pub spec: NetworkSpec,
     pub id: String,
     pub port: u16,
@@ -233,13 +233,13 @@ impl Rig {
             gateway: Some(self.gateway_at(port)),
             ..NetworkSpec::new(address, 1340)
         };
-        let sandbox = Sandbox::open(&self.worker, &netns, id, &self.worker_wireguard).await.unwrap();
+        let sandbox = PodNetns::open(&self.worker, &netns, id, &self.worker_wireguard).await.unwrap();
         Pod { netns, sandbox, spec, id: id.to_owned(), port }
     }
 
-    pub fn gateway_at(&self, port: u16) -> Gateway {
+    pub fn gateway_at(&self, port: u16) -> Peer {
         let public_key = self.intent.borrow().tunnels[&port].key.public_key();
-        Gateway { public_key, endpoint: SocketAddrV4::new(FRONTEND, port) }
+        Peer { public_key, endpoint: SocketAddrV4::new(FRONTEND, port) }
     }
 
     pub fn inner(&self) -> Netns {

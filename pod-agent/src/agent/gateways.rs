@@ -11,7 +11,7 @@ use egress_common::conditions::{Condition, READY};
 use egress_common::quota::Quota;
 use egress_common::selection::GatewaySelectors;
 use egress_datapath::Ranges;
-use egress_datapath::pod::Gateway;
+use egress_datapath::pod::Peer;
 use egress_model::NodeState;
 use ipnet::IpNet;
 use kube::{Api, Client};
@@ -23,7 +23,7 @@ pub struct GatewayInfo {
     pub excluded: Result<Vec<IpNet>, cidr::InvalidCidr>,
     pub last_split: LastSplit,
     pub generation: Option<i64>,
-    pub server: Option<Gateway>,
+    pub server: Option<Peer>,
     pub deleting: bool,
     pub nodes: Vec<GatewayNodeInfo>,
     pub ready: Option<Condition>,
@@ -85,7 +85,7 @@ fn read_gateway(gateway: StaticGatewayConfiguration) -> GatewayInfo {
         generation: gateway.metadata.generation,
         server: server
             .filter(|_| gateway.metadata.deletion_timestamp.is_none())
-            .map(|(endpoint, public_key)| Gateway { public_key, endpoint }),
+            .map(|(endpoint, public_key)| Peer { public_key, endpoint }),
         deleting: gateway.metadata.deletion_timestamp.is_some(),
         nodes: status.nodes.iter().filter_map(read_node).collect(),
         ready: Condition::find(&status.conditions, READY),

@@ -260,11 +260,11 @@ impl Pods {
         self.ended().contains_key(pod_uid)
     }
 
-    async fn open(&self, attachment: &Attachment) -> anyhow::Result<Option<pod::Sandbox>> {
+    async fn open(&self, attachment: &Attachment) -> anyhow::Result<Option<pod::PodNetns>> {
         let Some(netns) = Netns::open(&attachment.netns)? else {
             return Ok(None);
         };
-        pod::Sandbox::open(&self.setup.host, &netns, &attachment.sandbox_id, &self.setup.wireguard)
+        pod::PodNetns::open(&self.setup.host, &netns, &attachment.sandbox_id, &self.setup.wireguard)
             .await
             .map(Some)
     }
@@ -277,7 +277,7 @@ pub async fn repair_blindly(store: &Store, host: &Netns, wireguard: &WireGuard) 
         for attachment in store.all().iter().filter(|attachment| !attachment.is_upstreams) {
             let repair = async {
                 let Some(netns) = Netns::open(&attachment.netns)? else { return Ok(0) };
-                let network = pod::Sandbox::open(host, &netns, &attachment.sandbox_id, wireguard).await?;
+                let network = pod::PodNetns::open(host, &netns, &attachment.sandbox_id, wireguard).await?;
                 network.converge(&attachment.spec).await
             };
             if let Err(error) = repair.await {

@@ -9,7 +9,7 @@ use egress_common::cache::{Cache, Key};
 use egress_common::cluster_ranges::{self, Direct};
 use egress_common::routes;
 use egress_common::selection::parse_reference;
-use egress_datapath::pod::{Gateway, GatewayEndpoints, NetworkSpec, Node, ServicePort};
+use egress_datapath::pod::{GatewayEndpoints, NetworkSpec, NodeEndpoint, Peer, ServicePort};
 use egress_datapath::probe::Reports;
 use egress_datapath::{PublicKey, Shared};
 use ipnet::IpNet;
@@ -125,8 +125,8 @@ impl Routing {
     /// its traffic is dropped.
     pub fn updated(&self, attachment: &Attachment) -> NetworkSpec {
         let (mut new, namespace) = (attachment.spec.clone(), &attachment.pod.namespace);
-        let refresh = |name: &Key, old: Gateway| match self.endpoints(name, namespace) {
-            Some(endpoints) => Some(Gateway { public_key: endpoints.public_key, ..old }),
+        let refresh = |name: &Key, old: Peer| match self.endpoints(name, namespace) {
+            Some(endpoints) => Some(Peer { public_key: endpoints.public_key, ..old }),
             None => {
                 let is_deleting =
                     self.selection.gateways.read().valid.get(name).is_some_and(|info| info.deleting);
@@ -158,9 +158,9 @@ impl Routing {
         }
         let (gateways, node_infos) = (self.selection.gateways.read(), self.paths.node_info.read());
         let info = gateways.valid.get(gateway)?;
-        let Gateway { public_key, endpoint: balancer } = info.server?;
+        let Peer { public_key, endpoint: balancer } = info.server?;
         let zone = node_infos.valid.values().find_map(|node_info| node_info.zone.as_ref());
-        let endpoint = |node: &GatewayNodeInfo| Node {
+        let endpoint = |node: &GatewayNodeInfo| NodeEndpoint {
             endpoint: SocketAddrV4::new(node.address, node.port.unwrap_or(balancer.port())),
             state: node.state,
             nearby: zone == Some(&node.zone),

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::firewall::{ChainName, Family, ForwardChain, Place};
-use crate::{PrivateKey, PublicKey, model};
+use crate::{PrivateKey, PublicKey, testing};
 
 const PRIMARY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 4);
 
@@ -19,7 +19,7 @@ type Connection = (PublicKey, Ipv4Addr, Ipv4Addr);
 impl World {
     fn new() -> Self {
         let mut host = Observed::default();
-        model::add_link(&mut host, "enP1s0f0np0", None);
+        testing::add_link(&mut host, "enP1s0f0np0", None);
         host.addresses.insert(Address::single("enP1s0f0np0", PRIMARY));
         let chain =
             |place, drops_by_default| ForwardChain { place, drops_by_default, passes: BTreeSet::new() };
@@ -38,10 +38,10 @@ impl World {
 
     fn apply(&mut self, planned: &Planned) {
         if let Step::CreateVeth { on_host, .. } = planned.step {
-            model::add_link(&mut self.host, on_host, None);
+            testing::add_link(&mut self.host, on_host, None);
         }
         let side = if planned.side == Side::Host { &mut self.host } else { &mut self.inner };
-        model::apply(side, &planned.step);
+        testing::apply(side, &planned.step);
         if let Step::FlushConntrack(addresses, spared) = &planned.step {
             self.connections.retain(|(_, pod, exit)| {
                 !addresses.contains(pod) && !addresses.contains(exit) || spared.contains(&(*pod, *exit))
@@ -102,7 +102,7 @@ fn intent() -> impl Strategy<Value = Intent> {
 }
 
 proptest! {
-    #![proptest_config(model::config())]
+    #![proptest_config(testing::config())]
 
     #[test]
     fn the_result_does_not_depend_on_what_was_there(old in intent(), new in intent(), done in 0usize..50) {
@@ -173,7 +173,7 @@ proptest! {
         let unread = Intent { incomplete: true, reserved: [new].into(), ..Intent::default() };
         prop_assert_eq!(reserved::without_tunnels(&unread, &world.host, &Observed::default()), vec![]);
         for step in reserved::without_tunnels(&unread, &world.host, &world.inner) {
-            model::apply(&mut world.host, &step);
+            testing::apply(&mut world.host, &step);
         }
         prop_assert_eq!(reserved::without_tunnels(&unread, &world.host, &world.inner), vec![]);
         all.reserved.insert(new);
@@ -218,9 +218,9 @@ proptest! {
         let mut whole = World::new();
         whole.converge(&intent);
         let mut world = whole.clone();
-        model::damage(&mut world.host, HOST_VETH, on_host);
-        model::damage(&mut world.inner, INNER_VETH, on_veth);
-        model::damage(&mut world.inner, &link_name(*intent.tunnels.keys().next().unwrap()), on_tunnel);
+        testing::damage(&mut world.host, HOST_VETH, on_host);
+        testing::damage(&mut world.inner, INNER_VETH, on_veth);
+        testing::damage(&mut world.inner, &link_name(*intent.tunnels.keys().next().unwrap()), on_tunnel);
         prop_assert!(!world.plan(&intent).iter().any(|planned| matches!(planned.step, Step::FlushConntrack(..))));
         world.converge(&intent);
         prop_assert_eq!(world, whole);
@@ -272,7 +272,7 @@ proptest! {
     fn clearing_restores_the_host(intent in intent()) {
         let mut world = World::new();
         world.converge(&intent);
-        clear_host(&world.host).iter().for_each(|step| model::apply(&mut world.host, step));
+        clear_host(&world.host).iter().for_each(|step| testing::apply(&mut world.host, step));
         prop_assert_eq!(world.host, World::new().host);
     }
 }

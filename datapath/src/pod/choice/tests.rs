@@ -3,11 +3,11 @@ use std::net::Ipv4Addr;
 use proptest::prelude::*;
 
 use super::*;
-use crate::model;
 use crate::probe::Report;
+use crate::testing;
 
 const BALANCER: SocketAddrV4 = at(99);
-const DUTIES: [NodeState; 4] =
+const STATES: [NodeState; 4] =
     [NodeState::OutOfService, NodeState::Draining, NodeState::Unconfirmed, NodeState::Serving];
 const HEALTHS: [Health; 6] =
     [Health::GivenUp, Health::Silent, Health::Unknown, Health::Answering, Health::Steady, Health::Settled];
@@ -22,7 +22,7 @@ fn endpoints(nodes: &[(NodeState, Health)]) -> GatewayEndpoints {
         public_key: PublicKey([0; 32]),
         balancer: BALANCER,
         nodes: numbered()
-            .map(|((state, _), host)| Node { endpoint: at(host), state: *state, nearby: false })
+            .map(|((state, _), host)| NodeEndpoint { endpoint: at(host), state: *state, nearby: false })
             .collect(),
         direct: true,
         reports: numbered()
@@ -86,11 +86,11 @@ fn a_pod_leaves_a_replaced_source_by_the_load_balancer_if_no_new_node_answers() 
 }
 
 fn any_nodes() -> impl Strategy<Value = Vec<(NodeState, Health)>> {
-    prop::collection::vec((prop::sample::select(&DUTIES[..]), prop::sample::select(&HEALTHS[..])), 1..5)
+    prop::collection::vec((prop::sample::select(&STATES[..]), prop::sample::select(&HEALTHS[..])), 1..5)
 }
 
 proptest! {
-    #![proptest_config(model::config())]
+    #![proptest_config(testing::config())]
 
     #[test]
     fn a_pod_comes_to_rest_and_never_on_a_dead_or_draining_node_if_a_better_one_answers(nodes in any_nodes(), pod: u8) {

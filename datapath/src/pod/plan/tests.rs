@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::pod::{LINK, Permit};
-use crate::{PrivateKey, model};
+use crate::{PrivateKey, testing};
 
 fn name() -> TunnelName {
     TunnelName { on_host: "wgtest".to_owned(), link: LINK.to_owned() }
@@ -36,7 +36,7 @@ fn spec() -> impl Strategy<Value = NetworkSpec> {
             tunnelled,
             direct,
             services: Default::default(),
-            gateway: gateway.map(|(key, port)| Gateway {
+            gateway: gateway.map(|(key, port)| Peer {
                 public_key: PublicKey([key; 32]),
                 endpoint: SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 4), port),
             }),
@@ -53,7 +53,7 @@ fn is_for_gateway(spec: &NetworkSpec, destination: Ipv4Addr) -> bool {
     listed(&spec.tunnelled) && !listed(&spec.direct)
 }
 
-fn lane_to(pod: &Observed, destination: Ipv4Addr) -> Option<String> {
+fn link_to(pod: &Observed, destination: Ipv4Addr) -> Option<String> {
     let chosen = our_routes(pod)
         .filter(|route| route.destination.contains(&IpAddr::from(destination)))
         .max_by_key(|route| route.destination.prefix_len());
@@ -61,36 +61,36 @@ fn lane_to(pod: &Observed, destination: Ipv4Addr) -> Option<String> {
 }
 
 fn enters_tunnel(pod: &Observed, destination: Ipv4Addr) -> bool {
-    lane_to(pod, destination).is_some()
+    link_to(pod, destination).is_some()
 }
 
 /// The key of the gateway that a new connection would leave by, or `Some(None)` for the node.
 /// `None` if it would be dropped.
 fn exit(pod: &Observed, block: &NetworkSpec, destination: Ipv4Addr) -> Option<Option<PublicKey>> {
-    match lane_to(pod, destination) {
+    match link_to(pod, destination) {
         Some(link) => pod.devices[&link].peers.keys().next().copied().map(Some),
         None => (!is_for_gateway(block, destination)).then_some(None),
     }
 }
 
-fn has_block(pod: &Observed, spec: &NetworkSpec) -> bool {
+fn has_leak_guard(pod: &Observed, spec: &NetworkSpec) -> bool {
     pod.set_table(table(spec, None)).is_none()
 }
 
 fn converge(spec: &NetworkSpec, pod: &mut Observed) {
     for step in plan(spec, pod) {
-        model::apply(pod, &step);
+        testing::apply(pod, &step);
     }
 }
 
 proptest! {
-    #![proptest_config(model::config())]
+    #![proptest_config(testing::config())]
 
     #[test]
     fn converges_in_one_pass_from_any_half_done_state(old in spec(), new in spec(), done in 0usize..20) {
         let mut pod = Observed::default();
         for step in plan(&old, &pod).iter().take(done) {
-            model::apply(&mut pod, step);
+            testing::apply(&mut pod, step);
         }
         converge(&new, &mut pod);
         prop_assert_eq!(plan(&new, &pod), vec![]);
@@ -110,7 +110,7 @@ proptest! {
             prop_assert!(together.contains(&Step::CreateTunnel(first.name(&name()))));
         }
         for step in together.iter().filter(|step| !matches!(step, Step::SetTable(_))) {
-            model::apply(&mut pod, step);
+            testing::apply(&mut pod, step);
         }
         prop_assert_eq!(exit(&pod, &new, destination), exit(&before, &new, destination));
         prop_assert_eq!((pod.routes, pod.rules), (before.routes, before.rules));
@@ -131,12 +131,12 @@ proptest! {
         let mut pod = Observed::default();
         old.iter().for_each(|old| converge(old, &mut pod));
         for step in plan(&new, &pod) {
-            model::apply(&mut pod, &step);
-            prop_assert!(has_block(&pod, &new), "after {step:?}");
+            testing::apply(&mut pod, &step);
+            prop_assert!(has_leak_guard(&pod, &new), "after {step:?}");
         }
         for step in close(&name(), &pod) {
-            model::apply(&mut pod, &step);
-            prop_assert!(has_block(&pod, &new), "after {step:?}");
+            testing::apply(&mut pod, &step);
+            prop_assert!(has_leak_guard(&pod, &new), "after {step:?}");
         }
         prop_assert!(pod.links.is_empty() && pod.routes.is_empty() && pod.rules.is_empty());
         prop_assert_eq!(close(&name(), &pod), vec![]);
@@ -154,7 +154,7 @@ proptest! {
             new.change_gateway("old", to.as_deref());
             if to.is_some() {
                 (new.tunnelled, new.direct) = ranges;
-                new.gateway = Some(Gateway { public_key: PublicKey([9; 32]), endpoint: "10.0.0.9:6009".parse().unwrap() });
+                new.gateway = Some(Peer { public_key: PublicKey([9; 32]), endpoint: "10.0.0.9:6009".parse().unwrap() });
             }
         }
         let mut before = Observed::default();
@@ -162,7 +162,7 @@ proptest! {
         let (mut pod, mut after) = (before.clone(), before.clone());
         converge(&new, &mut after);
         for step in plan(&new, &pod) {
-            model::apply(&mut pod, &step);
+            testing::apply(&mut pod, &step);
             for destination in (0..=255).map(|top| Ipv4Addr::new(top, 1, 2, 3)) {
                 let allowed = [None, exit(&before, &old, destination), exit(&after, &new, destination)];
                 prop_assert!(allowed.contains(&exit(&pod, &new, destination)), "{destination} after {step:?}");
@@ -188,7 +188,7 @@ proptest! {
         let mut whole = Observed::default();
         converge(&spec, &mut whole);
         let mut pod = whole.clone();
-        model::damage(&mut pod, LINK, damage);
+        testing::damage(&mut pod, LINK, damage);
         converge(&spec, &mut pod);
         prop_assert_eq!(pod, whole);
     }
@@ -207,7 +207,7 @@ proptest! {
     fn a_link_of_the_pods_own_is_neither_taken_nor_removed(spec in spec()) {
         prop_assume!(!spec.tunnelled.is_empty());
         let mut pod = Observed::default();
-        model::add_link(&mut pod, &spec.tunnel.link(), Some(crate::Backend::Kernel));
+        testing::add_link(&mut pod, &spec.tunnel.link(), Some(crate::Backend::Kernel));
         pod.links.get_mut(&spec.tunnel.link()).unwrap().ours = false;
         prop_assert!(steer(&spec, &name(), &pod).is_err());
         prop_assert_eq!([remove(&name(), &pod), close(&name(), &pod)], [vec![], vec![]]);
@@ -221,7 +221,7 @@ proptest! {
         let steps = remove(&name(), &pod);
         prop_assert_eq!(steps.last(), Some(&Step::DeleteTable));
         for step in &steps {
-            model::apply(&mut pod, step);
+            testing::apply(&mut pod, step);
         }
         pod.sysctls.clear();
         prop_assert_eq!(pod, Observed::default());

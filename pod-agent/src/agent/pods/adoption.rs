@@ -176,7 +176,7 @@ impl Pods {
     /// Fills the attachment in from the pod's own tunnel, and says whether it has one.
     async fn recover(
         &self,
-        network: &pod::Sandbox,
+        network: &pod::PodNetns,
         attachment: &mut Attachment,
         wanted: Option<&Key>,
     ) -> anyhow::Result<bool> {
@@ -207,7 +207,7 @@ impl Pods {
     /// The tunnel that kube-egress-gateway made in the pod, with the gateway that it leads to.
     async fn upstreams_tunnel(
         &self,
-        network: &pod::Sandbox,
+        network: &pod::PodNetns,
         attachment: &Attachment,
     ) -> anyhow::Result<Option<(Key, NetworkSpec)>> {
         let foreign = format!("it has a link {} that other software made", pod::LINK);

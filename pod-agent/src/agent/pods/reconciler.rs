@@ -129,7 +129,7 @@ impl PodReconciler {
             return pods.forget(id).await.map(|()| None);
         };
         let network =
-            pod::Sandbox::open(&setup.host, &netns, id, &setup.wireguard).await?.remembering(&self.memory);
+            pod::PodNetns::open(&setup.host, &netns, id, &setup.wireguard).await?.remembering(&self.memory);
         // Before looking, so that no change falls between the two.
         let (monitor, failover) = match self.observers.take() {
             Some(observers) => (observers.monitor, Some(observers.failover)),
@@ -175,7 +175,7 @@ impl PodReconciler {
         Ok(Some(attachment))
     }
 
-    async fn take_over(&self, network: &pod::Sandbox, attachment: &mut Attachment) -> anyhow::Result<()> {
+    async fn take_over(&self, network: &pod::PodNetns, attachment: &mut Attachment) -> anyhow::Result<()> {
         network.take_over(&attachment.spec).await?;
         with_api_deadline(self.pods.setup.pod_endpoints.publish(attachment)).await?;
         attachment.is_upstreams = false;
@@ -199,7 +199,7 @@ impl PodReconciler {
     /// Moves the pod to its next gateway, and says whether it did. The kernel follows later.
     async fn change_gateway(
         &self,
-        network: &pod::Sandbox,
+        network: &pod::PodNetns,
         attachment: &mut Attachment,
     ) -> anyhow::Result<bool> {
         if !self.is_behind(attachment) {
@@ -245,7 +245,7 @@ impl PodReconciler {
 
     async fn approach(
         &self,
-        network: &pod::Sandbox,
+        network: &pod::PodNetns,
         attachment: &mut Attachment,
         name: &str,
         endpoints: &GatewayEndpoints,
@@ -282,7 +282,7 @@ impl PodReconciler {
 
     async fn status(
         &self,
-        network: &pod::Sandbox,
+        network: &pod::PodNetns,
         attachment: &Attachment,
         endpoints: Option<GatewayEndpoints>,
     ) -> anyhow::Result<Status> {

@@ -7,7 +7,7 @@ use anyhow::Context;
 
 use super::recovery::gateway_of;
 use super::tunnel::MARK_MASK;
-use super::{DIRECT_MARK, LINK, NetworkSpec, Sandbox, TunnelId, rules};
+use super::{DIRECT_MARK, LINK, NetworkSpec, PodNetns, TunnelId, rules};
 use crate::iptables::Removal;
 use crate::state::{MAIN_TABLE, Observed, Route, Rule, Step};
 use crate::{Backend, conntrack, engine};
@@ -24,7 +24,7 @@ const BRIDGE: Rule = Rule {
     ipv6: false,
 };
 
-impl Sandbox {
+impl PodNetns {
     /// The key and peer of a `wg0` that is not ours. It may also be the pod's own.
     pub async fn foreign_tunnel(
         &self,
