@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use base64::prelude::*;
 use egress_common::api::StaticGatewayConfiguration;
-use egress_common::backoff::Backoff;
 use egress_common::cache::Cache;
 use egress_common::names::{GATEWAY_ANNOTATION, GUARD_CONTAINER, OWN_POD_ANNOTATION};
 use egress_common::selection::MIRROR_ANNOTATION;
+use egress_model::backoff::Backoff;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::rbac::v1::ClusterRole;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;

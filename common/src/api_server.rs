@@ -13,8 +13,8 @@ use kube::{Api, Client, Config};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use crate::backoff::Backoff;
 use crate::tasks::TASKS;
+use egress_model::backoff::Backoff;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(600);

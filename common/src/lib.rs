@@ -17,12 +17,12 @@
 pub mod addresses;
 pub mod api;
 pub mod api_server;
-pub mod backoff;
 pub mod cache;
 pub mod cidr;
 pub mod cluster_ranges;
 pub mod conditions;
 pub mod coverage;
+pub mod ids;
 pub mod listing;
 pub mod metrics;
 pub mod misspelling;

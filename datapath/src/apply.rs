@@ -3,9 +3,10 @@
 use anyhow::Context;
 
 use crate::netlink::Netlink;
+use crate::nft::Memory;
 use crate::state::{Link, Observed, Step, Sysctl, TunnelName};
 use crate::wireguard::Control;
-use crate::{Memory, Netns, WireGuard, conntrack, firewall, nft, reset};
+use crate::{Netns, WireGuard, conntrack, firewall, nft, reset};
 
 /// How often a pass is tried. Someone may be changing the namespace between our look and our steps.
 const ATTEMPTS: usize = 3;
@@ -174,7 +175,9 @@ impl Site {
                 let (addresses, spared) = (addresses.clone(), spared.clone());
                 self.netns.run(move || conntrack::flush(&addresses, &spared)).await
             }
-            &Step::Reset { mark, mask } => self.netns.run(move || reset::connections(mark, mask)).await,
+            &Step::Reset { mark, mask, abandoned } => {
+                self.netns.run(move || reset::connections(mark, mask, abandoned)).await
+            }
             Step::AddPass(place, direction) => firewall::append(&self.netns, place.clone(), *direction).await,
             Step::RemovePass(place, pass) => firewall::delete(&self.netns, place.clone(), *pass).await,
         }

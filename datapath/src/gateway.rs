@@ -19,7 +19,9 @@ use crate::apply::{Site, with_retries};
 use crate::firewall::{HOST_VETH, Which};
 pub use crate::nft::Count;
 use crate::state::{Observed, Step, TunnelName};
-use crate::{Backend, Netns, PrivateKey, PublicKey, WireGuard, conntrack, nft};
+use crate::{Backend, Netns, WireGuard, conntrack};
+use egress_model::wireguard::PrivateKey;
+use egress_model::wireguard::PublicKey;
 use plan::Side;
 pub use stalls::{PeerId, StallDetector};
 pub use usage::{AddressUse, ConntrackScan, Counts, TunnelCounts};
@@ -63,17 +65,6 @@ pub struct Outcome {
     pub steps: usize,
     /// The bytes that had come from each peer, for a [`StallDetector`].
     pub received: BTreeMap<PeerId, u64>,
-}
-
-/// Packets dropped on this node. The counts start again if our tables are deleted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Drops {
-    /// Would have left without their gateway's address, as a stray FIN or RST does.
-    pub untranslated: u64,
-    /// Were bound for the cluster, this node or a link-local address.
-    pub forbidden: u64,
-    /// Would have opened a connection for which the gateway's address had no port left.
-    pub no_source_port: u64,
 }
 
 /// The context of an error that says nothing about the tunnels: they are as they were.
@@ -124,23 +115,6 @@ impl Node {
             }
         }
         Ok(true)
-    }
-
-    pub async fn drops(&self) -> anyhow::Result<Drops> {
-        let Some(namespace) = Netns::open(&self.namespace_path)? else {
-            return Ok(Drops::default());
-        };
-        let (inner, no_source_port) =
-            namespace.run(|| Ok((nft::counters()?, conntrack::failed_inserts()?))).await?;
-        let host = self.host.run(nft::counters).await?;
-        let total = |name: &str| {
-            [&inner, &host].into_iter().filter_map(|counters| Some(counters.get(name)?.packets)).sum()
-        };
-        Ok(Drops {
-            untranslated: total(rules::UNTRANSLATED),
-            forbidden: total(rules::FORBIDDEN),
-            no_source_port,
-        })
     }
 
     /// How many connections are open, by the secondary address that they leave from.

@@ -9,10 +9,8 @@ mod conntrack;
 pub mod engine;
 mod firewall;
 pub mod gateway;
-mod hash;
 pub mod heap;
 mod iptables;
-mod keys;
 mod monitor;
 mod netfilter;
 mod netlink;
@@ -22,15 +20,11 @@ mod packets;
 pub mod pod;
 pub mod probe;
 mod reset;
-mod shared;
 mod state;
 #[cfg(test)]
 mod testing;
 mod wireguard;
 
-pub use keys::{PrivateKey, PublicKey};
 pub use monitor::Monitor;
 pub use netns::Netns;
-pub use nft::Memory;
-pub use shared::{Ranges, Shared};
 pub use wireguard::{Backend, BackendChoice, WireGuard};

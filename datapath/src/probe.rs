@@ -5,12 +5,13 @@
 //! One session serves all the pods of a worker.
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use egress_model::liveness::Liveness;
-pub use egress_model::liveness::{Health, Report};
+use egress_model::liveness::{Health, Liveness};
+use egress_model::pod::Reports;
+use egress_model::wireguard::Endpoint;
 use gotatun::noise::index_table::IndexTable;
 use gotatun::noise::rate_limiter::RateLimiter;
 use gotatun::noise::{Tunn, TunnResult};
@@ -20,7 +21,9 @@ use ipnet::Ipv4Net;
 use tokio::net::UdpSocket;
 use tokio::sync::watch;
 
-use crate::{Netns, PrivateKey, PublicKey, packets};
+use crate::{Netns, packets};
+use egress_model::wireguard::PrivateKey;
+use egress_model::wireguard::PublicKey;
 
 /// Probes use these reserved addresses, which exist only inside tunnels.
 pub const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 4);
@@ -47,8 +50,7 @@ pub struct Target {
     pub is_balancer: bool,
 }
 
-pub type Targets = BTreeMap<SocketAddrV4, Target>;
-pub type Reports = BTreeMap<SocketAddrV4, Report>;
+pub type Targets = BTreeMap<Endpoint, Target>;
 
 /// Probes until the sender of `targets` is dropped, on a thread that no other work can hold up.
 pub async fn start(
@@ -75,7 +77,7 @@ struct Prober {
     socket: UdpSocket,
     key: PrivateKey,
     worker: Ipv4Addr,
-    sessions: BTreeMap<SocketAddrV4, Session>,
+    sessions: BTreeMap<Endpoint, Session>,
     reports: watch::Sender<Reports>,
 }
 
@@ -134,7 +136,7 @@ impl Prober {
     }
 
     fn tunnel(&self, target: Target) -> Tunn {
-        let secret = x25519::StaticSecret::from(self.key.0.0);
+        let secret = x25519::StaticSecret::from(self.key.to_bytes());
         let limiter = RateLimiter::new(&x25519::PublicKey::from(&secret), HANDSHAKES_PER_SECOND);
         Tunn::new(secret, target.gateway.0.into(), None, None, IndexTable::from_os_rng(), Arc::new(limiter))
     }
@@ -161,12 +163,12 @@ impl Prober {
     fn receive_all(&mut self) {
         let mut buffer = [0; 256];
         for _ in 0..MOST_ANSWERS_AT_ONCE {
-            let Ok((length, SocketAddr::V4(from))) = self.socket.try_recv_from(&mut buffer) else { break };
-            self.receive(from, &buffer[..length]);
+            let Ok((length, from)) = self.socket.try_recv_from(&mut buffer) else { break };
+            self.receive(Endpoint(from), &buffer[..length]);
         }
     }
 
-    fn receive(&mut self, from: SocketAddrV4, datagram: &[u8]) {
+    fn receive(&mut self, from: Endpoint, datagram: &[u8]) {
         let (Some(session), Ok(message)) =
             (self.sessions.get_mut(&from), Packet::<[u8]>::copy_from(datagram).try_into_wg())
         else {
@@ -214,8 +216,8 @@ impl Session {
 }
 
 /// A probe that cannot be sent is a probe that is lost.
-fn send(socket: &UdpSocket, to: SocketAddrV4, messages: impl Iterator<Item = WgKind>) {
+fn send(socket: &UdpSocket, to: Endpoint, messages: impl Iterator<Item = WgKind>) {
     for message in messages {
-        let _ = socket.try_send_to(&Packet::from(message), to.into());
+        let _ = socket.try_send_to(&Packet::from(message), to.0);
     }
 }

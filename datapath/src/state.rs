@@ -5,9 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use ipnet::{IpNet, Ipv4Net};
 
+use crate::Backend;
 use crate::firewall::{Direction, ForwardChain, Pass, Place};
 use crate::nft::{Listing, Table};
-use crate::{Backend, PrivateKey, PublicKey};
+use egress_model::wireguard::PrivateKey;
+use egress_model::wireguard::PublicKey;
 
 pub const MAIN_TABLE: u32 = 254;
 
@@ -182,6 +184,7 @@ pub enum Step {
     Reset {
         mark: u32,
         mask: u32,
+        abandoned: u32,
     },
     AddPass(Place, Direction),
     RemovePass(Place, Pass),

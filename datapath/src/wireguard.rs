@@ -9,17 +9,12 @@ use anyhow::{Context, bail};
 use ipnet::Ipv4Net;
 use wireguard_control::{DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo};
 
+use crate::Netns;
 use crate::engine;
 use crate::netlink::Netlink;
 use crate::state::{Device, PeerConfig, TunnelName};
-use crate::{Netns, PrivateKey, PublicKey};
-
-/// The sizes of WireGuard's own messages.
-pub(crate) const INITIATION_BYTES: u64 = 148;
-pub(crate) const RESPONSE_BYTES: u64 = 92;
-pub(crate) const KEEPALIVE_BYTES: u64 = 32;
-/// Data is padded to a multiple of this, but not beyond the MTU.
-pub(crate) const DATA_ALIGNMENT: u64 = 16;
+use egress_model::wireguard::PrivateKey;
+use egress_model::wireguard::PublicKey;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
@@ -118,7 +113,7 @@ impl Control {
     }
 
     pub async fn private_key(&self) -> anyhow::Result<Option<PrivateKey>> {
-        Ok(self.read().await?.private_key.map(PrivateKey))
+        Ok(self.read().await?.private_key.map(|key| PrivateKey::from_bytes(key.0)))
     }
 
     pub async fn has_shaken_hands(&self) -> anyhow::Result<bool> {
@@ -128,7 +123,7 @@ impl Control {
     }
 
     pub async fn set_identity(&self, key: &PrivateKey, port: u16) -> anyhow::Result<()> {
-        let update = DeviceUpdate::new().set_private_key(key.0.clone());
+        let update = DeviceUpdate::new().set_private_key(Key(key.to_bytes()));
         self.update(if port == 0 { update } else { update.set_listen_port(port) }).await
     }
 

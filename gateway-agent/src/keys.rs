@@ -10,7 +10,7 @@ use std::time::Duration;
 use egress_common::api::{GatewayStatus, SealedKey};
 use egress_common::cache::{Cache, Key};
 use egress_common::sealing::NodeKey;
-use egress_datapath::PrivateKey;
+use egress_model::wireguard::PrivateKey;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 use tokio::time::timeout;

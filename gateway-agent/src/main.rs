@@ -207,7 +207,7 @@ async fn watch_namespace(datapath: &gateway::Node) -> Option<Monitor> {
 async fn warn_of_exhaustion(datapath: Arc<gateway::Node>) {
     let mut before = None;
     loop {
-        let now = datapath.drops().await.ok().map(|drops| drops.no_source_port);
+        let now = datapath.counts().await.ok().map(|counts| counts.no_source_port);
         if let Some(packets) = now.zip(before).and_then(|(now, before)| now.checked_sub(before))
             && packets > 0
         {

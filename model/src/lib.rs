@@ -1,11 +1,20 @@
 //! Rules that need no Kubernetes, kernel or clock. Time is an argument.
 //!
 //! A worker knows two things about a gateway node: the [`NodeState`] that the gateway's status gives it, and
-//! the [`liveness`] that its own probes measure. Together they decide where a pod's new connections go.
+//! the [`liveness`] that its own probes measure. From those, and from what the cluster wants for a pod, the state
+//! machine in [`pod`] decides which tunnels the pod has, and where its new connections go.
 
+pub mod backoff;
+pub mod hash;
 pub mod liveness;
 mod lookup;
 mod node_state;
+pub mod pod;
+mod shared;
+#[cfg(test)]
+mod testing;
+pub mod wireguard;
 
 pub use lookup::Lookup;
 pub use node_state::NodeState;
+pub use shared::{Ranges, Shared};

@@ -9,6 +9,14 @@ pub enum Lookup<T> {
 }
 
 impl<T> Lookup<T> {
+    pub fn as_ref(&self) -> Lookup<&T> {
+        match self {
+            Self::Unknown => Lookup::Unknown,
+            Self::Absent => Lookup::Absent,
+            Self::Found(value) => Lookup::Found(value),
+        }
+    }
+
     /// The value. A caller that would act on its absence must rule out `Unknown` first.
     pub fn found(self) -> Option<T> {
         match self {

@@ -234,7 +234,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         pod_endpoints: pod_endpoints.clone(),
     };
     TASKS.spawn("events", events.publish(client.clone()));
-    let pods = Arc::new(Pods::new(pods::Setup {
+    let pods = Arc::new(Pods::new(pods::Context {
         store,
         pod_endpoints,
         routing,

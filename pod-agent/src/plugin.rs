@@ -8,12 +8,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use egress_common::cache::Key;
+use egress_common::ids::RuntimePodUid;
 use egress_common::names::{GATEWAY_ANNOTATION, OWN_POD_ANNOTATION, SELECTED_ANNOTATION};
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::protocol::{self, ADD_DEADLINE, ASK_DEADLINE, MAX_MESSAGE_BYTES, Reply, Request, Sandbox};
+use crate::protocol::{
+    self, ADD_DEADLINE, ASK_DEADLINE, MAX_MESSAGE_BYTES, Reply, Request, Sandbox, SandboxId,
+};
 use crate::scope::{self, Scope};
 
 pub(crate) const NAME: &str = "egress-cni";
@@ -121,11 +124,12 @@ fn check(environment: &BTreeMap<String, String>, configuration: &Configuration) 
 fn delete(environment: &BTreeMap<String, String>, configuration: Option<Configuration>) {
     if let Some(configuration) = configuration
         && let Ok(id) = variable(environment, "CNI_CONTAINERID")
+        && let Ok(sandbox_id) = SandboxId::try_from(id.to_owned())
         // It may have been given a gateway after it started.
         && (need(&configuration, None, None) == Need::Agent
             || protocol::pods_folder(configuration.socket()).join(format!("{id}.json")).exists())
     {
-        let _ = ask(&configuration, &Request::Delete { sandbox_id: id.to_owned() }, SHORT_DEADLINE);
+        let _ = ask(&configuration, &Request::Delete { sandbox_id }, SHORT_DEADLINE);
     }
 }
 
@@ -235,14 +239,14 @@ fn sandbox(
             None => Ok(None),
         };
     };
-    if !protocol::is_sandbox_id(id) {
+    let Ok(sandbox_id) = SandboxId::try_from(id.to_owned()) else {
         return Err(Failure(Code::InvalidEnvironment, format!("invalid CNI_CONTAINERID {id:?}")));
-    }
+    };
     let sandbox = Sandbox {
-        sandbox_id: id.to_owned(),
+        sandbox_id,
         netns: netns.into(),
         pod: Key::new(namespace, name),
-        pod_uid: uid.map(str::to_owned),
+        pod_uid: uid.map(RuntimePodUid::new),
         address: configuration.prev_result.as_ref().and_then(pod_address),
         network: configuration.name.clone(),
     };

@@ -10,7 +10,7 @@ use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep_until};
 
-use crate::backoff::Backoff;
+use egress_model::backoff::Backoff;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// A call that does not arrive costs the API server nothing, and its return must be noticed soon.

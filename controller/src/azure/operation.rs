@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use egress_common::api::Reason;
-use egress_common::backoff::Backoff;
+use egress_model::backoff::Backoff;
 use http::Method;
 use reqwest::Url;
 use tokio::time::{sleep, timeout};

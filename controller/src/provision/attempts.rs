@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use egress_common::backoff::Backoff;
+use egress_model::backoff::Backoff;
 use tokio::time::Instant;
 
 use super::plan::{Change, Phase};

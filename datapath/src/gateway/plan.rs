@@ -108,7 +108,7 @@ fn translations(intent: &Intent, inner: &Observed) -> BTreeMap<u16, Ipv4Addr> {
 /// The translations that are in force.
 fn mappings(inner: &Observed) -> impl Iterator<Item = (u16, Ipv4Addr)> {
     let entries = inner.table.iter().flat_map(|table| &table.mappings);
-    entries.filter_map(|(link, address)| Some((port_of(link)?, address.parse().ok()?)))
+    entries.filter_map(|(link, address)| Some((port_of(link)?, *address)))
 }
 
 fn flush_conntrack(addresses: BTreeSet<Ipv4Addr>, spared: BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> Option<Step> {

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
+use egress_model::{Ranges, Shared};
 use ipnet::Ipv4Net;
-use serde_json::json;
 
 use super::{HOST_VETH, INNER_VETH, link_name};
 use crate::nft::syntax::*;
 use crate::nft::{Chain, Table};
-use crate::{Ranges, probe};
+use crate::probe;
 
+/// The host's counter of packets that came from the namespace without a gateway's address.
 pub const UNTRANSLATED: &str = "untranslated";
-pub const FORBIDDEN: &str = "forbidden";
 /// Sets in the host's table: the tunnels' addresses, and those with the other gateways'.
 pub const SECONDARIES: &str = "secondaries";
 pub const RESERVED: &str = "reserved";
@@ -54,8 +54,8 @@ const PLATFORM: [Ipv4Net; 2] = [
 
 /// Packets cross the veth with a TTL of 1, and the rule that exempts them from the host's NAT
 /// raises it. So a host that has lost that rule cannot forward them, and cannot masquerade them.
-const TTL_ON_VETH: u8 = 1;
-const TTL_ONWARD: u8 = 64;
+const TTL_ON_VETH: u32 = 1;
+const TTL_ONWARD: u32 = 64;
 
 /// In the gateway namespace. `translations` gives each tunnel's secondary address.
 pub fn inner(
@@ -64,126 +64,127 @@ pub fn inner(
     forbidden: impl Iterator<Item = Ipv4Net>,
 ) -> Table {
     let forbidden = Ranges::from_iter(forbidden.chain(PLATFORM));
-    let pairs = || translations.iter().map(|(port, address)| (link_name(*port), address.to_string()));
-    let outbound = || is(meta("oifname"), INNER_VETH);
-    let from_pod = || is(meta("iifname"), "wg-*");
-    // Only pods' packets are counted: the namespace's own IPv6 chatter ends here too.
-    let counted_drop = |counter| vec![from_pod(), count(counter), then("drop")];
+    let secondaries =
+        Shared::from_iter(translations.iter().map(|(port, address)| (link_name(*port), *address)));
+    let outbound = || is(meta(Oifname), INNER_VETH);
+    let from_pod = || is(meta(Iifname), "wg-*");
     let from_prober = || is(field("ip", "saddr"), prefix(probe::RANGE));
-    let ports = translations.iter().map(|(port, address)| (address.to_string(), port.to_string()));
-    let port_of_link = Vec::from_iter(translations.keys().map(|port| (link_name(*port), port)));
-    // The maps have no names, so a release that does not know them flushes them with the rules.
-    let tally = |link: &str, tally: Tally| {
+    let ports = translations.iter().map(|(port, address)| (*address, u32::from(*port))).collect();
+    let port_of_link = mapping(translations.keys().map(|port| (link_name(*port), u32::from(*port))));
+    let tally = |link: MetaKey, tally: Tally| {
         count_by(meta(link), translations.keys().map(|port| (link_name(*port), tally.counter(*port))))
     };
-    let last_hop = || assign(field("ip", "ttl"), json!(TTL_ON_VETH));
-    let segment_size = json!({"tcp option": {"name": "maxseg", "field": "size"}});
+    let last_hop = || assign(field("ip", "ttl"), TTL_ON_VETH);
 
     Table::default()
-        .counter(UNTRANSLATED)
-        .counter(FORBIDDEN)
         .counters(translations.keys().flat_map(|port| Tally::ALL.map(|tally| tally.counter(*port))))
         .ranges("forbidden", Family::V4, &forbidden)
-        .map("secondary-of", ("ifname", "ipv4_addr"), pairs())
-        .set("may-send-from", json!(["ifname", "ipv4_addr"]), pairs().map(|pair| json!({"concat": pair})))
+        .address_of_link("secondary-of", secondaries.clone())
+        .set("may-send-from", &[SetType::Ifname, SetType::Ipv4Addr], secondaries, |(link, address)| {
+            concat([value(link.as_str()), value(*address)])
+        })
         .chain(Chain {
             name: "input",
-            kind: "filter",
-            hook: "input",
+            kind: ChainType::Filter,
+            hook: Hook::Input,
             priority: FILTER,
-            policy: "drop",
+            policy: Policy::Drop,
             rules: vec![
-                vec![from_pod(), is(field("ip", "daddr"), probe::ANSWERER), is(field("icmp", "type"), "echo-request"), then("accept")],
-                vec![tally("iifname", Tally::Forbidden)],
-                counted_drop(FORBIDDEN),
+                vec![
+                    from_pod(),
+                    is(field("ip", "daddr"), probe::ANSWERER),
+                    is(field("icmp", "type"), "echo-request"),
+                    ACCEPT,
+                ],
+                vec![tally(Iifname, Tally::Forbidden)],
             ],
         })
         // For a pod that is in two tunnels, its address does not tell which one a reply belongs in.
-        .map("port-of", ("ipv4_addr", "mark"), ports)
+        .mark_of_address("port-of", ports)
         .chain(Chain {
             name: "mark-replies",
-            kind: "filter",
-            hook: "prerouting",
+            kind: ChainType::Filter,
+            hook: Hook::Prerouting,
             priority: MANGLE,
-            policy: "accept",
-            rules: vec![vec![assign(meta("mark"), json!({"map": {"key": field("ip", "daddr"), "data": "@port-of"}}))],
+            policy: Policy::Accept,
+            rules: vec![
+                vec![assign(meta(Mark), look_up(field("ip", "daddr"), "@port-of"))],
                 // The answer to a ping gets the same mark.
                 vec![
                     is(field("ip", "daddr"), probe::ANSWERER),
-                    assign(meta("mark"), json!({"map": {"key": meta("iifname"), "data": {"set": port_of_link}}})),
+                    assign(meta(Mark), look_up(meta(Iifname), port_of_link)),
                 ],
             ],
         })
         .chain(Chain {
             name: "forward",
-            kind: "filter",
-            hook: "forward",
+            kind: ChainType::Filter,
+            hook: Hook::Forward,
             priority: FILTER,
-            policy: "drop",
+            policy: Policy::Drop,
             rules: vec![
-                vec![has_flag(field("tcp", "flags"), "syn"), assign(segment_size, json!({"rt": {"key": "mtu"}}))],
+                vec![has_flag(field("tcp", "flags"), ["syn"]), assign(tcp_segment_size(), route_mtu())],
                 vec![
                     from_pod(),
                     outbound(),
                     is_not(field("ip", "saddr"), prefix(probe::RANGE)),
                     is_not(field("ip", "daddr"), "@forbidden"),
-                    then("accept"),
+                    ACCEPT,
                 ],
                 // From a host that has lost our table. It would fail connections that a repair will save.
+                vec![is(field("icmp", "type"), "time-exceeded"), is(meta(Iifname), INNER_VETH), DROP],
                 vec![
-                    is(field("icmp", "type"), "time-exceeded"),
-                    is(meta("iifname"), INNER_VETH),
-                    then("drop"),
-                ],
-                vec![
-                    is(meta("iifname"), INNER_VETH),
+                    is(meta(Iifname), INNER_VETH),
                     has_flag(ct("state"), ["established", "related"]),
-                    tally("oifname", Tally::Inbound),
-                    then("accept"),
+                    tally(Oifname, Tally::Inbound),
+                    ACCEPT,
                 ],
-                vec![from_prober(), then("drop")],
-                vec![tally("iifname", Tally::Forbidden)],
-                counted_drop(FORBIDDEN),
+                vec![from_prober(), DROP],
+                vec![tally(Iifname, Tally::Forbidden)],
             ],
         })
         .chain(Chain {
             name: "translate",
-            kind: "nat",
-            hook: "postrouting",
+            kind: ChainType::NAT,
+            hook: Hook::Postrouting,
             priority: SOURCE_NAT,
-            policy: "accept",
+            policy: Policy::Accept,
             rules: vec![vec![
                 outbound(),
-                tally("iifname", Tally::NewConnections),
-                json!({"snat": {"family": "ip", "addr": {"map": {"key": meta("iifname"), "data": "@secondary-of"}}}}),
+                tally(Iifname, Tally::NewConnections),
+                snat(look_up(meta(Iifname), "@secondary-of")),
             ]],
         })
         // NAT lets through what conntrack cannot place, and old connections keep an old address.
         .chain(Chain {
             name: "check-source",
-            kind: "filter",
-            hook: "postrouting",
+            kind: ChainType::Filter,
+            hook: Hook::Postrouting,
             priority: AFTER_NAT,
-            policy: "drop",
+            policy: Policy::Drop,
             rules: vec![
                 // A pod behind the load balancer learns from this which node it is on.
                 vec![
                     is(field("ip", "saddr"), probe::ANSWERER),
                     is_not(field("ip", "daddr"), prefix(probe::RANGE)),
-                    assign(field("ip", "saddr"), json!(primary)),
+                    assign(field("ip", "saddr"), primary),
                 ],
-                vec![is_not(meta("oifname"), INNER_VETH), then("accept")],
-                vec![is(json!({"concat": [meta("iifname"), field("ip", "saddr")]}), "@may-send-from"), tally("iifname", Tally::Outbound), last_hop(), then("accept")],
+                vec![is_not(meta(Oifname), INNER_VETH), ACCEPT],
+                vec![
+                    is(concat([meta(Iifname), field("ip", "saddr")]), "@may-send-from"),
+                    tally(Iifname, Tally::Outbound),
+                    last_hop(),
+                    ACCEPT,
+                ],
                 // This namespace's own "fragmentation needed", which NAT gives the right address.
                 vec![
                     is(field("icmp", "type"), "destination-unreachable"),
                     is(field("icmp", "code"), "frag-needed"),
-                    has_flag(ct("state"), "related"),
+                    has_flag(ct("state"), ["related"]),
                     last_hop(),
-                    then("accept"),
+                    ACCEPT,
                 ],
-                vec![tally("iifname", Tally::Untranslated)],
-                counted_drop(UNTRANSLATED),
+                vec![tally(Iifname, Tally::Untranslated)],
             ],
         })
 }
@@ -196,27 +197,23 @@ pub fn host(
 ) -> Table {
     let secondaries: BTreeSet<_> = translations.values().copied().collect();
     // A pod on this node that has been given a gateway's address.
-    let drop_impostor = vec![
-        is_not(meta("iifname"), HOST_VETH),
-        is(field("ip", "saddr"), "@reserved"),
-        then("counter"),
-        then("drop"),
-    ];
+    let drop_impostor =
+        vec![is_not(meta(Iifname), HOST_VETH), is(field("ip", "saddr"), "@reserved"), counter(), DROP];
     let bypass_nat = |rules| Chain {
         name: "bypass-nat",
-        kind: "filter",
-        hook: "prerouting",
+        kind: ChainType::Filter,
+        hook: Hook::Prerouting,
         priority: RAW,
-        policy: "accept",
+        policy: Policy::Accept,
         rules,
     };
 
     let table = Table::default()
-        .counter(UNTRANSLATED)
-        .set(SECONDARIES, json!("ipv4_addr"), secondaries.iter().map(|address| json!(address)))
-        .set(RESERVED, json!("ipv4_addr"), reserved.union(&secondaries).map(|address| json!(address)))
-        .set("frontends", json!("ipv4_addr"), frontends.iter().map(|address| json!(address)))
-        .set("ports", json!("inet_service"), translations.keys().map(|port| json!(port)));
+        .counters([UNTRANSLATED.to_owned()])
+        .addresses(SECONDARIES, secondaries.iter().copied())
+        .addresses(RESERVED, reserved.union(&secondaries).copied())
+        .addresses("frontends", frontends.iter().copied())
+        .set("ports", &[SetType::InetService], translations.keys().copied().collect(), |port| number(*port));
     if translations.is_empty() {
         return table.chain(bypass_nat(vec![drop_impostor]));
     }
@@ -224,49 +221,49 @@ pub fn host(
         // Untracked packets skip NAT in every table, so no masquerade rule can change their source.
         .chain(bypass_nat(vec![
             drop_impostor,
-            vec![is(field("ip", "daddr"), "@secondaries"), then("notrack")],
+            vec![is(field("ip", "daddr"), "@secondaries"), NOTRACK],
             // Most packets leave here: the tunnels' datagrams, one for each segment.
-            vec![is_not(meta("iifname"), HOST_VETH), then("accept")],
+            vec![is_not(meta(Iifname), HOST_VETH), ACCEPT],
             // What the namespace sends if it has lost its own table.
-            vec![is_not(field("ip", "saddr"), "@secondaries"), count(UNTRANSLATED), then("drop")],
-            vec![then("notrack"), assign(field("ip", "ttl"), json!(TTL_ONWARD))],
+            vec![is_not(field("ip", "saddr"), "@secondaries"), count(UNTRANSLATED), DROP],
+            vec![NOTRACK, assign(field("ip", "ttl"), TTL_ONWARD)],
         ]))
         // For a host that has lost our routes, and has that pod's.
         .chain(Chain {
             name: "keep-replies",
-            kind: "filter",
-            hook: "forward",
+            kind: ChainType::Filter,
+            hook: Hook::Forward,
             priority: FILTER,
-            policy: "accept",
+            policy: Policy::Accept,
             rules: vec![vec![
-                is_not(meta("oifname"), HOST_VETH),
+                is_not(meta(Oifname), HOST_VETH),
                 is(field("ip", "daddr"), "@secondaries"),
-                then("counter"),
-                then("drop"),
+                counter(),
+                DROP,
             ]],
         })
         .chain(Chain {
             name: "protect-node",
-            kind: "filter",
-            hook: "input",
+            kind: ChainType::Filter,
+            hook: Hook::Input,
             priority: FILTER,
-            policy: "accept",
-            rules: vec![vec![is(meta("iifname"), HOST_VETH), then("counter"), then("drop")]],
+            policy: Policy::Accept,
+            rules: vec![vec![is(meta(Iifname), HOST_VETH), counter(), DROP]],
         })
         // A pod behind the load balancer that heard from the node's own address would stick to it.
         .chain(Chain {
             name: "speak-as-frontend",
-            kind: "filter",
-            hook: "output",
+            kind: ChainType::Filter,
+            hook: Hook::Output,
             priority: FILTER,
-            policy: "accept",
+            policy: Policy::Accept,
             rules: vec![
-                vec![is(ct("direction"), "reply"), then("accept")],
+                vec![is(ct("direction"), "reply"), ACCEPT],
                 vec![
                     is(field("udp", "sport"), "@ports"),
                     is_not(field("ip", "saddr"), "@frontends"),
-                    then("counter"),
-                    then("drop"),
+                    counter(),
+                    DROP,
                 ],
             ],
         })

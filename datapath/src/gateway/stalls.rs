@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 
 use super::{Intent, Node, plan, tunnel_name};
+use crate::Netns;
 use crate::apply::Site;
 use crate::state::Step;
-use crate::wireguard::{DATA_ALIGNMENT, INITIATION_BYTES, RESPONSE_BYTES};
-use crate::{Netns, PublicKey};
+use egress_model::wireguard::PublicKey;
+use egress_model::wireguard::{DATA_ALIGNMENT, INITIATION_BYTES, RESPONSE_BYTES};
 
 /// A stall needs this many looks that found only handshakes, over at least this time.
 const EVIDENCE: (u32, Duration) = (3, Duration::from_secs(8));

@@ -69,7 +69,19 @@ impl Transaction {
 /// Pods that start together share one run of `nft`.
 type Slot = Arc<OnceCell<Transaction>>;
 
-pub async fn compile(table: &Table) -> anyhow::Result<Transaction> {
+impl Table {
+    pub async fn compile(&self) -> anyhow::Result<Transaction> {
+        compile(self).await
+    }
+
+    /// Whether [`Self::compile`] would return at once.
+    pub fn is_compiled(&self) -> bool {
+        let digest = self.digest();
+        cache().iter().any(|(known, slot)| *known == digest && slot.initialized())
+    }
+}
+
+async fn compile(table: &Table) -> anyhow::Result<Transaction> {
     // A run takes tens of megabytes for the longest lists.
     static RUNS: Semaphore = Semaphore::const_new(2);
     let digest = table.digest();
@@ -82,11 +94,6 @@ pub async fn compile(table: &Table) -> anyhow::Result<Transaction> {
         anyhow::Ok(Transaction(Arc::new(changes)))
     };
     slot.get_or_try_init(run).await.cloned()
-}
-
-pub fn has(table: &Table) -> bool {
-    let digest = table.digest();
-    cache().iter().any(|(known, slot)| *known == digest && slot.initialized())
 }
 
 fn cache() -> MutexGuard<'static, VecDeque<(String, Slot)>> {

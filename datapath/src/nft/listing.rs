@@ -30,7 +30,7 @@ pub struct Fingerprint {
 pub struct Listing {
     pub fingerprint: Fingerprint,
     /// The entries of its maps from link names to addresses.
-    pub mappings: BTreeMap<String, String>,
+    pub mappings: BTreeMap<String, Ipv4Addr>,
     /// The members of its sets of single IPv4 addresses, by the set's name.
     pub(super) addresses: BTreeMap<String, BTreeSet<Ipv4Addr>>,
 }
@@ -62,7 +62,7 @@ impl Listing {
         match [set::KEY_TYPE, set::DATA_TYPE, set::FLAGS].map(number) {
             [LINK_NAME, IPV4_ADDRESS, _] => self.mappings.extend(members.iter().filter_map(|member| {
                 let link = wire::text(&value(member, element::KEY))?.to_owned();
-                Some((link, address(member, element::DATA)?.to_string()))
+                Some((link, address(member, element::DATA)?))
             })),
             [IPV4_ADDRESS, 0, 0] => {
                 let name = declaration.text(set::NAME).unwrap_or_default().to_owned();

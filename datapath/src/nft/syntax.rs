@@ -1,7 +1,16 @@
-//! The words that rules are written in.
+//! Short constructors for the `nftables` crate's statements and expressions, in which our rules are written.
 
+use std::net::{IpAddr, Ipv4Addr};
+
+pub use nftables::expr::MetaKey::{self, Iifname, L4proto, Mark, Nfproto, Oifname};
+use nftables::expr::{
+    BinaryOperation, CT, CTDir, Map, Meta, NamedExpression, Payload, PayloadField, Prefix, RT, RTKey, Range,
+    SetItem, TcpOption,
+};
+pub use nftables::schema::SetType;
+use nftables::stmt::{self, Counter, Mangle, Match, NAT, NATFamily, Operator, Reject, RejectType};
+pub use nftables::types::{NfChainPolicy as Policy, NfChainType as ChainType, NfHook as Hook};
 use serde::Serialize;
-use serde_json::{Value, json};
 
 pub const RAW: i32 = -300;
 pub const MANGLE: i32 = -150;
@@ -9,6 +18,21 @@ pub const FILTER: i32 = 0;
 pub const SOURCE_NAT: i32 = 100;
 /// Sees packets as they will leave.
 pub const AFTER_NAT: i32 = 200;
+
+pub type Expression = nftables::expr::Expression<'static>;
+pub type Rule = Vec<Statement>;
+
+/// One of the crate's statements, or one that it cannot write.
+#[derive(Clone, PartialEq, Serialize)]
+pub enum Statement {
+    /// Adds the packet to the named counter that a map gives for it.
+    #[serde(rename = "counter")]
+    CountBy(Expression),
+    #[serde(rename = "notrack")]
+    Notrack(()),
+    #[serde(untagged)]
+    Standard(stmt::Statement<'static>),
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Family {
@@ -21,54 +45,175 @@ impl Family {
         if self == Self::V4 { 4 } else { 6 }
     }
 
-    pub fn destination(self) -> Value {
+    pub fn address_type(self) -> SetType {
+        if self == Self::V4 { SetType::Ipv4Addr } else { SetType::Ipv6Addr }
+    }
+
+    pub fn destination(self) -> Expression {
         field(if self == Self::V4 { "ip" } else { "ip6" }, "daddr")
     }
 }
 
-pub fn meta(key: &str) -> Value {
-    json!({"meta": {"key": key}})
+/// What can stand on the right of a comparison.
+pub trait Value {
+    fn into_expression(self) -> Expression;
 }
 
-pub fn ct(key: &str) -> Value {
-    json!({"ct": {"key": key}})
+impl Value for Expression {
+    fn into_expression(self) -> Expression {
+        self
+    }
 }
 
-pub fn field(protocol: &str, field: &str) -> Value {
-    json!({"payload": {"protocol": protocol, "field": field}})
+impl Value for String {
+    fn into_expression(self) -> Expression {
+        Expression::String(self.into())
+    }
 }
 
-pub fn prefix(range: impl Into<ipnet::IpNet>) -> Value {
+impl Value for &str {
+    fn into_expression(self) -> Expression {
+        self.to_owned().into_expression()
+    }
+}
+
+impl Value for Ipv4Addr {
+    fn into_expression(self) -> Expression {
+        self.to_string().into_expression()
+    }
+}
+
+impl Value for u32 {
+    fn into_expression(self) -> Expression {
+        Expression::Number(self)
+    }
+}
+
+pub fn value(value: impl Value) -> Expression {
+    value.into_expression()
+}
+
+pub fn number(number: impl Into<u32>) -> Expression {
+    Expression::Number(number.into())
+}
+
+pub fn meta(key: MetaKey) -> Expression {
+    Expression::Named(NamedExpression::Meta(Meta { key }))
+}
+
+pub fn ct(key: &'static str) -> Expression {
+    Expression::Named(NamedExpression::CT(CT { key: key.into(), family: None, dir: None }))
+}
+
+/// A field of the connection's first packet.
+pub fn ct_original(key: &'static str) -> Expression {
+    Expression::Named(NamedExpression::CT(CT { key: key.into(), family: None, dir: Some(CTDir::Original) }))
+}
+
+pub fn field(protocol: &'static str, field: &'static str) -> Expression {
+    let field = PayloadField { protocol: protocol.into(), field: field.into() };
+    Expression::Named(NamedExpression::Payload(Payload::PayloadField(field)))
+}
+
+pub fn tcp_segment_size() -> Expression {
+    Expression::Named(NamedExpression::TcpOption(TcpOption {
+        name: "maxseg".into(),
+        field: Some("size".into()),
+    }))
+}
+
+pub fn route_mtu() -> Expression {
+    Expression::Named(NamedExpression::RT(RT { key: RTKey::MTU, family: None }))
+}
+
+pub fn prefix(range: impl Into<ipnet::IpNet>) -> Expression {
     let range = range.into();
-    json!({"prefix": {"addr": range.network(), "len": range.prefix_len()}})
+    let (address, len): (IpAddr, u32) = (range.network(), range.prefix_len().into());
+    Expression::Named(NamedExpression::Prefix(Prefix { addr: Box::new(value(address.to_string())), len }))
 }
 
-pub fn is(left: Value, right: impl Serialize) -> Value {
-    json!({"match": {"op": "==", "left": left, "right": right}})
+pub fn range(first: u16, last: u16) -> Expression {
+    Expression::Range(Box::new(Range { range: [number(first), number(last)] }))
 }
 
-pub fn is_not(left: Value, right: impl Serialize) -> Value {
-    json!({"match": {"op": "!=", "left": left, "right": right}})
+pub fn concat(parts: impl IntoIterator<Item = Expression>) -> Expression {
+    Expression::Named(NamedExpression::Concat(parts.into_iter().collect()))
 }
 
-pub fn has_flag(left: Value, flags: impl Serialize) -> Value {
-    json!({"match": {"op": "in", "left": left, "right": flags}})
+/// A set that is part of its rule.
+pub fn any_of(members: impl IntoIterator<Item = impl Value>) -> Expression {
+    let members = members.into_iter().map(|member| SetItem::Element(value(member)));
+    Expression::Named(NamedExpression::Set(members.collect()))
 }
 
-pub fn assign(key: Value, value: Value) -> Value {
-    json!({"mangle": {"key": key, "value": value}})
+/// A map that is part of its rule.
+pub fn mapping(entries: impl IntoIterator<Item = (impl Value, impl Value)>) -> Expression {
+    let entries = entries.into_iter().map(|(key, data)| SetItem::Mapping(value(key), value(data)));
+    Expression::Named(NamedExpression::Set(entries.collect()))
 }
 
-pub fn count(counter: &str) -> Value {
-    json!({"counter": counter})
+/// What a map has for a key. If it has nothing, the rule ends.
+pub fn look_up(key: Expression, map: impl Value) -> Expression {
+    Expression::Named(NamedExpression::Map(Box::new(Map { key, data: value(map) })))
+}
+
+pub fn and(left: Expression, right: impl Value) -> Expression {
+    Expression::BinaryOperation(Box::new(BinaryOperation::AND(left, value(right))))
+}
+
+pub fn or(left: impl Value, right: impl Value) -> Expression {
+    Expression::BinaryOperation(Box::new(BinaryOperation::OR(vec![value(left), value(right)])))
+}
+
+fn compare(left: Expression, op: Operator, right: Expression) -> Statement {
+    Statement::Standard(stmt::Statement::Match(Match { left, op, right }))
+}
+
+pub fn is(left: Expression, right: impl Value) -> Statement {
+    compare(left, Operator::EQ, value(right))
+}
+
+pub fn is_not(left: Expression, right: impl Value) -> Statement {
+    compare(left, Operator::NEQ, value(right))
+}
+
+/// Matches if any of the flags is set.
+pub fn has_flag<const N: usize>(left: Expression, flags: [&str; N]) -> Statement {
+    let flags = match flags[..] {
+        [only] => value(only),
+        _ => Expression::List(flags.map(value).into()),
+    };
+    compare(left, Operator::IN, flags)
+}
+
+pub fn assign(key: Expression, new: impl Value) -> Statement {
+    Statement::Standard(stmt::Statement::Mangle(Mangle { key, value: value(new) }))
+}
+
+/// A counter that is part of its rule, for those who list the table.
+pub fn counter() -> Statement {
+    Statement::Standard(stmt::Statement::Counter(Counter::Anonymous(None)))
+}
+
+pub fn count(counter: &str) -> Statement {
+    Statement::Standard(stmt::Statement::Counter(Counter::Named(counter.to_owned().into())))
 }
 
 /// One lookup, however many counters there are. A key that has none ends the rule.
-pub fn count_by(key: Value, counters: impl Iterator<Item = (String, String)>) -> Value {
-    json!({"counter": {"map": {"key": key, "data": {"set": Vec::from_iter(counters)}}}})
+pub fn count_by(key: Expression, counters: impl Iterator<Item = (String, String)>) -> Statement {
+    Statement::CountBy(look_up(key, mapping(counters)))
 }
 
-/// A statement with no arguments, such as `accept`, `drop`, `counter` or `notrack`.
-pub fn then(statement: &str) -> Value {
-    json!({statement: null})
+pub fn snat(address: impl Value) -> Statement {
+    let nat = NAT { addr: Some(value(address)), family: Some(NATFamily::IP), port: None, flags: None };
+    Statement::Standard(stmt::Statement::SNAT(Some(nat)))
 }
+
+pub const ACCEPT: Statement = Statement::Standard(stmt::Statement::Accept(None));
+pub const DROP: Statement = Statement::Standard(stmt::Statement::Drop(None));
+pub const NOTRACK: Statement = Statement::Notrack(());
+pub const REJECT: Statement = Statement::Standard(stmt::Statement::Reject(None));
+pub const TCP_RESET: Statement = Statement::Standard(stmt::Statement::Reject(Some(Reject {
+    _type: Some(RejectType::TCPReset),
+    expr: None,
+})));

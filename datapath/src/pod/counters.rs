@@ -1,50 +1,25 @@
 //! The packet counters of a pod's links.
 
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{Read, Seek};
 
-use crate::wireguard::{INITIATION_BYTES, KEEPALIVE_BYTES, RESPONSE_BYTES};
-
-/// WireGuard sends far fewer messages of its own between two looks.
-const MOST_OWN_PACKETS: u64 = 32;
+use anyhow::Context;
+use egress_model::pod::LinkCounts;
 
 /// The namespace's `/proc/net/dev`. It keeps the namespace alive.
-pub struct Counters(pub File);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct LinkCounts {
-    pub received_bytes: u64,
-    pub received: u64,
-    pub sent: u64,
-}
+pub struct Counters(File);
 
 impl Counters {
-    pub fn try_clone(&self) -> io::Result<Self> {
-        self.0.try_clone().map(Self)
+    /// Acts on the thread's namespace.
+    pub fn open() -> anyhow::Result<Self> {
+        Ok(Self(File::open("/proc/thread-self/net/dev")?))
     }
 
-    pub fn read(&mut self, link: &str) -> Option<LinkCounts> {
+    pub fn read(&mut self, link: &str) -> anyhow::Result<LinkCounts> {
         let mut text = String::new();
-        self.0.rewind().and_then(|()| self.0.read_to_string(&mut text)).ok()?;
-        parse(&text, link)
-    }
-}
-
-impl LinkCounts {
-    /// Whether more has come in than handshakes and keepalives, which the kernel counts too.
-    pub fn has_received_data_since(&self, before: &Self) -> bool {
-        let packets = self.received.saturating_sub(before.received);
-        let bytes = self.received_bytes.saturating_sub(before.received_bytes);
-        let adds_up = |initiations: u64| {
-            (0..=packets - initiations).any(|responses| {
-                let keepalives = packets - initiations - responses;
-                bytes
-                    == initiations * INITIATION_BYTES
-                        + responses * RESPONSE_BYTES
-                        + keepalives * KEEPALIVE_BYTES
-            })
-        };
-        packets > MOST_OWN_PACKETS || (packets > 0 && !(0..=packets).any(adds_up))
+        self.0.rewind()?;
+        self.0.read_to_string(&mut text)?;
+        parse(&text, link).with_context(|| format!("{link} has no counters"))
     }
 }
 
@@ -60,15 +35,6 @@ mod tests {
 
     use super::*;
 
-    /// Its links count only what is inside the tunnel.
-    #[test]
-    fn the_userspace_engines_answers_are_data() {
-        for received in 1..5 {
-            let counts = LinkCounts { received_bytes: 28 * received, received, sent: 0 };
-            assert!(counts.has_received_data_since(&LinkCounts::default()));
-        }
-    }
-
     proptest! {
         #![proptest_config(crate::testing::config())]
 
@@ -76,17 +42,6 @@ mod tests {
         fn reads_its_own_links_line(noise in "[a-z0-9: |\n]{0,40}", received: u64, sent: u64) {
             let text = format!("{noise}\n  xwg0: 1 1\n  wg00: 1 1\n   wg0:7 {received} 0 0 0 0 0 0 8 {sent} 0\n");
             prop_assert_eq!(parse(&text, "wg0"), Some(LinkCounts { received_bytes: 7, received, sent }));
-        }
-
-        /// The kernel counts the answer to a ping as 64 bytes.
-        #[test]
-        fn an_answer_is_told_from_wireguards_own_messages(
-            own in prop::collection::vec(prop::sample::select(vec![148u64, 92, 32]), 0..4),
-            answer in prop::option::of(Just(64u64)),
-        ) {
-            let all = Vec::from_iter(own.into_iter().chain(answer));
-            let counts = LinkCounts { received_bytes: all.iter().sum(), received: all.len() as u64, sent: 0 };
-            prop_assert_eq!(counts.has_received_data_since(&LinkCounts::default()), answer.is_some());
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Asking, through a tunnel, which node is at its other end. The load balancer does not say.
 
-use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
+use std::net::{IpAddr, SocketAddrV4, UdpSocket};
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, setsockopt, socket, sockopt};
@@ -11,7 +11,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 
 /// Blocks, and acts on the thread's namespace. A node answers a pod's probe from its own address.
 /// The pod may be pinging others too, so only one of `nodes` counts.
-pub fn node_behind(link: &str, nodes: &[Ipv4Addr]) -> anyhow::Result<Option<Ipv4Addr>> {
+pub fn node_behind(link: &str, nodes: &[IpAddr]) -> anyhow::Result<Option<IpAddr>> {
     let raw = socket(AddressFamily::Inet, SockType::Raw, SockFlag::SOCK_CLOEXEC, SockProtocol::Icmp)?;
     setsockopt(&raw, sockopt::BindToDevice, &link.into())?;
     // Only for its timeout and its addresses.

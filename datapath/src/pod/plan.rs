@@ -1,33 +1,32 @@
 //! The steps that bring a pod's namespace to its spec, or back.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
+use egress_model::Ranges;
+use egress_model::pod::{Egress, Tunnel, TunnelId};
+use egress_model::wireguard::{Peer, PublicKey};
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 
+use super::NetworkSpec;
+use super::layout::{self, DESTINATIONS_RULE, DESTINATIONS_TABLE};
 use super::own_networks::OwnNetworks;
 use super::rules::{self, Contents};
-use super::{DIRECT_MARK, NetworkSpec, Peer, TunnelId};
 use crate::nft::{Listing, Table};
 use crate::state::{Address, Observed, PeerConfig, Route, Rule, Step, Sysctl, TunnelName};
-use crate::{PublicKey, Ranges};
 
-/// kube-egress-gateway uses table 8738.
-const TABLE: u32 = 8739;
-
-/// The last rule before the main table, so that a service mesh's own rules come first.
-const RULE: Rule =
-    Rule { priority: 32765, table: TABLE, mark: DIRECT_MARK, mask: DIRECT_MARK, inverted: true, ipv6: false };
 /// A tunnel carries no IPv6, but cannot leak it either.
-const IPV6_RULE: Rule = Rule { ipv6: true, ..RULE };
+const IPV6_RULE: Rule = Rule { ipv6: true, ..DESTINATIONS_RULE };
 
 /// Keeps the flow known to the load balancer and the node's conntrack, so a server can speak first.
 const KEEPALIVE_SECONDS: u16 = 25;
 
 /// The leak guard comes first, so that a failure at any later step drops traffic rather than leaks it.
-pub fn steer(spec: &NetworkSpec, name: &TunnelName, observed: &Observed) -> anyhow::Result<Vec<Step>> {
-    let tunnels = spec.wanted_tunnels();
-    for link in tunnels.keys().map(|tunnel| tunnel.link()) {
+pub fn converge(spec: &NetworkSpec, sandbox_id: &str, observed: &Observed) -> anyhow::Result<Vec<Step>> {
+    let open =
+        BTreeMap::from_iter(spec.egress.tunnels.iter().filter(|(_, tunnel)| **tunnel != Tunnel::Closing));
+    for link in open.keys().map(|id| layout::link(**id)) {
         let is_free = observed.links.get(&link).is_none_or(|link| link.ours);
         ensure!(is_free, "the pod already has a link {link} that other software made");
     }
@@ -37,34 +36,29 @@ pub fn steer(spec: &NetworkSpec, name: &TunnelName, observed: &Observed) -> anyh
     // Loose, because an inbound packet's way back appears to be the tunnel.
     steps.extend(observed.set_sysctl(Sysctl::ReversePathFilter, "2"));
 
-    for (tunnel, gateway) in &tunnels {
-        steps.extend(open_tunnel(spec, *tunnel, gateway.as_ref(), &tunnel.name(name), observed));
+    for (id, tunnel) in &open {
+        steps.extend(open_tunnel(spec, **id, tunnel.peer(), &layout::name(**id, sandbox_id), observed));
     }
-
-    let mut wanted = routes(spec, own.as_ref());
-    wanted.retain(|route| observed.has_ipv6 || route.host().is_some());
-    let destinations: BTreeSet<_> = wanted.iter().map(|route| route.destination).collect();
-    steps.extend(wanted.into_iter().filter_map(|route| observed.set_route(route)));
-    let stale = our_routes(observed).filter(|route| !destinations.contains(&route.destination));
-    steps.extend(stale.map(Step::RemoveRoute));
-    steps.extend(observed.add_rule(RULE));
+    steps.extend(set_routes(&spec.egress, own.as_ref(), observed));
+    steps.extend(observed.add_rule(DESTINATIONS_RULE));
     steps.extend(observed.add_rule(IPV6_RULE).filter(|_| observed.has_ipv6));
-    for tunnel in TunnelId::ALL.into_iter().filter(|tunnel| !tunnels.contains_key(tunnel)) {
-        let closing = close_tunnel(tunnel, name, observed);
+    for id in tunnels_in(observed).into_iter().filter(|id| !open.contains_key(id)) {
         // While there is still something to show that it has to be done.
-        steps.extend((!closing.is_empty()).then(|| tunnel.reset()));
-        steps.extend(closing);
+        steps.push(layout::reset(id));
+        steps.extend(close_tunnel(id, sandbox_id, observed));
     }
     Ok(steps)
 }
 
 fn table(spec: &NetworkSpec, own: Option<&OwnNetworks>) -> Table {
+    let Egress { plan, tunnels } = &spec.egress;
     rules::table(&Contents {
-        tunnelled: spec.tunnelled.clone(),
-        direct: spec.direct.clone(),
-        services: spec.services.clone(),
-        permits: spec.permits.as_deref(),
+        tunnelled: plan.tunnelled(),
+        direct: plan.direct.clone(),
+        services: plan.services.clone(),
+        permits: plan.permits.as_deref(),
         own,
+        last_tunnel: tunnels.keys().last().copied().unwrap_or_default(),
     })
 }
 
@@ -79,7 +73,7 @@ pub fn split_preparations(steps: &[Step]) -> (&[Step], &[Step]) {
 fn open_tunnel(
     spec: &NetworkSpec,
     tunnel: TunnelId,
-    gateway: Option<&Peer>,
+    peer: Option<Peer>,
     name: &TunnelName,
     observed: &Observed,
 ) -> Vec<Step> {
@@ -88,7 +82,7 @@ fn open_tunnel(
     steps.extend(observed.bring_up(link, spec.mtu));
     steps.extend(observed.add_address(Address::single(link, spec.address)));
 
-    let wanted = peers(gateway);
+    let wanted = peers(peer);
     let present = observed.devices.get(link).map(|device| device.peers.clone()).unwrap_or_default();
     if present != wanted {
         // Only a new peer starts a handshake, so a changed one is removed first.
@@ -99,7 +93,7 @@ fn open_tunnel(
             steps.push(Step::AddPeers(name.clone(), wanted));
         }
     }
-    let rule = tunnel.rule();
+    let rule = layout::rule(tunnel);
     let route = Route {
         table: rule.table,
         destination: Ipv4Net::default().into(),
@@ -108,25 +102,41 @@ fn open_tunnel(
     };
     steps.extend(observed.set_route(route));
     steps.extend(observed.add_rule(rule));
+    // With a narrower mask, as in format 1, a rule would match other tunnels' marks too.
+    steps.extend(rules_of(tunnel, observed).filter(|found| *found != rule).map(Step::RemoveRule));
     steps
 }
 
-fn close_tunnel(tunnel: TunnelId, first: &TunnelName, observed: &Observed) -> Vec<Step> {
-    let has_link = observed.links.get(&tunnel.link()).is_some_and(|link| link.ours);
-    let rule = observed.remove_rule(tunnel.rule());
-    has_link.then(|| Step::DeleteTunnel(tunnel.name(first))).into_iter().chain(rule).collect()
+fn close_tunnel(tunnel: TunnelId, sandbox_id: &str, observed: &Observed) -> Vec<Step> {
+    let mut steps = Vec::new();
+    if observed.links.get(&layout::link(tunnel)).is_some_and(|link| link.ours) {
+        steps.push(Step::DeleteTunnel(layout::name(tunnel, sandbox_id)));
+    }
+    steps.extend(rules_of(tunnel, observed).map(Step::RemoveRule));
+    steps
+}
+
+fn rules_of(tunnel: TunnelId, observed: &Observed) -> impl Iterator<Item = Rule> {
+    observed.rules.iter().copied().filter(move |rule| layout::tunnel_with_rule(rule) == Some(tunnel))
+}
+
+/// The tunnels that have a link or a rule.
+pub fn tunnels_in(observed: &Observed) -> BTreeSet<TunnelId> {
+    let links = observed.links.iter().filter(|(_, link)| link.ours);
+    let with_link = links.filter_map(|(name, _)| layout::tunnel_with_link(name));
+    with_link.chain(observed.rules.iter().filter_map(layout::tunnel_with_rule)).collect()
 }
 
 /// The leak guard goes last, for the same reason.
-pub fn remove(name: &TunnelName, observed: &Observed) -> Vec<Step> {
-    let mut steps = unsteer(name, observed);
+pub fn remove(sandbox_id: &str, observed: &Observed) -> Vec<Step> {
+    let mut steps = remove_tunnels(sandbox_id, observed);
     steps.extend(observed.table.is_some().then_some(Step::DeleteTable));
     steps
 }
 
 /// If the leak guard was lost, what it covered is unknown, and one for everything takes its place.
-pub fn close(name: &TunnelName, observed: &Observed) -> Vec<Step> {
-    let mut steps = unsteer(name, observed);
+pub fn close(sandbox_id: &str, observed: &Observed) -> Vec<Step> {
+    let mut steps = remove_tunnels(sandbox_id, observed);
     if !steps.is_empty() && !observed.table.as_ref().is_some_and(Listing::has_rules) {
         let tunnelled = Ranges::from_iter([IpNet::V4(Ipv4Net::default()), IpNet::V6(Ipv6Net::default())]);
         steps.insert(0, Step::SetTable(rules::table(&Contents { tunnelled, ..Contents::default() })));
@@ -134,38 +144,58 @@ pub fn close(name: &TunnelName, observed: &Observed) -> Vec<Step> {
     steps
 }
 
-fn unsteer(name: &TunnelName, observed: &Observed) -> Vec<Step> {
+fn remove_tunnels(sandbox_id: &str, observed: &Observed) -> Vec<Step> {
     let mut steps = Vec::new();
-    steps.extend([RULE, IPV6_RULE].into_iter().filter_map(|rule| observed.remove_rule(rule)));
-    steps.extend(TunnelId::ALL.into_iter().flat_map(|tunnel| close_tunnel(tunnel, name, observed)));
+    steps.extend([DESTINATIONS_RULE, IPV6_RULE].into_iter().filter_map(|rule| observed.remove_rule(rule)));
+    steps.extend(tunnels_in(observed).into_iter().flat_map(|id| close_tunnel(id, sandbox_id, observed)));
     // The others went with the links.
     steps.extend(our_routes(observed).filter(|route| route.link.is_none()).map(Step::RemoveRoute));
     steps
 }
 
-pub fn peers(gateway: Option<&Peer>) -> BTreeMap<PublicKey, PeerConfig> {
-    let peer = |gateway: &Peer| PeerConfig {
+pub fn peers(peer: Option<Peer>) -> BTreeMap<PublicKey, PeerConfig> {
+    let config = |peer: Peer| PeerConfig {
         allowed: vec![Ipv4Net::default()],
-        endpoint: Some(gateway.endpoint.into()),
+        endpoint: Some(peer.endpoint.0),
         keepalive_seconds: Some(KEEPALIVE_SECONDS),
     };
-    gateway.map(|gateway| (gateway.public_key, peer(gateway))).into_iter().collect()
+    peer.map(|peer| (peer.public_key, config(peer))).into_iter().collect()
 }
 
 pub fn our_routes(observed: &Observed) -> impl Iterator<Item = Route> {
-    observed.routes.iter().filter(|route| route.table == TABLE).cloned()
+    observed.routes.iter().filter(|route| route.table == DESTINATIONS_TABLE).cloned()
 }
 
-/// The longest prefix wins in a routing table, so a tunnelled range inside a direct one is left out.
-fn routes(spec: &NetworkSpec, own: Option<&OwnNetworks>) -> Vec<Route> {
+/// Long prefixes go in first and come out last. So after each step a destination has its old path or its new
+/// one, and never that of a wider range that belongs to a third gateway.
+fn set_routes(egress: &Egress, own: Option<&OwnNetworks>, observed: &Observed) -> Vec<Step> {
+    let mut wanted = routes(egress, own);
+    wanted.retain(|destination, _| observed.has_ipv6 || destination.addr().is_ipv4());
+    let mut stale =
+        Vec::from_iter(our_routes(observed).filter(|route| !wanted.contains_key(&route.destination)));
+    stale.sort_by_key(|route| route.destination.prefix_len());
+
+    let route = |(destination, link)| Route { table: DESTINATIONS_TABLE, destination, link, via: None };
+    let mut missing =
+        Vec::from_iter(wanted.into_iter().map(route).filter(|route| !observed.routes.contains(route)));
+    missing.sort_by_key(|route| Reverse(route.destination.prefix_len()));
+    missing.into_iter().map(Step::SetRoute).chain(stale.into_iter().map(Step::RemoveRoute)).collect()
+}
+
+/// The link for each range, or `None` for a direct one. The longest prefix wins in a routing table, so a
+/// gateway's range inside a direct one is left out.
+fn routes(egress: &Egress, own: Option<&OwnNetworks>) -> BTreeMap<IpNet, Option<String>> {
     let direct = match own {
-        Some(own) => spec.direct.iter().chain(own.ranges.iter()).copied().collect(),
-        None => spec.direct.clone(),
+        Some(own) => egress.plan.direct.iter().chain(own.ranges.iter()).copied().collect(),
+        None => egress.plan.direct.clone(),
     };
-    let route = |destination, link| Route { table: TABLE, destination, link, via: None };
-    let thrown = direct.iter().map(|range| route(*range, None));
-    let steered = spec.tunnelled.iter().filter(|range| !direct.covers(range));
-    thrown.chain(steered.map(|range| route(*range, Some(spec.tunnel.link())))).collect()
+    let mut routes = BTreeMap::from_iter(direct.iter().map(|range| (*range, None)));
+    for (gateway, ranges) in &egress.plan.gateways {
+        let link = egress.active(gateway).map(|(tunnel, _)| layout::link(tunnel));
+        routes
+            .extend(ranges.iter().filter(|range| !direct.covers(range)).map(|range| (*range, link.clone())));
+    }
+    routes
 }
 
 #[cfg(test)]

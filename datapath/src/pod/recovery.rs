@@ -1,60 +1,64 @@
 //! Reading a pod's spec back from the kernel, for an agent that has lost its own record.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 
-use super::{NetworkSpec, OtherGatewayTunnel, Peer, PodNetns, TunnelId, plan};
-use crate::PublicKey;
-use crate::state::Device;
+use egress_model::Ranges;
+use egress_model::pod::{Egress, GatewayRef, Tunnel, TunnelId};
+use egress_model::wireguard::{Endpoint, Peer, PublicKey};
+
+use super::{NetworkSpec, PodNetns, layout, plan};
+use crate::state::{Device, Observed};
 
 impl PodNetns {
-    /// The key and the tunnels of a pod that has a tunnel of ours, with no ranges. `name_of` names the gateway
-    /// that has a key. A tunnel to one that has no name is left out, unless it is the current one.
+    /// The key and the tunnels of a pod that has a tunnel of ours. Its plan has only the gateways that the pod
+    /// routes to, with no ranges. `gateway_with` finds a gateway by its key.
     pub async fn recover(
         &self,
         address: Ipv4Addr,
-        name_of: impl Fn(PublicKey) -> Option<String>,
+        gateway_with: impl Fn(PublicKey) -> Option<GatewayRef>,
     ) -> anyhow::Result<Option<NetworkSpec>> {
         let observed = self.observe().await?;
-        let tunnels = || {
-            TunnelId::ALL
-                .into_iter()
-                .filter_map(|tunnel| Some((tunnel, observed.devices.get(&tunnel.link())?)))
-        };
-        let Some((keyed, _)) = tunnels().find(|(_, device)| device.public_key.is_some()) else {
+        let mut keyed = observed.devices.iter().filter(|(_, device)| device.public_key.is_some());
+        let Some(tunnel) = keyed.find_map(|(link, _)| layout::tunnel_with_link(link)) else {
             return Ok(None);
         };
-        let key = self.pod.control(&keyed.name(&self.first_name)).await?.private_key().await?;
-        let Some((key, link)) = key.zip(observed.links.get(&keyed.link())) else { return Ok(None) };
-
-        let routed = plan::our_routes(&observed).find_map(|route| route.link);
-        let current = tunnels().find(|(tunnel, _)| Some(tunnel.link()) == routed);
-        let mut spec = NetworkSpec {
-            key,
-            tunnel: current.map(|(tunnel, _)| tunnel).unwrap_or_default(),
-            gateway: current.and_then(|(_, device)| gateway_of(device)),
-            ..NetworkSpec::new(address, link.mtu)
-        };
-        for (tunnel, device) in tunnels().filter(|(tunnel, _)| Some(tunnel.link()) != routed) {
-            match gateway_of(device) {
-                None => spec.standby_tunnel = Some(tunnel),
-                Some(gateway) if spec.gateway.is_some_and(|own| own.public_key == gateway.public_key) => {
-                    spec.draining_tunnels.insert(tunnel, gateway.endpoint);
-                }
-                Some(gateway) => {
-                    let other = name_of(gateway.public_key)
-                        .map(|name| (tunnel, OtherGatewayTunnel { name, gateway }));
-                    spec.other_gateway_tunnels.extend(other);
-                }
-            }
-        }
-        Ok(Some(spec))
+        let key = self.control(tunnel).await?.private_key().await?;
+        let Some((key, link)) = key.zip(observed.links.get(&layout::link(tunnel))) else { return Ok(None) };
+        Ok(Some(NetworkSpec { address, key, mtu: link.mtu, egress: read_egress(&observed, gateway_with) }))
     }
 }
 
-pub(super) fn gateway_of(device: &Device) -> Option<Peer> {
-    let (public_key, peer) = device.peers.first_key_value()?;
-    match peer.endpoint? {
-        SocketAddr::V4(endpoint) => Some(Peer { public_key: *public_key, endpoint }),
-        SocketAddr::V6(_) => None,
+/// A tunnel whose gateway cannot be told is closed, since its routes and connections may be any gateway's.
+fn read_egress(observed: &Observed, gateway_with: impl Fn(PublicKey) -> Option<GatewayRef>) -> Egress {
+    let routed = BTreeSet::from_iter(plan::our_routes(observed).filter_map(|route| route.link));
+    let mut egress = Egress::default();
+    for id in plan::tunnels_in(observed) {
+        let tunnel = match peer_and_gateway(observed, id, &gateway_with) {
+            None => Tunnel::Closing,
+            Some((peer, gateway))
+                if routed.contains(&layout::link(id)) && egress.active(&gateway).is_none() =>
+            {
+                egress.plan.gateways.insert(gateway.clone(), Ranges::default());
+                Tunnel::Active { gateway, peer: Some(peer) }
+            }
+            Some((peer, gateway)) => Tunnel::Draining { gateway, peer },
+        };
+        egress.tunnels.insert(id, tunnel);
     }
+    egress
+}
+
+fn peer_and_gateway(
+    observed: &Observed,
+    tunnel: TunnelId,
+    gateway_with: impl Fn(PublicKey) -> Option<GatewayRef>,
+) -> Option<(Peer, GatewayRef)> {
+    let peer = peer_of(observed.devices.get(&layout::link(tunnel))?)?;
+    Some((peer, gateway_with(peer.public_key)?))
+}
+
+pub(super) fn peer_of(device: &Device) -> Option<Peer> {
+    let (public_key, config) = device.peers.first_key_value()?;
+    Some(Peer { public_key: *public_key, endpoint: Endpoint(config.endpoint?) })
 }

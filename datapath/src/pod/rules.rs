@@ -1,15 +1,17 @@
 //! The nftables table inside a pod.
 
-use serde_json::{Value, json};
+use egress_model::pod::{Permit, ServicePort, TunnelId};
+use egress_model::{Ranges, Shared};
 
+use super::layout::{self, ABANDONED_MARK, DIRECT_MARK, TUNNEL_MASK};
 use super::own_networks::OwnNetworks;
-use super::tunnel::{ABANDONED, MARK_MASK, TunnelId};
-use super::{DIRECT_MARK, Permit, ServicePort, policy};
+use super::policy;
 use crate::nft::syntax::*;
 use crate::nft::{Chain, Table};
-use crate::{Ranges, Shared};
 
-type Rule = Vec<Value>;
+/// The table has rules for this many tunnels at a time, so that it seldom changes with them. A failover must not
+/// wait for `nft`, and pods whose tables are equal share one run of it.
+const TUNNELS_PER_BLOCK: usize = 6;
 
 /// What the table is made from. The default blocks nothing, and only marks the connections that are direct.
 #[derive(Default)]
@@ -19,50 +21,67 @@ pub struct Contents<'a> {
     pub services: Shared<ServicePort>,
     pub permits: Option<&'a [Permit]>,
     pub own: Option<&'a OwnNetworks>,
+    pub last_tunnel: TunnelId,
+}
+
+impl Contents<'_> {
+    fn tunnels(&self) -> impl Iterator<Item = TunnelId> {
+        TunnelId::all().take((usize::from(self.last_tunnel.0) + 1).next_multiple_of(TUNNELS_PER_BLOCK))
+    }
+
+    fn tunnel_links(&self) -> Expression {
+        any_of(self.tunnels().map(layout::link))
+    }
+
+    fn inner_links(&self) -> Expression {
+        any_of(self.tunnels().map(layout::link).chain(["lo".to_owned()]))
+    }
 }
 
 pub fn table(contents: &Contents) -> Table {
-    let first_destination = || json!({"ct": {"key": "ip daddr", "dir": "original"}});
-    let discovery = json!({"set": ["nd-neighbor-solicit", "nd-neighbor-advert"]});
-    let neighbour_discovery = vec![is(field("icmpv6", "type"), discovery), then("accept")];
-    let has_path = || vec![is_not(json!({"&": [ct("mark"), MARK_MASK | DIRECT_MARK]}), 0), then("accept")];
+    let first_destination = || ct_original("ip daddr");
+    let discovery = any_of(["nd-neighbor-solicit", "nd-neighbor-advert"]);
+    let neighbour_discovery = vec![is(field("icmpv6", "type"), discovery), ACCEPT];
+    let has_path = || vec![is_not(and(ct("mark"), TUNNEL_MASK | DIRECT_MARK), 0), ACCEPT];
     let came_directly = || {
         vec![
-            is_not(meta("iifname"), inner_links()),
+            is_not(meta(Iifname), contents.inner_links()),
             has_flag(ct("state"), ["new", "established"]),
             with_mark(ct("mark"), DIRECT_MARK),
         ]
     };
     // What the pod forwards comes in by another link too, and must get no mark for that.
     let answered_directly = [vec![is(ct("direction"), "reply")], came_directly()].concat();
-    let pin =
-        |tunnel: TunnelId| vec![is(meta("iifname"), tunnel.link()), with_mark(ct("mark"), tunnel.mark())];
+    let pin = |tunnel: TunnelId| {
+        vec![is(meta(Iifname), layout::link(tunnel)), with_mark(ct("mark"), layout::mark(tunnel))]
+    };
     // Kernel WireGuard fails a new connection outright while a tunnel has no peer, as for a moment in each
     // new handshake. Without its answer the SYN is sent again.
     let await_peer = vec![
         is(field("icmp", "type"), "destination-unreachable"),
         is(field("icmp", "code"), "host-unreachable"),
-        is(meta("oifname"), "lo"),
+        is(meta(Oifname), "lo"),
         is(first_destination(), "@tunnelled4"),
         is_not(first_destination(), "@direct4"),
-        then("drop"),
+        DROP,
     ];
     let refuse = [
-        vec![reset_abandoned(), await_peer, vec![is(meta("nfproto"), "ipv4"), then("accept")]],
-        vec![vec![is(meta("oifname"), "lo"), then("accept")], neighbour_discovery.clone()],
+        vec![reset_abandoned(), await_peer, vec![is(meta(Nfproto), "ipv4"), ACCEPT]],
+        vec![vec![is(meta(Oifname), "lo"), ACCEPT], neighbour_discovery.clone()],
         refuse_ipv6(contents),
     ];
     let block = [
-        vec![vec![is(meta("oifname"), inner_links()), then("accept")], vec![is_direct(), then("accept")]],
+        vec![vec![is(meta(Oifname), contents.inner_links()), ACCEPT], vec![is_direct(), ACCEPT]],
         to_own_networks(contents),
         vec![
-            vec![is_not(json!({"&": [ct("mark"), MARK_MASK]}), 0), then("counter"), then("drop")],
+            vec![is_not(and(ct("mark"), TUNNEL_MASK), 0), counter(), DROP],
             neighbour_discovery,
-            meant_for_gateway(Family::V4, then("drop")),
-            meant_for_gateway(Family::V6, then("drop")),
+            meant_for_gateway(Family::V4, DROP),
+            meant_for_gateway(Family::V6, DROP),
         ],
     ];
-    let mark_inbound = [has_path(), answered_directly].into_iter().chain(TunnelId::ALL.map(pin)).collect();
+    let mark_inbound =
+        [has_path(), answered_directly].into_iter().chain(contents.tunnels().map(pin)).collect();
 
     // Every packet pays for each chain, so there are few, and the common case leaves them early.
     let mut table = Table::default()
@@ -70,46 +89,55 @@ pub fn table(contents: &Contents) -> Table {
         .ranges("tunnelled6", Family::V6, &contents.tunnelled)
         .ranges("direct4", Family::V4, &contents.direct)
         .ranges("direct6", Family::V6, &contents.direct)
-        .chain(chain("mark-inbound", ("filter", "prerouting", MANGLE), mark_inbound))
-        .chain(chain("mark-accepted", ("filter", "input", MANGLE), vec![has_path(), came_directly()]))
-        .chain(chain("follow-mark", ("route", "output", MANGLE), follow_marks(contents)))
-        .chain(chain("refuse", ("filter", "output", FILTER), refuse.concat()))
-        .chain(chain("block-leaks", ("filter", "postrouting", AFTER_NAT), block.concat()));
+        .chain(chain("mark-inbound", (ChainType::Filter, Hook::Prerouting, MANGLE), mark_inbound))
+        .chain(chain(
+            "mark-accepted",
+            (ChainType::Filter, Hook::Input, MANGLE),
+            vec![has_path(), came_directly()],
+        ))
+        .chain(chain("follow-mark", (ChainType::Route, Hook::Output, MANGLE), follow_marks(contents)))
+        .chain(chain("refuse", (ChainType::Filter, Hook::Output, FILTER), refuse.concat()))
+        .chain(chain("block-leaks", (ChainType::Filter, Hook::Postrouting, AFTER_NAT), block.concat()));
     if !contents.services.is_empty() {
-        table = table.long_set(
-            "services",
-            json!({"type": ["ipv4_addr", "inet_proto", "inet_service"]}),
-            &contents.services,
-            |_| true,
-            |(address, protocol, port)| json!({"concat": [address, protocol, port]}),
-        );
+        let types = [SetType::Ipv4Addr, SetType::InetProto, SetType::InetService];
+        table = table.set("services", &types, contents.services.clone(), |(address, protocol, port)| {
+            concat([value(*address), number(*protocol), number(*port)])
+        });
     }
     if let Some(own) = contents.own {
         table = forward(table, contents, own);
     }
     match contents.permits {
-        Some(permits) => policy::restrict(table, permits),
+        Some(permits) => policy::restrict(table, permits, contents.tunnel_links()),
         None => table,
     }
 }
 
 /// Treats what comes from the pod's own networks as it does what the pod sends.
 fn forward(table: Table, contents: &Contents, own: &OwnNetworks) -> Table {
-    let from_elsewhere = vec![is_not(meta("iifname"), json!({"set": own.links})), then("accept")];
+    let from_elsewhere = vec![is_not(meta(Iifname), any_of(own.links.iter().cloned())), ACCEPT];
     let refuse = [vec![reset_abandoned()], refuse_ipv6(contents)];
     // A gateway takes no other source. Ahead of the pod's own masquerade rule, which may name only eth0.
     let translate = vec![
-        is(meta("oifname"), json!({"set": TunnelId::ALL.map(TunnelId::link)})),
+        is(meta(Oifname), contents.tunnel_links()),
         is_not(field("ip", "saddr"), own.address),
-        json!({"snat": {"family": "ip", "addr": own.address}}),
+        snat(own.address),
     ];
     let follow = [vec![from_elsewhere], follow_marks(contents)];
     table
         .ranges("own4", Family::V4, &own.ranges)
         .ranges("own6", Family::V6, &own.ranges)
-        .chain(chain("follow-mark-forwarded", ("filter", "prerouting", MANGLE + 1), follow.concat()))
-        .chain(chain("refuse-forwarded", ("filter", "forward", FILTER), refuse.concat()))
-        .chain(chain("translate-forwarded", ("nat", "postrouting", SOURCE_NAT - 1), vec![translate]))
+        .chain(chain(
+            "follow-mark-forwarded",
+            (ChainType::Filter, Hook::Prerouting, MANGLE + 1),
+            follow.concat(),
+        ))
+        .chain(chain("refuse-forwarded", (ChainType::Filter, Hook::Forward, FILTER), refuse.concat()))
+        .chain(chain(
+            "translate-forwarded",
+            (ChainType::NAT, Hook::Postrouting, SOURCE_NAT - 1),
+            vec![translate],
+        ))
 }
 
 /// Gives each packet the mark by which its connection is routed.
@@ -117,33 +145,33 @@ fn follow_marks(contents: &Contents) -> Vec<Rule> {
     // A new connection may have the ports of one that was never closed.
     let start_afresh = vec![
         is_direct(),
-        is(json!({"&": [field("tcp", "flags"), {"|": ["syn", "ack"]}]}), "syn"),
-        assign(ct("mark"), json!({"&": [ct("mark"), !DIRECT_MARK]})),
+        is(and(field("tcp", "flags"), or("syn", "ack")), "syn"),
+        assign(ct("mark"), and(ct("mark"), !DIRECT_MARK)),
     ];
-    let go_directly = || [with_mark(meta("mark"), DIRECT_MARK), then("accept")];
+    let go_directly = || [with_mark(meta(Mark), DIRECT_MARK), ACCEPT];
     let follow = |tunnel: TunnelId| {
         vec![
-            has_tunnel_mark(tunnel.mark()),
+            has_tunnel_mark(layout::mark(tunnel)),
             outbound(),
-            with_mark(meta("mark"), tunnel.mark()),
-            then("accept"),
+            with_mark(meta(Mark), layout::mark(tunnel)),
+            ACCEPT,
         ]
     };
     let to_service = (!contents.services.is_empty()).then(|| {
-        let destination = json!({"concat": [field("ip", "daddr"), meta("l4proto"), field("th", "dport")]});
-        let is_new = has_flag(ct("state"), "new");
+        let destination = concat([field("ip", "daddr"), meta(L4proto), field("th", "dport")]);
+        let is_new = has_flag(ct("state"), ["new"]);
         [&[is_new, is(destination, "@services"), with_mark(ct("mark"), DIRECT_MARK)][..], &go_directly()]
             .concat()
     });
     let stay_direct = [&[is_direct()][..], &go_directly()].concat();
-    [start_afresh, stay_direct].into_iter().chain(TunnelId::ALL.map(follow)).chain(to_service).collect()
+    [start_afresh, stay_direct].into_iter().chain(contents.tunnels().map(follow)).chain(to_service).collect()
 }
 
 /// The tunnel carries no IPv6. Refusing it at once makes clients fall back to IPv4.
 fn refuse_ipv6(contents: &Contents) -> Vec<Rule> {
-    let reset_tcp = [vec![is(meta("l4proto"), "tcp")], meant_for_gateway(Family::V6, tcp_reset())].concat();
-    let refusals = vec![reset_tcp, meant_for_gateway(Family::V6, then("reject"))];
-    [vec![vec![is_direct(), then("accept")]], to_own_networks(contents), refusals].concat()
+    let reset_tcp = [vec![is(meta(L4proto), "tcp")], meant_for_gateway(Family::V6, TCP_RESET)].concat();
+    let refusals = vec![reset_tcp, meant_for_gateway(Family::V6, REJECT)];
+    [vec![vec![is_direct(), ACCEPT]], to_own_networks(contents), refusals].concat()
 }
 
 /// By link too, so that nothing gets out by the cluster's link once such a route has gone.
@@ -151,53 +179,41 @@ fn to_own_networks(contents: &Contents) -> Vec<Rule> {
     let accept = |own: &OwnNetworks| {
         [Family::V4, Family::V6].map(|family| {
             let destination = is(family.destination(), format!("@own{}", family.number()));
-            vec![is(meta("oifname"), json!({"set": own.links})), destination, then("accept")]
+            vec![is(meta(Oifname), any_of(own.links.iter().cloned())), destination, ACCEPT]
         })
     };
     contents.own.into_iter().flat_map(accept).collect()
 }
 
-fn meant_for_gateway(family: Family, action: Value) -> Rule {
+fn meant_for_gateway(family: Family, action: Statement) -> Rule {
     vec![
         is(family.destination(), format!("@tunnelled{}", family.number())),
         is_not(family.destination(), format!("@direct{}", family.number())),
-        then("counter"),
+        counter(),
         action,
     ]
 }
 
 fn reset_abandoned() -> Rule {
-    vec![has_tunnel_mark(ABANDONED), outbound(), is(meta("l4proto"), "tcp"), tcp_reset()]
+    vec![has_tunnel_mark(ABANDONED_MARK), outbound(), is(meta(L4proto), "tcp"), TCP_RESET]
 }
 
-fn chain(
-    name: &'static str,
-    (kind, hook, priority): (&'static str, &'static str, i32),
-    rules: Vec<Rule>,
-) -> Chain {
-    Chain { name, kind, hook, priority, policy: "accept", rules }
+fn chain(name: &'static str, (kind, hook, priority): (ChainType, Hook, i32), rules: Vec<Rule>) -> Chain {
+    Chain { name, kind, hook, priority, policy: Policy::Accept, rules }
 }
 
-fn with_mark(mark: Value, bits: u32) -> Value {
-    assign(mark.clone(), json!({"|": [mark, bits]}))
+fn with_mark(mark: Expression, bits: u32) -> Statement {
+    assign(mark.clone(), or(mark, bits))
 }
 
-fn has_tunnel_mark(bits: u32) -> Value {
-    is(json!({"&": [ct("mark"), MARK_MASK]}), bits)
+fn has_tunnel_mark(bits: u32) -> Statement {
+    is(and(ct("mark"), TUNNEL_MASK), bits)
 }
 
-fn is_direct() -> Value {
-    is_not(json!({"&": [ct("mark"), DIRECT_MARK]}), 0)
+fn is_direct() -> Statement {
+    is_not(and(ct("mark"), DIRECT_MARK), 0)
 }
 
-fn outbound() -> Value {
+fn outbound() -> Statement {
     is(ct("direction"), "original")
-}
-
-fn inner_links() -> Value {
-    json!({"set": Vec::from_iter(TunnelId::ALL.map(TunnelId::link).into_iter().chain(["lo".to_owned()]))})
-}
-
-fn tcp_reset() -> Value {
-    json!({"reject": {"type": "tcp reset"}})
 }

@@ -9,7 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use egress_datapath::gateway::Tunnel;
-use egress_datapath::{Backend, Netns, PrivateKey};
+use egress_datapath::{Backend, Netns};
+use egress_model::wireguard::PrivateKey;
 
 use crate::rig::*;
 

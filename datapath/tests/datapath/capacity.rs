@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use egress_datapath::pod::Permit;
+use egress_model::pod::Permit;
 use ipnet::Ipv4Net;
 
 use crate::rig::*;
@@ -14,8 +14,8 @@ fn lists_of_8192_ranges_fit() {
         let apart = |first: u32| (0..8192).map(move |index| Ipv4Net::from(Ipv4Addr::from(first + index * 2)));
         let mut pod = rig.pod(PORT_A).await;
         let ending_at = |last: Ipv4Addr| apart(last.to_bits() - 8191 * 2);
-        pod.spec.tunnelled = ending_at(OUTSIDE).chain([OTHER_OUTSIDE.into()]).collect();
-        pod.spec.direct = ending_at(OTHER_OUTSIDE).collect();
+        pod.set_tunnelled(ending_at(OUTSIDE).chain([OTHER_OUTSIDE.into()]).collect());
+        pod.plan().direct = ending_at(OTHER_OUTSIDE).collect();
         rig.intent.borrow_mut().forbidden = ending_at(OTHER_OUTSIDE).collect();
         rig.admit(&pod).await;
         pod.converge().await;
@@ -34,7 +34,7 @@ fn a_policy_of_5000_blocks_and_11000_ports_fits() {
         let mut pod = rig.steered_pod(PORT_A).await;
         let blocks = (0..5000).map(|index| Ipv4Net::from(Ipv4Addr::from(OUTSIDE.to_bits() - index * 2)));
         let ports = (0..11_000).map(|index| (6, 80 + index * 2..=80 + index * 2));
-        pod.spec.permits =
+        pod.plan().permits =
             Some(vec![Permit { destinations: blocks.collect(), ports: Some(ports.collect()) }]);
         pod.converge().await;
 

@@ -1,63 +1,74 @@
 //! Changing where a running pod's traffic goes.
 
-use std::net::Ipv4Addr;
+use std::cell::RefCell;
 
-use egress_datapath::pod::NetworkSpec;
+use egress_model::pod::{Egress, EgressPlan};
+use ipnet::Ipv4Net;
 
 use crate::rig::*;
 
 const BULK: usize = 1 << 17;
 
+/// The same destinations, for the gateway on that port.
+fn with_gateway(plan: &EgressPlan, port: u16) -> EgressPlan {
+    EgressPlan { gateways: [(gateway_named(port), plan.tunnelled())].into(), ..plan.clone() }
+}
+
+async fn change_plan(agent: &TestAgent<'_>, wanted: &RefCell<EgressPlan>, plan: EgressPlan) {
+    wanted.replace(plan.clone());
+    eventually("the plan is in force", async || agent.egress().plan == plan).await;
+}
+
 #[test]
 fn each_connection_keeps_its_path_while_the_pod_joins_changes_and_leaves_gateways() {
     run(async |rig| {
         let mut pod = rig.pod(PORT_A).await;
-        let (own, NetworkSpec { tunnelled, direct, .. }) = (pod.spec.address, pod.spec.clone());
+        let (own, Egress { plan, .. }) = (pod.spec.address, std::mem::take(&mut pod.spec.egress));
         serve(&pod.netns).await;
-        let open = async |pod: &Pod| {
+        let open = async || {
             let mut stream = connect(&pod.netns, OTHER_OUTSIDE.into(), 7, PATIENCE).await.unwrap();
             echo(&mut stream, 1).await;
             (stream, Flow::between(&pod.netns, &rig.network, OTHER_OUTSIDE).await)
         };
-        let (first, flow) = open(&pod).await;
+        let (first, flow) = open().await;
         flow.client.connect(flow.server.local_addr().unwrap()).await.unwrap();
         let mut others = vec![
             connect(&pod.netns, OUTSIDE_V6.into(), 7, PATIENCE).await.unwrap(),
             connect(&rig.network, own.into(), 7, PATIENCE).await.unwrap(),
         ];
         let mut open_ones = vec![(first, flow)];
-        let mut check = async |pod: &Pod, expected: Ipv4Addr| {
-            pod.converge().await;
-            for (stream, flow) in &mut open_ones {
-                echo(stream, BULK).await;
-                assert_eq!(flow.client_says(expected.to_string().as_bytes()).await, flow.seen_as);
-            }
-            for stream in &mut others {
-                echo(stream, BULK).await;
-            }
-            assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), expected);
-            let (stream, flow) = open(pod).await;
-            flow.server_says(b"answered").await;
-            open_ones.push((stream, flow));
-        };
-
         assert!(pod.sandbox.keep_open_connections().await.unwrap());
         rig.admit(&pod).await;
-        check(&pod, SECONDARY_A).await;
-        assert!(!pod.sandbox.keep_open_connections().await.unwrap());
-        pod.spec.direct =
-            pod.spec.direct.with(format!("{OTHER_OUTSIDE}/32").parse::<ipnet::IpNet>().unwrap());
-        check(&pod, own).await;
+        rig.admit_also(&pod, PORT_B).await;
 
-        let key = pod.spec.key.public_key();
-        rig.intent.borrow_mut().tunnels.get_mut(&PORT_B).unwrap().pods.insert(key, own);
-        rig.converge_gateway().await;
-        pod.spec.change_gateway("a", Some("b"));
-        (pod.spec.tunnelled, pod.spec.direct) = (tunnelled, direct);
-        pod.spec.gateway = Some(rig.gateway_at(PORT_B));
-        check(&pod, SECONDARY_B).await;
-        pod.spec.change_gateway("b", None);
-        check(&pod, own).await;
+        let wanted = RefCell::new(EgressPlan::default());
+        let agent = TestAgent::new(&pod, || rig.inputs(&wanted.borrow()));
+        let changes = async {
+            for (plan, expected) in [
+                (plan.clone(), SECONDARY_A),
+                (EgressPlan { direct: plan.direct.with(Ipv4Net::from(OTHER_OUTSIDE)), ..plan.clone() }, own),
+                (with_gateway(&plan, PORT_B), SECONDARY_B),
+                (EgressPlan::default(), own),
+            ] {
+                change_plan(&agent, &wanted, plan).await;
+                assert!(!pod.sandbox.keep_open_connections().await.unwrap());
+                for (stream, flow) in &mut open_ones {
+                    echo(stream, BULK).await;
+                    assert_eq!(flow.client_says(expected.to_string().as_bytes()).await, flow.seen_as);
+                }
+                for stream in &mut others {
+                    echo(stream, BULK).await;
+                }
+                assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), expected);
+                let (stream, flow) = open().await;
+                flow.server_says(b"answered").await;
+                open_ones.push((stream, flow));
+            }
+        };
+        tokio::select! {
+            () = changes => {}
+            () = agent.run() => {}
+        }
 
         // The first gateway lets the pod go, and the second does not notice.
         rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().pods.clear();
@@ -73,20 +84,15 @@ fn each_connection_keeps_its_path_while_the_pod_joins_changes_and_leaves_gateway
 #[test]
 fn a_flow_that_is_never_answered_survives_a_change_to_a_gateway_on_the_same_node() {
     run(async |rig| {
-        let mut pod = rig.steered_pod(PORT_A).await;
+        let pod = rig.steered_pod(PORT_A).await;
         let flow = Flow::open(rig, &pod).await;
-        rig.intent
-            .borrow_mut()
-            .tunnels
-            .get_mut(&PORT_B)
-            .unwrap()
-            .pods
-            .insert(pod.spec.key.public_key(), pod.spec.address);
-        rig.converge_gateway().await;
-        pod.sandbox.keep_unanswered_flows(&pod.spec).await.unwrap();
-        pod.spec.change_gateway("a", Some("b"));
-        pod.spec.gateway = Some(rig.gateway_at(PORT_B));
-        pod.converge().await;
+        rig.admit_also(&pod, PORT_B).await;
+        let wanted = RefCell::new(pod.spec.egress.plan.clone());
+        let agent = TestAgent::new(&pod, || rig.inputs(&wanted.borrow()));
+        tokio::select! {
+            () = change_plan(&agent, &wanted, with_gateway(&pod.spec.egress.plan, PORT_B)) => {}
+            () = agent.run() => {}
+        }
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
         assert_eq!(flow.client_says(b"later").await, flow.seen_as);
     });

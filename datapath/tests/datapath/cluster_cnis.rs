@@ -96,7 +96,7 @@ async fn add(rig: &Rig, cni: &Cni) -> Pod {
     sysctl(&netns, &format!("ipv4/conf/{pod_link}/rp_filter"), "1").await;
     serve(&netns).await;
     let mut pod = rig.pod_in(netns, name, cni.address, PORT_A).await;
-    pod.spec.direct = pod.spec.direct.with(ipnet::Ipv4Net::from(LINK_LOCAL));
+    pod.add_direct(ipnet::Ipv4Net::from(LINK_LOCAL));
     pod
 }
 

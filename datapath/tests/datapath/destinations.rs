@@ -2,7 +2,7 @@
 
 use std::net::UdpSocket;
 
-use egress_datapath::pod::NetworkSpec;
+use egress_model::pod::{Tunnel, TunnelId};
 use ipnet::Ipv4Net;
 
 use crate::rig::*;
@@ -13,7 +13,7 @@ fn each_pod_leaves_from_its_own_gateways_address() {
         let (a, b) = (rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_B).await);
         assert_eq!(a.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(b.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
-        assert_eq!(a.sandbox.backend(a.spec.tunnel).await.unwrap(), backend());
+        assert_eq!(a.sandbox.backend(a.tunnel()).await.unwrap(), backend());
 
         let again = rig.converge_gateway().await;
         assert_eq!((again.steps, again.backend), (0, Some(backend())));
@@ -28,14 +28,15 @@ fn only_tunnelled_destinations_use_the_gateway() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
         let own = pod.spec.address;
-        let (other, cluster) = (Ipv4Net::from(OTHER_OUTSIDE), pod.spec.direct.clone());
-        pod.spec.direct = cluster.with(other);
+        let (other, cluster) = (Ipv4Net::from(OTHER_OUTSIDE), pod.plan().direct.clone());
+        pod.add_direct(other);
         pod.converge().await;
         assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), own);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);
 
-        (pod.spec.direct, pod.spec.tunnelled) = (cluster, [other].into_iter().collect());
+        pod.plan().direct = cluster;
+        pod.set_tunnelled([other].into_iter().collect());
         pod.converge().await;
         assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), own);
@@ -47,7 +48,7 @@ fn a_services_port_stays_on_the_pods_own_network_and_the_rest_of_its_address_doe
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
         for (port, expected) in [(80, pod.spec.address), (81, SECONDARY_A)] {
-            pod.spec.services = [(OTHER_OUTSIDE, 6, port)].into_iter().collect();
+            pod.plan().services = [(OTHER_OUTSIDE, 6, port)].into_iter().collect();
             pod.converge().await;
             assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), expected);
         }
@@ -60,15 +61,53 @@ fn a_pods_key_and_tunnels_can_be_read_back_from_the_kernel() {
         let plain = rig.pod(PORT_A).await;
         assert_eq!(plain.sandbox.recover(plain.spec.address, |_| None).await.unwrap(), None);
 
-        let mut pod = rig.steered_pod(PORT_A).await;
+        let pod = rig.steered_pod(PORT_A).await;
         let mut open = pod.open_echo().await;
-        let found = pod.sandbox.recover(pod.spec.address, |_| None).await.unwrap().unwrap();
-        let (tunnelled, direct) = (pod.spec.tunnelled.clone(), pod.spec.direct.clone());
-        let found = NetworkSpec { tunnelled, direct, ..found };
+        let mut found =
+            pod.sandbox.recover(pod.spec.address, |_| Some(gateway_named(PORT_A))).await.unwrap().unwrap();
+        found.egress.set_plan(pod.spec.egress.plan.clone()).unwrap();
         assert!(found == pod.spec);
-        pod.spec = found;
         assert!(pod.sandbox.is_converged(&pod.spec).await.unwrap());
         echo(&mut open, 1 << 14).await;
+    });
+}
+
+#[test]
+fn a_tunnel_that_is_read_back_with_an_unknown_key_is_closed_and_not_reused() {
+    run(async |rig| {
+        let pod = rig.steered_pod(PORT_A).await;
+        let mut found = pod.sandbox.recover(pod.spec.address, |_| None).await.unwrap().unwrap();
+        found.egress.set_plan(pod.spec.egress.plan.clone()).unwrap();
+        let active = Tunnel::Active { gateway: gateway_named(PORT_A), peer: None };
+        assert_eq!(found.egress.tunnels, [(TunnelId(0), Tunnel::Closing), (TunnelId(1), active)].into());
+    });
+}
+
+/// The pod has a rule as format 1 made it, whose mask would take tunnel 7's mark for the first tunnel's.
+#[test]
+fn one_pod_leaves_by_two_gateways_each_for_its_own_destinations() {
+    run(async |rig| {
+        let mut pod = rig.steered_pod(PORT_A).await;
+        let mut old = pod.open_echo().await;
+        let rule = "priority 32764 fwmark 0x400000/0x1c00000 table 8740";
+        ip(&pod.netns, &format!("rule add {rule}\nrule delete priority 32764 fwmark 0x400000/0x3fc00000"))
+            .await;
+        echo(&mut old, 1 << 14).await;
+
+        rig.admit_also(&pod, PORT_B).await;
+        let gateway = gateway_named(PORT_B);
+        pod.plan().gateways.insert(gateway.clone(), [Ipv4Net::from(OTHER_OUTSIDE)].into_iter().collect());
+        for id in [TunnelId(7), TunnelId::all().last().unwrap()] {
+            let tunnel = Tunnel::Active { gateway: gateway.clone(), peer: Some(rig.gateway_at(PORT_B)) };
+            pod.spec.egress.tunnels.retain(|id, _| *id == TunnelId(0));
+            pod.spec.egress.tunnels.insert(id, tunnel);
+            pod.converge().await;
+            assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), SECONDARY_B);
+            assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
+            echo(&mut connect(&pod.netns, OTHER_OUTSIDE.into(), 7, PATIENCE).await.unwrap(), 1 << 14).await;
+        }
+        echo(&mut old, 1 << 14).await;
+        assert_eq!(rig.leaked_packets().await, 0);
     });
 }
 
@@ -76,12 +115,13 @@ fn a_pods_key_and_tunnels_can_be_read_back_from_the_kernel() {
 fn without_a_gateway_traffic_is_dropped_until_it_returns() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
-        let gateway = pod.spec.gateway.take();
+        let peer = pod.peer();
+        pod.set_peer(None);
         pod.converge().await;
         // A refusal would also meet the connections that start during a new handshake.
         let outcome = connect(&pod.netns, OUTSIDE.into(), 80, SILENCE).await;
         assert_eq!(outcome.unwrap_err().kind(), std::io::ErrorKind::TimedOut);
-        pod.spec.gateway = gateway;
+        pod.set_peer(peer);
         pod.converge().await;
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);

@@ -1,15 +1,18 @@
-//! A pod, its failover and the probes, with a gateway on two nodes.
+//! A pod, its agent's loop and the probes, with a gateway on two nodes.
 
 use std::cell::RefCell;
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use egress_datapath::gateway::{self, Intent};
-use egress_datapath::pod::{self, Failover, GatewayEndpoints, NetworkSpec, NodeEndpoint, TunnelId};
-use egress_datapath::probe::{self, Health, Reports, Target, Targets};
-use egress_datapath::{Netns, PrivateKey};
-use egress_model::NodeState;
+use egress_datapath::probe::{self, Target, Targets};
+use egress_datapath::{Netns, pod};
+use egress_model::liveness::Health;
+use egress_model::pod::{GatewayEndpoints, Inputs, NodeEndpoint, Reports, Tunnel, TunnelId};
+use egress_model::wireguard::{Endpoint, Peer, PrivateKey};
+use egress_model::{Lookup, NodeState};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::sync::{Notify, watch};
@@ -26,26 +29,29 @@ const BLIP: Duration = Duration::from_secs(3);
 /// Of 5%, because it applies on the way in and on the way out.
 const LOSS: &str = "meta l4proto udp numgen inc mod 40 == 0 drop";
 
-/// The pod is in the first node's zone.
 struct Pair<'a> {
     rig: &'a Rig,
     second: gateway::Node,
     pod: Pod,
-    direct: bool,
-    states: RefCell<[NodeState; 2]>,
-    /// The worst that the failover is told of a node.
-    worst_health: RefCell<Health>,
-    spec: RefCell<NetworkSpec>,
-    failovers: RefCell<u64>,
+    agent: TestAgent<'a>,
+    view: Rc<View<'a>>,
     targets: watch::Sender<Targets>,
-    reports: watch::Receiver<Reports>,
     prober_port: u16,
     restart: Notify,
-    starts: RefCell<u32>,
 }
 
-fn at(address: Ipv4Addr) -> SocketAddrV4 {
-    SocketAddrV4::new(address, PORT_A)
+/// What the pod's agent is told of the gateway. The pod is in the first node's zone.
+struct View<'a> {
+    rig: &'a Rig,
+    direct: bool,
+    states: RefCell<[NodeState; 2]>,
+    /// The worst that it is told of a node.
+    worst_health: RefCell<Health>,
+    reports: watch::Receiver<Reports>,
+}
+
+fn at(address: Ipv4Addr) -> Endpoint {
+    Endpoint::new(address, PORT_A)
 }
 
 /// `firewall` is in force from the start.
@@ -54,13 +60,11 @@ fn with_pair(direct: bool, firewall: &'static str, test: impl AsyncFnOnce(&Pair)
         let pair = Pair::new(rig, direct).await;
         pair.rig.block(firewall).await;
         pair.converge().await;
-        let mut spec = pair.pod.spec.clone();
-        pod::connect_new_pod(&pair.pod.sandbox, &mut spec, || Some(pair.endpoints()), &|_| ()).await.unwrap();
-        pair.spec.replace(spec);
+        pair.agent.connect().await;
         tokio::select! {
             () = test(&pair) => {}
-            () = pair.keep_flying() => {}
-            () = narrate(pair.reports.clone()) => panic!("the prober has stopped"),
+            () = pair.run_agents() => {}
+            () = narrate(pair.view.reports.clone()) => panic!("the prober has stopped"),
         }
         assert_eq!(rig.leaked_packets().await, 0);
     });
@@ -74,61 +78,7 @@ async fn narrate(mut reports: watch::Receiver<Reports>) {
     }
 }
 
-impl<'a> Pair<'a> {
-    async fn new(rig: &'a Rig, direct: bool) -> Self {
-        let host = namespace("second").await;
-        let link =
-            "link add to-second up type veth peer uplink netns second\naddress add 10.0.4.1/24 dev to-second";
-        ip(&rig.network, &format!("{link}\nroute add {} via {}", SECONDARIES[1], PRIMARIES[1])).await;
-        ip(&host, "link set uplink up\naddress add 10.0.4.4/24 dev uplink\nroute add default via 10.0.4.1")
-            .await;
-        let translate =
-            format!("type nat hook prerouting priority dstnat; udp dport {PORT_A} dnat to :{SECOND_PORT};");
-        nft(&host, &format!("table ip ports {{\nchain in {{ {translate} }}\n}}")).await;
-        let wireguard = wireguard(&host, "second").await;
-        let second = gateway::Node { host, wireguard, namespace_path: "/run/netns/second-inner".into() };
-
-        let (pod, key) = (rig.pod(PORT_A).await, PrivateKey::generate());
-        rig.enrol(&pod);
-        rig.intent.borrow_mut().tunnels.remove(&PORT_B);
-        let prober = (key.public_key(), probe::address(WORKER, PORT_A));
-        rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().pods.extend([prober]);
-        let (targets, aimed) = watch::channel(Targets::new());
-        let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
-        let prober_port = only_udp_port(&rig.worker).await;
-        let (states, spec) = (RefCell::new([NodeState::Serving; 2]), RefCell::new(pod.spec.clone()));
-        let (failovers, restart, starts) = (RefCell::new(0), Notify::new(), RefCell::new(0));
-        let worst_health = RefCell::new(Health::GivenUp);
-        Self {
-            rig,
-            second,
-            pod,
-            direct,
-            states,
-            worst_health,
-            spec,
-            failovers,
-            targets,
-            reports,
-            prober_port,
-            restart,
-            starts,
-        }
-    }
-
-    async fn converge(&self) {
-        let first = self.rig.intent.borrow().tunnels[&PORT_A].clone();
-        let tunnel = gateway::Tunnel { primary: PRIMARIES[1], secondary: SECONDARIES[1], ..first };
-        let intent = Intent { tunnels: [(SECOND_PORT, tunnel)].into(), ..Intent::default() };
-        self.rig.converge_gateway().await;
-        assert!(self.second.converge(&intent).await.unwrap().failed.is_empty());
-        let gateway = self.rig.gateway_at(PORT_A).public_key;
-        let all = PRIMARIES.into_iter().chain([FRONTEND]).filter(|_| self.direct);
-        self.targets.send_replace(
-            all.map(|way| (at(way), Target { gateway, is_balancer: way == FRONTEND })).collect(),
-        );
-    }
-
+impl View<'_> {
     fn endpoints(&self) -> GatewayEndpoints {
         let node = |index: usize| NodeEndpoint {
             endpoint: at(PRIMARIES[index]),
@@ -147,34 +97,85 @@ impl<'a> Pair<'a> {
             reports,
         }
     }
+}
 
-    /// Each agent starts with only what the last one stored.
-    async fn keep_flying(&self) {
-        loop {
-            let stored = self.spec.borrow().clone();
-            self.fly(stored).await;
+impl<'a> Pair<'a> {
+    async fn new(rig: &'a Rig, direct: bool) -> Self {
+        let host = namespace("second").await;
+        let link =
+            "link add to-second up type veth peer uplink netns second\naddress add 10.0.4.1/24 dev to-second";
+        ip(&rig.network, &format!("{link}\nroute add {} via {}", SECONDARIES[1], PRIMARIES[1])).await;
+        ip(&host, "link set uplink up\naddress add 10.0.4.4/24 dev uplink\nroute add default via 10.0.4.1")
+            .await;
+        let translate =
+            format!("type nat hook prerouting priority dstnat; udp dport {PORT_A} dnat to :{SECOND_PORT};");
+        nft(&host, &format!("table ip ports {{\nchain in {{ {translate} }}\n}}")).await;
+        let wireguard = wireguard(&host, "second").await;
+        let second = gateway::Node { host, wireguard, namespace_path: "/run/netns/second-inner".into() };
+
+        let (mut pod, key) = (rig.pod(PORT_A).await, PrivateKey::generate());
+        pod.set_peer(None);
+        rig.enrol(&pod);
+        rig.intent.borrow_mut().tunnels.remove(&PORT_B);
+        let prober = (key.public_key(), probe::address(WORKER, PORT_A));
+        rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().pods.extend([prober]);
+        let (targets, aimed) = watch::channel(Targets::new());
+        let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
+        let prober_port = only_udp_port(&rig.worker).await;
+        let (states, worst_health) = (RefCell::new([NodeState::Serving; 2]), RefCell::new(Health::GivenUp));
+        let view = Rc::new(View { rig, direct, states, worst_health, reports });
+        let (seen, plan) = (Rc::clone(&view), pod.spec.egress.plan.clone());
+        let inputs = move || Inputs {
+            plan: plan.clone(),
+            gateways: [(gateway_named(PORT_A), Lookup::Found(seen.endpoints()))].into(),
+        };
+        Self {
+            rig,
+            second,
+            agent: TestAgent::new(&pod, inputs),
+            pod,
+            view,
+            targets,
+            prober_port,
+            restart: Notify::new(),
         }
     }
 
-    /// As the pod agent does, until it is restarted.
-    async fn fly(&self, mut spec: NetworkSpec) {
-        let mut failover = Failover::new(&self.pod.sandbox, &spec, true).await.unwrap();
-        failover.steer(&self.pod.sandbox, &mut spec, &self.endpoints(), &|_| ()).await.unwrap();
-        self.spec.replace(spec.clone());
-        *self.starts.borrow_mut() += 1;
+    async fn converge(&self) {
+        let first = self.rig.intent.borrow().tunnels[&PORT_A].clone();
+        let tunnel = gateway::Tunnel { primary: PRIMARIES[1], secondary: SECONDARIES[1], ..first };
+        let intent = Intent { tunnels: [(SECOND_PORT, tunnel)].into(), ..Intent::default() };
+        self.rig.converge_gateway().await;
+        assert!(self.second.converge(&intent).await.unwrap().failed.is_empty());
+        let gateway = self.rig.gateway_at(PORT_A).public_key;
+        let all = PRIMARIES.into_iter().chain([FRONTEND]).filter(|_| self.view.direct);
+        self.targets.send_replace(
+            all.map(|address| (at(address), Target { gateway, is_balancer: address == FRONTEND })).collect(),
+        );
+    }
+
+    /// One after the other, at each restart.
+    async fn run_agents(&self) {
         loop {
-            let endpoints = self.endpoints();
-            if failover.has_work(&spec, &endpoints)
-                || spec.gateway.unwrap().public_key != endpoints.public_key
-            {
-                failover.steer(&self.pod.sandbox, &mut spec, &endpoints, &|_| ()).await.unwrap();
-                self.spec.replace(spec.clone());
-                *self.failovers.borrow_mut() += failover.take_failovers();
-            }
-            if tokio::time::timeout(Duration::from_millis(100), self.restart.notified()).await.is_ok() {
-                return;
+            tokio::select! {
+                () = self.agent.run() => {}
+                () = self.restart.notified() => {}
             }
         }
+    }
+
+    /// The tunnel that takes new connections, and its peer.
+    fn active(&self) -> (TunnelId, Peer) {
+        let (tunnel, peer) = self.agent.egress().active(&gateway_named(PORT_A)).unwrap();
+        (tunnel, peer.unwrap())
+    }
+
+    fn goes_to(&self, address: Ipv4Addr) -> bool {
+        self.active().1.endpoint == at(address)
+    }
+
+    fn find_tunnel(&self, is_it: fn(&Tunnel) -> bool) -> Option<TunnelId> {
+        self.agent.egress().tunnels.into_iter().find(|(_, tunnel)| is_it(tunnel)).map(|(id, _)| id)
     }
 
     async fn cut(&self, nodes: &[usize]) {
@@ -185,8 +186,7 @@ impl<'a> Pair<'a> {
     /// A stream through that node, once new connections go there.
     async fn stream_by(&self, node: usize) -> TcpStream {
         let has_arrived = async || {
-            let way = *self.spec.borrow().gateway.unwrap().endpoint.ip();
-            [PRIMARIES[node], FRONTEND].contains(&way)
+            (self.goes_to(PRIMARIES[node]) || self.goes_to(FRONTEND))
                 && self.pod.seen_from(OUTSIDE).await.unwrap() == SECONDARIES[node]
         };
         eventually("new connections take the node", has_arrived).await;
@@ -196,17 +196,17 @@ impl<'a> Pair<'a> {
     }
 
     async fn link_number(&self, tunnel: TunnelId) -> String {
-        sh(&self.pod.netns, &format!("ip -o link show {} | cut -d: -f1", tunnel.link())).await
+        sh(&self.pod.netns, &format!("ip -o link show {} | cut -d: -f1", pod::link(tunnel))).await
     }
 
-    async fn await_spare(&self) -> String {
-        eventually("a tunnel is on standby", async || self.spec.borrow().standby_tunnel.is_some()).await;
-        let tunnel = self.spec.borrow().standby_tunnel.unwrap();
-        self.link_number(tunnel).await
+    async fn await_standby(&self) -> String {
+        let standby = || self.find_tunnel(|tunnel| *tunnel == Tunnel::Standby);
+        eventually("a tunnel is on standby", async || standby().is_some()).await;
+        self.link_number(standby().unwrap()).await
     }
 
     async fn await_health(&self, node: usize, holds: fn(Health) -> bool) {
-        let agree = async || holds(self.endpoints().health(at(PRIMARIES[node])));
+        let agree = async || holds(self.view.endpoints().health(at(PRIMARIES[node])));
         if !comes_true(agree).await {
             self.show_counters(node).await;
             panic!("timed out waiting for the probes of node {node}");
@@ -236,21 +236,23 @@ fn a_dead_nodes_connections_are_reset_and_its_return_takes_only_new_ones() {
     with_pair(true, "", async |pair| {
         let mut doomed = pair.stream_by(0).await;
         pair.await_health(1, Health::answers).await;
-        let spare = pair.await_spare().await;
+        let standby = pair.await_standby().await;
         pair.cut(&[0]).await;
         let mut survivor = pair.stream_by(1).await;
-        let tunnel = pair.spec.borrow().tunnel;
-        assert_eq!(pair.link_number(tunnel).await, spare);
-        assert!(pair.await_spare().await != spare);
+        let tunnel = pair.active().0;
+        assert_eq!(pair.link_number(tunnel).await, standby);
+        assert!(pair.await_standby().await != standby);
         assert!(is_reset(&mut doomed).await);
-        assert_eq!(*pair.failovers.borrow(), 1);
+        assert_eq!(pair.agent.failovers.get(), 1);
 
         pair.cut(&[]).await;
         let mut last = pair.stream_by(0).await;
         echo(&mut survivor, 1 << 16).await;
         drop(survivor);
-        eventually("the empty tunnel is closed", async || pair.spec.borrow().draining_tunnels.is_empty())
-            .await;
+        eventually("the empty tunnel is closed", async || {
+            pair.find_tunnel(|tunnel| matches!(tunnel, Tunnel::Draining { .. })).is_none()
+        })
+        .await;
 
         pair.cut(&[0, 1]).await;
         assert!(!pair.pod.reaches(OUTSIDE).await && is_reset(&mut last).await);
@@ -276,13 +278,13 @@ fn no_blip_loss_lost_tunnel_or_new_key_breaks_a_connection() {
         tokio::join!(blip, echo(&mut stream, 1 << 16));
 
         // On a slow machine these repairs take so long that the node would rightly be given up.
-        pair.worst_health.replace(Health::Silent);
-        let returns = pair.reports.borrow()[&at(PRIMARY)].returns;
+        pair.view.worst_health.replace(Health::Silent);
+        let returns = pair.view.reports.borrow()[&at(PRIMARY)].returns;
         ip(&pair.rig.inner(), "link delete wg-6000").await;
         pair.await_health(0, Health::is_silent).await;
         pair.converge().await;
         echo(&mut stream, 1 << 16).await;
-        assert!(pair.reports.borrow()[&at(PRIMARY)].returns > returns);
+        assert!(pair.view.reports.borrow()[&at(PRIMARY)].returns > returns);
 
         pair.rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().key = PrivateKey::generate();
         pair.converge().await;
@@ -304,11 +306,11 @@ fn loss_and_a_starved_cpu_break_no_connection_and_move_no_pod_to_and_fro() {
             }
         };
         // A false alarm can be over before the failover looks.
-        let returns = || PRIMARIES.map(|node| pair.reports.borrow()[&at(node)].returns);
+        let returns = || PRIMARIES.map(|node| pair.view.reports.borrow()[&at(node)].returns);
         let before = returns();
         pair.rig.block(LOSS).await;
         carry_on_until(Instant::now() + 3 * BLIP).await;
-        assert_eq!((*pair.failovers.borrow(), returns()), (0, before));
+        assert_eq!((pair.agent.failovers.get(), returns()), (0, before));
 
         pair.rig.block("").await;
         let end = Instant::now() + 2 * BLIP;
@@ -317,7 +319,7 @@ fn loss_and_a_starved_cpu_break_no_connection_and_move_no_pod_to_and_fro() {
         }
         carry_on_until(end).await;
         echo(&mut stream, 1 << 16).await;
-        assert!(*pair.failovers.borrow() <= 1);
+        assert!(pair.agent.failovers.get() <= 1);
     });
 }
 
@@ -326,17 +328,16 @@ fn loss_and_a_starved_cpu_break_no_connection_and_move_no_pod_to_and_fro() {
 fn a_restarted_agent_and_prober_break_no_connection_and_move_no_pod() {
     with_pair(true, "", async |pair| {
         let mut old = pair.stream_by(0).await;
-        pair.states.borrow_mut()[0] = NodeState::Draining;
+        pair.view.states.borrow_mut()[0] = NodeState::Draining;
         let mut new = pair.stream_by(1).await;
-        let place = || (pair.spec.borrow().tunnel, pair.spec.borrow().gateway);
-        let before = place();
+        let before = pair.active();
 
         pair.targets.send_replace(Targets::new());
-        eventually("the prober has forgotten", async || pair.reports.borrow().is_empty()).await;
-        pair.states.borrow_mut()[0] = NodeState::Serving;
+        eventually("the prober has forgotten", async || pair.view.reports.borrow().is_empty()).await;
+        pair.view.states.borrow_mut()[0] = NodeState::Serving;
         pair.restart.notify_one();
-        eventually("another agent has steered", async || *pair.starts.borrow() == 2).await;
-        assert_eq!(place(), before);
+        eventually("another agent has converged", async || pair.agent.starts.get() == 2).await;
+        assert_eq!(pair.active(), before);
 
         pair.converge().await;
         pair.await_health(1, Health::answers).await;
@@ -364,17 +365,17 @@ fn a_pod_leaves_a_node_that_drops_only_its_data() {
 fn a_drain_fails_no_new_connection_and_lets_old_ones_run_until_it_is_over() {
     with_pair(true, "", async |pair| {
         let (mut old, ended) = (pair.stream_by(0).await, pair.stream_by(0).await);
-        pair.states.borrow_mut()[0] = NodeState::Draining;
+        pair.view.states.borrow_mut()[0] = NodeState::Draining;
         let mut new = pair.stream_by(1).await;
         echo(&mut old, 1 << 16).await;
         drop(ended);
         let left = async || pair.rig.gateway.connections().await.unwrap().get(&SECONDARY_A) == Some(&1);
         eventually("one connection is left", left).await;
 
-        pair.states.borrow_mut()[0] = NodeState::OutOfService;
+        pair.view.states.borrow_mut()[0] = NodeState::OutOfService;
         assert!(is_reset(&mut old).await);
         echo(&mut new, 1 << 16).await;
-        assert_eq!(*pair.failovers.borrow(), 0);
+        assert_eq!(pair.agent.failovers.get(), 0);
     });
 }
 
@@ -382,14 +383,13 @@ fn a_drain_fails_no_new_connection_and_lets_old_ones_run_until_it_is_over() {
 #[test]
 fn the_load_balancer_stands_in_while_no_node_can_be_reached_directly() {
     with_pair(true, "ip saddr 10.0.1.4 ip daddr { 10.0.2.4, 10.0.4.4 } drop", async |pair| {
-        let way = || *pair.spec.borrow().gateway.unwrap().endpoint.ip();
         let mut stream = pair.stream_by(0).await;
-        assert_eq!(way(), FRONTEND);
+        assert!(pair.goes_to(FRONTEND));
         pair.rig.block("ip saddr 10.0.2.4 ip daddr 10.0.1.4 drop").await;
         pair.await_health(1, |health| health >= Health::Steady).await;
         echo(&mut stream, 1 << 16).await;
         drop(stream);
-        eventually("the idle pod goes direct", async || way() == PRIMARIES[1]).await;
+        eventually("the idle pod goes direct", async || pair.goes_to(PRIMARIES[1])).await;
         pair.stream_by(1).await;
     });
 }
@@ -398,16 +398,15 @@ fn the_load_balancer_stands_in_while_no_node_can_be_reached_directly() {
 fn a_busy_pod_leaves_the_load_balancer_for_the_same_node_and_is_reset_if_it_has_to_go_back() {
     const NO_DIRECT_PATH: &str = "ip saddr 10.0.1.4 ip daddr { 10.0.2.4, 10.0.4.4 } drop";
     with_pair(true, NO_DIRECT_PATH, async |pair| {
-        let way = || *pair.spec.borrow().gateway.unwrap().endpoint.ip();
         let mut stream = pair.stream_by(0).await;
         pair.rig.block("").await;
-        eventually("the pod goes direct", async || way() == PRIMARY).await;
+        eventually("the pod goes direct", async || pair.goes_to(PRIMARY)).await;
         echo(&mut stream, 1 << 16).await;
 
         pair.rig.block(NO_DIRECT_PATH).await;
         assert!(is_reset(&mut stream).await);
         pair.stream_by(0).await;
-        assert_eq!(way(), FRONTEND);
+        assert!(pair.goes_to(FRONTEND));
     });
 }
 
@@ -418,6 +417,6 @@ fn behind_the_load_balancer_a_pod_follows_it_to_another_node() {
         pair.cut(&[0]).await;
         ip(&pair.rig.network, &format!("route replace {FRONTEND} via {}", PRIMARIES[1])).await;
         pair.stream_by(1).await;
-        assert_eq!(pair.spec.borrow().gateway.unwrap().endpoint, at(FRONTEND));
+        assert!(pair.goes_to(FRONTEND));
     });
 }

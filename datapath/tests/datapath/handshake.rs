@@ -10,11 +10,10 @@ fn the_handshake_is_retried_until_the_gateway_has_the_key() {
         pod.sandbox.converge(&pod.spec).await.unwrap();
         let admit_late = async {
             while rig.counter("handshakes").await < 2 {}
-            assert!(!pod.sandbox.is_connected(pod.spec.tunnel).await.unwrap());
+            assert!(!pod.sandbox.has_handshake(pod.tunnel()).await.unwrap());
             rig.admit(&pod).await;
         };
-        let gateway = pod.spec.gateway.unwrap();
-        tokio::join!(pod.sandbox.shake_hands(&gateway), admit_late).0.unwrap();
+        tokio::join!(pod.converge(), admit_late);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);
     });
@@ -25,14 +24,15 @@ fn a_pod_whose_flow_leads_nowhere_tries_another_port() {
     run(async |rig| {
         let mut pod = rig.pod(PORT_A).await;
         rig.admit(&pod).await;
-        let gateway = pod.spec.gateway.take();
+        let peer = pod.peer();
+        pod.set_peer(None);
         pod.converge().await;
         let sockets = udp_sockets(&rig.worker).await;
         let (_, port) = sockets[0].split_once(':').unwrap();
         nft(&rig.network, &format!("add rule ip leak_check watch ip saddr {WORKER} udp sport 0x{port} drop"))
             .await;
 
-        pod.spec.gateway = gateway;
+        pod.set_peer(peer);
         tokio::time::timeout(PATIENCE, pod.converge()).await.expect("the pod kept its port");
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert!(pod.sandbox.is_converged(&pod.spec).await.unwrap());

@@ -3,7 +3,6 @@
 use std::net::{Ipv4Addr, SocketAddrV4, UdpSocket};
 use std::os::fd::AsRawFd;
 
-use egress_datapath::gateway::Drops;
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType, SockaddrIn, sendto, socket,
 };
@@ -28,18 +27,33 @@ async fn send_stray(pod: &Pod, flags: u8) {
 }
 
 #[test]
-fn stray_segments_and_flows_without_a_port_are_dropped_and_counted() {
+fn stray_segments_are_dropped_and_counted_for_their_own_gateway() {
+    run(async |rig| {
+        let pod = rig.steered_pod(PORT_A).await;
+        let dropped = async || {
+            let counts = rig.gateway.counts().await.unwrap();
+            [
+                counts.tunnels["wg-6000"].untranslated,
+                counts.tunnels["wg-6001"].untranslated,
+                counts.untranslated_on_host,
+            ]
+        };
+        assert_eq!(dropped().await, [0; 3]);
+        send_stray(&pod, FIN_ACK).await;
+        send_stray(&pod, RST).await;
+        eventually("both are counted", async || dropped().await == [2, 0, 0]).await;
+
+        rig.intent.borrow_mut().forbidden.push(OTHER_OUTSIDE.into());
+        assert_eq!(rig.converge_gateway().await.steps, 1);
+        assert_eq!(dropped().await, [2, 0, 0], "a new table lost the count");
+        assert_eq!(rig.leaked_packets().await, 0);
+    });
+}
+
+#[test]
+fn flows_without_a_source_port_are_dropped_and_counted() {
     run(async |rig| {
         let pods = [rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_A).await];
-        let drops = async || rig.gateway.drops().await.unwrap();
-        assert_eq!(drops().await, Drops::default());
-
-        send_stray(&pods[0], FIN_ACK).await;
-        send_stray(&pods[0], RST).await;
-        eventually("both are counted", async || drops().await.untranslated == 2).await;
-        let counts = rig.gateway.counts().await.unwrap().tunnels;
-        assert_eq!((counts["wg-6000"].untranslated, counts["wg-6001"].untranslated), (2, 0));
-
         // NAT keeps ports below 512 below 512, so two pods want twice as many as there are.
         let _server = rig.network.run(|| Ok(UdpSocket::bind((OUTSIDE, 9))?)).await.unwrap();
         let from_every_low_port = || {
@@ -56,16 +70,11 @@ fn stray_segments_and_flows_without_a_port_are_dropped_and_counted() {
             for pod in &pods {
                 pod.netns.run(from_every_low_port).await.unwrap();
             }
-            drops().await.no_source_port > 0 && usage().await.ports_used > 0.8
+            rig.gateway.counts().await.unwrap().no_source_port > 0 && usage().await.ports_used > 0.8
         })
         .await;
         assert_eq!(usage().await.busiest, Some(SocketAddrV4::new(OUTSIDE, 9)));
-        assert!(rig.gateway.counts().await.unwrap().no_source_port > 0);
         assert_eq!(pods[1].seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
-
-        rig.intent.borrow_mut().forbidden.push(OTHER_OUTSIDE.into());
-        assert_eq!(rig.converge_gateway().await.steps, 1);
-        assert_eq!(drops().await.untranslated, 2, "a new table lost the count");
         assert_eq!(rig.leaked_packets().await, 0);
     });
 }
@@ -76,7 +85,7 @@ fn the_tunnel_reaches_neither_the_cluster_nor_the_node_nor_the_platform() {
         let ranges = ["10.0.1.0/24", "10.0.1.4/32", "10.244.128.0/17", "10.244.200.7/24"];
         rig.intent.borrow_mut().forbidden = ranges.iter().map(|range| range.parse().unwrap()).collect();
         let (mut pod, other) = (rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_B).await);
-        pod.spec.direct = Default::default();
+        pod.plan().direct = Default::default();
         pod.converge().await;
 
         // Azure's platform address is only looked up: the same set decides for all below.
@@ -87,10 +96,16 @@ fn the_tunnel_reaches_neither_the_cluster_nor_the_node_nor_the_platform() {
         for target in targets {
             pod.send_to(target).await;
         }
-        let all = Drops { forbidden: targets.len() as u64, ..Drops::default() };
-        eventually("each is dropped", async || rig.gateway.drops().await.unwrap() == all).await;
-        let counts = rig.gateway.counts().await.unwrap().tunnels;
-        assert_eq!((counts["wg-6000"].forbidden, counts["wg-6001"].forbidden), (all.forbidden, 0));
+        let dropped = async || {
+            let counts = rig.gateway.counts().await.unwrap();
+            let (own, other) = (counts.tunnels["wg-6000"], counts.tunnels["wg-6001"]);
+            [
+                own.forbidden,
+                other.forbidden,
+                own.untranslated + counts.untranslated_on_host + counts.no_source_port,
+            ]
+        };
+        eventually("each is dropped", async || dropped().await == [targets.len() as u64, 0, 0]).await;
         assert_eq!(rig.counter("from-a").await, 0);
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);

@@ -27,7 +27,7 @@ async fn pod_with_unique_tables(rig: &Rig, number: u8) -> Pod {
     let address = Ipv4Addr::new(10, 0, 3, 100 + number);
     rig.intent.borrow_mut().tunnels.get_mut(&PORT_B).unwrap().frontend = address;
     let mut pod = rig.pod(PORT_A).await;
-    pod.spec.direct = pod.spec.direct.with(ipnet::Ipv4Net::from(address));
+    pod.add_direct(ipnet::Ipv4Net::from(address));
     pod
 }
 

@@ -1,8 +1,11 @@
 //! A pod that runs containers of its own behind a bridge, as Docker does.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::Ipv4Addr;
 
-use egress_datapath::pod::{Peer, TunnelId};
+use egress_model::pod::Tunnel;
+use egress_model::pod::TunnelId;
+use egress_model::wireguard::Endpoint;
+use egress_model::wireguard::Peer;
 
 use crate::rig::*;
 
@@ -38,10 +41,13 @@ fn its_containers_reach_the_pod_and_leave_by_the_gateway_each_connection_on_its_
         echo(&mut open, 1 << 16).await;
 
         // New connections now go to a node that never answers.
-        let old = pod.spec.gateway.unwrap();
-        pod.spec.draining_tunnels.insert(pod.spec.tunnel, old.endpoint);
-        pod.spec.tunnel = TunnelId::ALL[1];
-        pod.spec.gateway = Some(Peer { endpoint: SocketAddrV4::new(FRONTEND, 9), ..old });
+        let (gateway, old) = (gateway_named(PORT_A), pod.peer().unwrap());
+        let new = Some(Peer { endpoint: Endpoint::new(FRONTEND, 9), ..old });
+        pod.spec.egress.tunnels = [
+            (pod.tunnel(), Tunnel::Draining { gateway: gateway.clone(), peer: old }),
+            (TunnelId(1), Tunnel::Active { gateway, peer: new }),
+        ]
+        .into();
         pod.sandbox.converge(&pod.spec).await.unwrap();
         echo(&mut open, 1 << 16).await;
         assert!(connect(&container, OUTSIDE.into(), 80, SILENCE).await.is_err());

@@ -102,7 +102,7 @@ fn ipv6_for_the_gateway_is_refused_and_other_ipv6_works() {
         nft(&pod.netns, "flush ruleset").await;
         assert!(connect(&pod.netns, OUTSIDE_V6.into(), 80, Duration::from_secs(1)).await.is_err());
 
-        pod.spec.direct = pod.spec.direct.with(format!("{OUTSIDE_V6}/128").parse::<ipnet::IpNet>().unwrap());
+        pod.add_direct(format!("{OUTSIDE_V6}/128").parse::<ipnet::IpNet>().unwrap());
         pod.converge().await;
         assert!(seen_from(&pod.netns, OUTSIDE_V6.into()).await.unwrap().is_ipv6());
     });

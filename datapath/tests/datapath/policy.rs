@@ -3,8 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsRawFd;
 
-use egress_datapath::pod::{Permit, denied_packets};
-use egress_datapath::{Ranges, Shared};
+use egress_datapath::pod::denied_packets;
+use egress_model::Ranges;
+use egress_model::Shared;
+use egress_model::pod::Permit;
 use ipnet::Ipv4Net;
 use nix::errno::Errno;
 use nix::sys::socket::{
@@ -61,7 +63,7 @@ async fn sent(pod: &Pod, packets: Vec<Packet>) -> Vec<Packet> {
 fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct() {
     run(async |rig| {
         let mut pod = rig.steered_pod(PORT_A).await;
-        pod.spec.direct = pod.spec.direct.with(Ipv4Net::from(OTHER_OUTSIDE));
+        pod.add_direct(Ipv4Net::from(OTHER_OUTSIDE));
         let mut open = pod.open_echo().await;
         let ports = |number| {
             PROTOCOLS
@@ -82,7 +84,7 @@ fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct(
                 })
             };
             let expected: Vec<_> = all.iter().copied().filter(is_permitted).collect();
-            pod.spec.permits = Some(permits.clone());
+            pod.plan().permits = Some(permits.clone());
             pod.converge().await;
             let before = denied_packets(&pod.netns).await.unwrap().unwrap();
             assert_eq!(sent(&pod, all.clone()).await, expected, "{permits:?}");
@@ -93,7 +95,7 @@ fn the_kernel_lets_out_exactly_what_is_permitted_and_what_was_open_or_is_direct(
         echo(&mut open, 1 << 14).await;
 
         let fresh = rig.pod_in(pod.netns.clone(), &pod.id, pod.spec.address, PORT_A).await;
-        pod.spec.permits = Some(vec![Permit {
+        pod.plan().permits = Some(vec![Permit {
             destinations: Ranges::from_iter([Ipv4Net::from(OUTSIDE)]),
             ports: Some(Shared::from_iter([(6, 80..=80)])),
         }]);

@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use egress_datapath::PrivateKey;
+use egress_model::wireguard::PrivateKey;
 
 use crate::rig::*;
 
@@ -26,7 +26,8 @@ fn a_recycled_address_inherits_no_connection() {
             assert!(is_heard(rig, &pod, &old).await);
 
             pod.spec.key = PrivateKey::generate();
-            (pod.port, pod.spec.gateway) = (port, Some(rig.gateway_at(port)));
+            pod.port = port;
+            pod.set_peer(Some(rig.gateway_at(port)));
             rig.admit(&pod).await;
             pod.reconnect().await;
             assert!(!is_heard(rig, &pod, &old).await, "inherited at port {port}");

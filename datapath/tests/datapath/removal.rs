@@ -1,6 +1,6 @@
 //! What is left when a pod or the last gateway goes.
 
-use egress_datapath::gateway::{Drops, Intent};
+use egress_datapath::gateway::{Counts, Intent};
 use egress_datapath::pod::discard;
 
 use crate::rig::*;
@@ -24,7 +24,7 @@ fn removal_leaves_the_pod_and_both_nodes_as_they_were() {
         pod.sandbox.remove().await.unwrap();
         rig.gateway.converge(&Intent::default()).await.unwrap();
         assert_eq!(describe().await, before);
-        assert_eq!(rig.gateway.drops().await.unwrap(), Drops::default());
+        assert_eq!(rig.gateway.counts().await.unwrap(), Counts::default());
     });
 }
 
@@ -56,7 +56,7 @@ fn discarding_frees_what_a_crash_left_on_the_host_and_only_that() {
             rig.pod_in(pod.netns, &id('1'), address, PORT_A).await,
             rig.pod_in(twin, &id('2'), address, PORT_A).await,
         );
-        twin.spec.gateway = None;
+        twin.set_peer(None);
         rig.admit(&pod).await;
         pod.converge().await;
         let describe = async || (routing(&rig.worker).await, udp_sockets(&rig.worker).await);
@@ -67,7 +67,7 @@ fn discarding_frees_what_a_crash_left_on_the_host_and_only_that() {
         sh(&twin.netns, "ip link set wg0 down netns worker name wg96f38cf03823b").await;
         assert_ne!(describe().await, before);
         for _ in 0..2 {
-            discard(&rig.worker, &twin.id, &rig.worker_wireguard).await.unwrap();
+            discard(&rig.worker, &twin.id, &twin.spec.egress, &rig.worker_wireguard).await.unwrap();
         }
         eventually("the host is as it was", async || describe().await == before).await;
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);

@@ -84,7 +84,10 @@ fn a_gateway_node_that_loses_either_table_leaks_nothing() {
 
         damage(&rig.inner(), "nft flush ruleset").await;
         pod.send_to(OUTSIDE).await;
-        eventually("the host drops it", async || rig.gateway.drops().await.unwrap().untranslated > 0).await;
+        eventually("the host drops it", async || {
+            rig.gateway.counts().await.unwrap().untranslated_on_host > 0
+        })
+        .await;
         repair_gateway(rig).await;
         assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_A);
         assert_eq!(rig.leaked_packets().await, 0);
@@ -183,7 +186,7 @@ fn a_monitor_sleeps_through_our_looking_and_other_tables_but_not_an_overflow() {
         eventually("a pass wakes nobody", async || {
             assert_eq!(rig.converge_gateway().await.steps, 0);
             assert_eq!(pod.sandbox.converge(&pod.spec).await.unwrap(), 0);
-            rig.gateway.drops().await.unwrap();
+            rig.gateway.counts().await.unwrap();
             sh(host, "nft 'add table ip other; add chain ip other idle; add rule ip other idle accept'")
                 .await;
             monitors.iter_mut().map(has_fired).filter(|fired| *fired).count() == 0
@@ -202,7 +205,7 @@ fn a_run_of_nft_that_hangs_is_killed_and_holds_up_no_other_repair() {
     run(async |rig| {
         let (other, mut pod) = (rig.steered_pod(PORT_A).await, rig.pod(PORT_A).await);
         // No other test has this range, so its table is in no cache.
-        pod.spec.direct = pod.spec.direct.with("100.99.98.0/24".parse::<ipnet::IpNet>().unwrap());
+        pod.add_direct("100.99.98.0/24".parse::<ipnet::IpNet>().unwrap());
         let hang = r#"printf '#!/bin/sh\necho $$ >/run/nft.pid; exec sleep 999\n' >/run/nft; chmod +x /run/nft
             mount --bind /run/nft "$(command -v nft)""#;
         sh(&rig.worker, hang).await;

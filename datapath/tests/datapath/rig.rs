@@ -1,21 +1,26 @@
 //! A worker, a gateway node and pods, each a network namespace, around one that routes between
 //! them and is also the outside world. Nothing there translates, so it sees true source addresses.
 
+mod pod;
 mod shell;
 mod traffic;
 
 use std::cell::{Cell, RefCell};
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::path::Path;
 use std::time::Duration;
 
 use egress_datapath::engine::Engine;
 use egress_datapath::gateway::{Intent, Node, Outcome, Tunnel};
-use egress_datapath::pod::{NetworkSpec, Peer, PodNetns};
-use egress_datapath::{Backend, BackendChoice, Netns, PrivateKey, WireGuard};
+use egress_datapath::pod::{NetworkSpec, PodNetns};
+use egress_datapath::{Backend, BackendChoice, Netns, WireGuard};
+use egress_model::pod::{self as model, EgressPlan, TunnelId};
+use egress_model::wireguard::Endpoint;
+use egress_model::wireguard::Peer;
+use egress_model::wireguard::PrivateKey;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
+pub use pod::*;
 pub use shell::*;
 pub use traffic::*;
 
@@ -115,14 +120,6 @@ pub struct Rig {
     pub intent: RefCell<Intent>,
     pub worker_wireguard: WireGuard,
     pods_made: Cell<u8>,
-}
-
-pub struct Pod {
-    pub netns: Netns,
-    pub sandbox: PodNetns,
-    pub spec: NetworkSpec,
-    pub id: String,
-    pub port: u16,
 }
 
 impl Rig {
@@ -227,19 +224,36 @@ impl Rig {
     pub async fn pod_in(&self, netns: Netns, id: &str, address: Ipv4Addr, port: u16) -> Pod {
         let ranges =
             |list: &[&str]| list.iter().map(|range| range.parse::<ipnet::IpNet>().unwrap()).collect();
-        let spec = NetworkSpec {
-            tunnelled: ranges(&["0.0.0.0/0", "::/0"]),
+        let (mut spec, gateway) = (NetworkSpec::new(address, 1340), gateway_named(port));
+        spec.egress.plan = EgressPlan {
+            gateways: [(gateway.clone(), ranges(&["0.0.0.0/0", "::/0"]))].into(),
             direct: ranges(&["10.244.0.0/16", "fe80::/10", "ff00::/8"]),
-            gateway: Some(self.gateway_at(port)),
-            ..NetworkSpec::new(address, 1340)
+            ..EgressPlan::default()
         };
-        let sandbox = PodNetns::open(&self.worker, &netns, id, &self.worker_wireguard).await.unwrap();
+        let tunnel = model::Tunnel::Active { gateway, peer: Some(self.gateway_at(port)) };
+        spec.egress.tunnels.insert(TunnelId::default(), tunnel);
+        let sandbox = PodNetns::new(&self.worker, &netns, id, &self.worker_wireguard);
         Pod { netns, sandbox, spec, id: id.to_owned(), port }
     }
 
     pub fn gateway_at(&self, port: u16) -> Peer {
         let public_key = self.intent.borrow().tunnels[&port].key.public_key();
-        Peer { public_key, endpoint: SocketAddrV4::new(FRONTEND, port) }
+        Peer { public_key, endpoint: Endpoint::new(FRONTEND, port) }
+    }
+
+    /// What the cluster says to a pod that should have this plan, with each gateway behind its load balancer.
+    pub fn inputs(&self, plan: &EgressPlan) -> model::Inputs {
+        let ports = Vec::from_iter(self.intent.borrow().tunnels.keys().copied());
+        let gateway =
+            |port| (gateway_named(port), egress_model::Lookup::Found(only_at(self.gateway_at(port))));
+        model::Inputs { plan: plan.clone(), gateways: ports.into_iter().map(gateway).collect() }
+    }
+
+    /// Has the gateway on that port serve the pod too.
+    pub async fn admit_also(&self, pod: &Pod, port: u16) {
+        let (key, address) = (pod.spec.key.public_key(), pod.spec.address);
+        self.intent.borrow_mut().tunnels.get_mut(&port).unwrap().pods.insert(key, address);
+        self.converge_gateway().await;
     }
 
     pub fn inner(&self) -> Netns {
@@ -283,37 +297,5 @@ impl Rig {
     /// Packets that reached `OUTSIDE` or `FAR_OUTSIDE` from anything but a secondary address.
     pub async fn leaked_packets(&self) -> u64 {
         self.counter("leaked").await
-    }
-}
-
-impl Pod {
-    pub async fn converge(&self) {
-        self.sandbox.converge(&self.spec).await.unwrap();
-        if let Some(gateway) = &self.spec.gateway {
-            self.sandbox.shake_hands_on(self.spec.tunnel, gateway).await.unwrap();
-        }
-    }
-
-    /// Spares a test the 15 s that WireGuard takes to notice that the gateway lost its session.
-    pub async fn reconnect(&self) {
-        self.sandbox.converge(&NetworkSpec { gateway: None, ..self.spec.clone() }).await.unwrap();
-        self.converge().await;
-    }
-
-    /// One datagram, which may well be refused or lost.
-    pub async fn send_to(&self, host: Ipv4Addr) {
-        let _ = udp(&self.netns, Ipv4Addr::UNSPECIFIED).await.send_to(b"probe", (host, 9)).await;
-    }
-
-    pub async fn seen_from(&self, host: Ipv4Addr) -> io::Result<IpAddr> {
-        seen_from(&self.netns, host.into()).await
-    }
-
-    pub async fn reaches(&self, host: Ipv4Addr) -> bool {
-        connect(&self.netns, host.into(), 80, SILENCE).await.is_ok()
-    }
-
-    pub async fn open_echo(&self) -> tokio::net::TcpStream {
-        connect(&self.netns, OUTSIDE.into(), 7, PATIENCE).await.unwrap()
     }
 }

@@ -2,13 +2,17 @@
 //! the loss lasts until the peer at the receiving end has been made anew.
 
 use std::cell::Cell;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use egress_datapath::gateway::StallDetector;
-use egress_datapath::pod::{Failover, GatewayEndpoints};
-use egress_datapath::probe::{self, Health, Reports, Target};
-use egress_datapath::{Backend, Netns, PrivateKey, PublicKey};
+use egress_datapath::probe::{self, Target};
+use egress_datapath::{Backend, Netns};
+use egress_model::liveness::Health;
+use egress_model::pod::TunnelStatus;
+use egress_model::wireguard::Endpoint;
+use egress_model::wireguard::PrivateKey;
+use egress_model::wireguard::PublicKey;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
@@ -22,8 +26,7 @@ const BULK: usize = 1 << 14;
 struct Agents<'a> {
     rig: &'a Rig,
     pod: Pod,
-    is_stalled: Cell<bool>,
-    was_ever_stalled: Cell<bool>,
+    pod_agent: TestAgent<'a>,
     gateway_renewals: Cell<u32>,
 }
 
@@ -32,8 +35,8 @@ fn with_agents(test: impl AsyncFnOnce(&Agents) + Send + 'static) {
         let agents = Agents::new(rig, rig.steered_pod(PORT_A).await);
         tokio::select! {
             () = test(&agents) => {}
-            () = agents.tend_pod() => {}
-            () = agents.tend_gateway() => {}
+            () = agents.pod_agent.run() => {}
+            () = agents.run_gateway_agent() => {}
         }
         assert_eq!(rig.leaked_packets().await, 0);
     });
@@ -41,40 +44,20 @@ fn with_agents(test: impl AsyncFnOnce(&Agents) + Send + 'static) {
 
 impl<'a> Agents<'a> {
     fn new(rig: &'a Rig, pod: Pod) -> Self {
+        let inputs = rig.inputs(&pod.spec.egress.plan);
         Self {
             rig,
+            pod_agent: TestAgent::new(&pod, move || inputs.clone()),
             pod,
-            is_stalled: Cell::default(),
-            was_ever_stalled: Cell::default(),
             gateway_renewals: Cell::default(),
         }
     }
 
-    async fn tend_pod(&self) {
-        let (sandbox, mut spec) = (&self.pod.sandbox, self.pod.spec.clone());
-        let gateway = self.rig.gateway_at(PORT_A);
-        let endpoints = GatewayEndpoints {
-            public_key: gateway.public_key,
-            balancer: gateway.endpoint,
-            nodes: Vec::new(),
-            direct: false,
-            reports: Reports::new(),
-        };
-        let mut failover = Failover::new(sandbox, &spec, true).await.unwrap();
-        loop {
-            failover.steer(sandbox, &mut spec, &endpoints, &|_| ()).await.unwrap();
-            self.is_stalled.set(failover.is_stalled(spec.tunnel));
-            self.was_ever_stalled.set(self.was_ever_stalled.get() || self.is_stalled.get());
-            loop {
-                sleep(failover.tick(&spec, &endpoints)).await;
-                if failover.has_work(&spec, &endpoints) {
-                    break;
-                }
-            }
-        }
+    fn is_stalled(&self) -> bool {
+        self.pod_agent.status.get() == TunnelStatus::Stalled
     }
 
-    async fn tend_gateway(&self) {
+    async fn run_gateway_agent(&self) {
         let mut detector = StallDetector::default();
         loop {
             let intent = self.rig.intent.borrow().clone();
@@ -120,12 +103,15 @@ fn a_stall_at_the_pods_end_is_reported_and_ends_with_a_new_peer() {
         echo(&mut stream, BULK).await;
         agents.rig.block(&format!("ip daddr {WORKER} meta l4proto udp {WIREGUARD_DATA} drop")).await;
         let recover = async {
-            eventually("the pod is called stalled", async || agents.is_stalled.get()).await;
+            eventually("the pod is called stalled", async || agents.is_stalled()).await;
             eventually("its peer is new", async || agents.received_in_pod().await < BULK as u64).await;
             agents.rig.block("").await;
         };
         tokio::join!(recover, echo(&mut stream, 1));
-        eventually("the pod is called connected", async || !agents.is_stalled.get()).await;
+        eventually("the pod is called connected", async || {
+            agents.pod_agent.status.get() == TunnelStatus::Connected
+        })
+        .await;
         assert_eq!(agents.gateway_renewals.get(), 0);
     });
 }
@@ -137,14 +123,17 @@ fn a_stall_at_the_gateways_end_outlasts_handshakes_and_ends_with_a_new_peer_ther
         let (mut stream, key) = (agents.pod.open_echo().await, agents.pod.spec.key.public_key());
         echo(&mut stream, BULK).await;
         agents.rig.block(&format!("ip saddr {WORKER} meta l4proto udp {WIREGUARD_DATA} drop")).await;
-        eventually("the pod is called stalled", async || agents.is_stalled.get()).await;
+        eventually("the pod is called stalled", async || agents.is_stalled()).await;
         let is_new = async || {
-            assert!(agents.is_stalled.get(), "a handshake was taken for recovery");
+            assert!(agents.is_stalled(), "a handshake was taken for recovery");
             agents.received_at_gateway(key).await < BULK as u64
         };
         eventually("the gateway's peer is new", is_new).await;
         agents.rig.block("").await;
-        eventually("the pod is called connected", async || !agents.is_stalled.get()).await;
+        eventually("the pod is called connected", async || {
+            agents.pod_agent.status.get() == TunnelStatus::Connected
+        })
+        .await;
         echo(&mut stream, BULK).await;
     });
 }
@@ -153,7 +142,7 @@ fn a_stall_at_the_gateways_end_outlasts_handshakes_and_ends_with_a_new_peer_ther
 #[test]
 fn a_probers_stalled_peer_is_made_anew_and_no_other() {
     with_agents(async |agents| {
-        let (rig, key, node) = (agents.rig, PrivateKey::generate(), SocketAddrV4::new(PRIMARY, PORT_A));
+        let (rig, key, node) = (agents.rig, PrivateKey::generate(), Endpoint::new(PRIMARY, PORT_A));
         let prober = key.public_key();
         rig.intent
             .borrow_mut()
@@ -184,7 +173,7 @@ fn a_probers_stalled_peer_is_made_anew_and_no_other() {
         rig.block("").await;
         eventually("the node answers again", async || health().answers()).await;
 
-        assert_eq!((agents.gateway_renewals.get(), agents.was_ever_stalled.get()), (1, false));
+        assert_eq!((agents.gateway_renewals.get(), agents.pod_agent.was_ever_stalled.get()), (1, false));
         assert!(agents.received_in_pod().await >= BULK as u64);
     });
 }
@@ -193,19 +182,17 @@ fn a_probers_stalled_peer_is_made_anew_and_no_other() {
 #[test]
 fn a_pod_that_is_in_two_of_a_nodes_tunnels_gets_its_pings_answered() {
     run(async |rig| {
-        let mut pod = rig.pod(PORT_B).await;
+        let mut pod = rig.pod(PORT_A).await;
+        pod.port = PORT_B;
         rig.admit(&pod).await;
-        let entry = (pod.spec.key.public_key(), pod.spec.address);
-        rig.intent.borrow_mut().tunnels.get_mut(&PORT_A).unwrap().pods.extend([entry]);
-        rig.converge_gateway().await;
-        pod.spec.gateway = Some(rig.gateway_at(PORT_A));
+        rig.admit_also(&pod, PORT_A).await;
         pod.converge().await;
         nft(&pod.netns, "table ip count { chain in { type filter hook input priority 0; icmp type echo-reply counter; }; }").await;
         let agents = Agents::new(rig, pod);
         let is_answered = async || !nft(&agents.pod.netns, "list table ip count").await.contains("packets 0");
         tokio::select! {
             () = eventually("a ping is answered", is_answered) => {}
-            () = agents.tend_pod() => {}
+            () = agents.pod_agent.run() => {}
         }
     });
 }

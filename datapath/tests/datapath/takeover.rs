@@ -12,7 +12,7 @@ use crate::rig::*;
 const BULK: usize = 1 << 16;
 
 async fn steer_as_upstream(rig: &Rig, pod: &Pod, iptables: &str) {
-    let (born_as, gateway) = (format!("wg{}", pod.id), pod.spec.gateway.unwrap());
+    let (born_as, gateway) = (format!("wg{}", pod.id), pod.peer().unwrap());
     let control = if backend() == Backend::Kernel {
         ip(&rig.worker, &format!("link add {born_as} type wireguard")).await;
         wireguard_control::Backend::Kernel
@@ -25,7 +25,7 @@ async fn steer_as_upstream(rig: &Rig, pod: &Pod, iptables: &str) {
     let peer = PeerConfigBuilder::new(&Key::from_base64(&gateway.public_key.to_string()).unwrap());
     let update = DeviceUpdate::new()
         .set_private_key(Key::from_base64(&String::from(pod.spec.key.clone())).unwrap())
-        .add_peer(peer.allow_all_ips().set_endpoint(gateway.endpoint.into()));
+        .add_peer(peer.allow_all_ips().set_endpoint(gateway.endpoint.0));
     let name = born_as.parse().unwrap();
     rig.worker.run(move || Ok(update.apply(&name, control)?)).await.unwrap();
     ip(&rig.worker, &format!("link set {born_as} netns {} name wg0", pod.id)).await;
@@ -52,8 +52,8 @@ fn a_pod_keeps_its_key_and_its_connections_in_both_directions() {
             let inbound = connect(&rig.network, pod.spec.address.into(), 7, PATIENCE).await.unwrap();
             let mut streams = [pod.open_echo().await, inbound];
 
-            let found = pod.sandbox.foreign_tunnel(&pod.id, pod.spec.address).await.unwrap().unwrap();
-            assert_eq!((&found.key, found.gateway, found.mtu), (&pod.spec.key, pod.spec.gateway, 1420));
+            let (found, peer) = pod.sandbox.foreign_tunnel(pod.spec.address).await.unwrap().unwrap();
+            assert_eq!((&found.key, peer, found.mtu), (&pod.spec.key, pod.peer(), 1420));
             let mut spec = NetworkSpec { mtu: found.mtu, ..pod.spec.clone() };
             for _ in 0..2 {
                 pod.sandbox.take_over(&spec).await.unwrap();
@@ -63,7 +63,7 @@ fn a_pod_keeps_its_key_and_its_connections_in_both_directions() {
             assert!(["8738", "MARK", "inet6"].iter().all(|its| !left.contains(its)), "{left}");
 
             // Both have been silent, so only the takeover can have given them their paths.
-            spec.change_gateway("gw", None);
+            spec.egress.set_plan(Default::default()).unwrap();
             pod.sandbox.converge(&spec).await.unwrap();
             assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), spec.address);
             for stream in &mut streams {

@@ -26,7 +26,7 @@ fn giving_a_tunnel_up_ends_its_connections_in_any_zone() {
                 async || flow.client.send_to(b"?", flow.server.local_addr().unwrap()).await.is_err();
             assert!(is_remembered().await, "{zone}");
 
-            pod.sandbox.reset_connections(pod.spec.tunnel).await.unwrap();
+            pod.sandbox.reset_connections(pod.tunnel()).await.unwrap();
             assert!(!is_remembered().await, "{zone}");
             assert_eq!(stream.read(&mut [0]).await.unwrap_err().kind(), ErrorKind::ConnectionReset, "{zone}");
         }

@@ -1,24 +1,24 @@
 //! What the agent knows about each pod that it steers.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use egress_common::cache::Key;
-use egress_common::selection::parse_reference;
-use egress_datapath::pod::{NetworkSpec, OtherGatewayTunnel};
+use egress_common::ids::PodUid;
+use egress_datapath::pod::NetworkSpec;
+use egress_model::pod::EgressPlan;
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::Sandbox;
+use crate::protocol::{Sandbox, SandboxId};
 
 /// A pod's sandbox with its gateway and tunnels. It is stored, so a change needs a new version in [`super::state_file`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Attachment {
-    pub sandbox_id: String,
+    pub sandbox_id: SandboxId,
     pub netns: PathBuf,
     pub pod: Key,
-    pub pod_uid: String,
-    /// `None` while the pod only waits for its last tunnelled connections to end, or is about to get one.
-    pub gateway: Option<Key>,
+    pub pod_uid: PodUid,
     pub spec: NetworkSpec,
     /// The name of the CNI network.
     pub network: String,
@@ -27,16 +27,30 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn new(sandbox: &Sandbox, pod_uid: String, gateway: Option<Key>, spec: NetworkSpec) -> Self {
+    pub fn new(sandbox: &Sandbox, pod_uid: PodUid, spec: NetworkSpec) -> Self {
         let Sandbox { sandbox_id, netns, pod, network, .. } = sandbox.clone();
-        Self { sandbox_id, netns, pod, pod_uid, gateway, spec, network, is_upstreams: false }
+        Self { sandbox_id, netns, pod, pod_uid, spec, network, is_upstreams: false }
     }
 
-    /// The gateway of each of its other tunnels, with the tunnel.
-    pub fn other_gateways(&self) -> impl Iterator<Item = (Key, &OtherGatewayTunnel)> {
-        self.spec
-            .other_gateway_tunnels
-            .values()
-            .map(|other| (parse_reference(&self.pod.namespace, &other.name), other))
+    pub fn plan(&self) -> &EgressPlan {
+        &self.spec.egress.plan
     }
+
+    /// The gateway of its new connections. `None` while the pod only waits for its last tunnelled connections to
+    /// end, or is about to get one.
+    pub fn gateway(&self) -> Option<Key> {
+        gateway_of(self.plan())
+    }
+
+    /// The gateways that it has left but still has connections on, or is about to move to.
+    pub fn other_gateways(&self) -> BTreeSet<Key> {
+        let others =
+            self.spec.egress.gateways().filter(|gateway| !self.plan().gateways.contains_key(gateway));
+        others.map(Key::from).collect()
+    }
+}
+
+/// A plan can have several gateways, but the API gives a pod at most one.
+pub fn gateway_of(plan: &EgressPlan) -> Option<Key> {
+    plan.gateways.keys().next().map(Key::from)
 }

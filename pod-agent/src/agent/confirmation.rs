@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use egress_common::cache::Key;
+use egress_common::ids::{PodUid, RuntimePodUid};
 use egress_common::listing;
 use egress_common::selection::{Current, PodInfo};
 use egress_common::turns::Turns;
@@ -36,9 +37,9 @@ pub struct Confirmer {
 
 /// A pod as the API server has it now.
 pub struct Found {
-    pub uid: String,
+    pub uid: PodUid,
     pub gateway: Option<Key>,
-    sandbox_uid: String,
+    sandbox_uid: RuntimePodUid,
     obstacle: Option<String>,
 }
 
@@ -53,7 +54,7 @@ impl Confirmer {
     }
 
     /// The UID of a pod that is starting, and what is wanted for it.
-    pub async fn desired_for(&self, sandbox: &Sandbox) -> anyhow::Result<(String, DesiredEgress)> {
+    pub async fn desired_for(&self, sandbox: &Sandbox) -> anyhow::Result<(PodUid, DesiredEgress)> {
         let deadline = Instant::now() + LAG.0;
         loop {
             let Found { uid, gateway, obstacle, .. } = self.find_for(sandbox).await?;
@@ -98,9 +99,9 @@ impl Confirmer {
     }
 
     /// Whether a running pod should have this gateway.
-    pub async fn confirms(&self, pod: &Key, uid: &str, gateway: Option<&Key>) -> anyhow::Result<bool> {
+    pub async fn confirms(&self, pod: &Key, uid: &PodUid, gateway: Option<&Key>) -> anyhow::Result<bool> {
         let found = self.find(pod).await?;
-        Ok(found.uid == uid && found.gateway.as_ref() == gateway)
+        Ok(found.uid == *uid && found.gateway.as_ref() == gateway)
     }
 
     async fn find(&self, key: &Key) -> anyhow::Result<Found> {
@@ -111,7 +112,7 @@ impl Confirmer {
             let info = PodInfo::of(&pod, &self.own_namespace);
             let choice = Current::read_choice(&self.client, &self.own_namespace, &info).await?;
             Ok(Found {
-                uid: pod.uid().unwrap_or_default(),
+                uid: PodUid::of(&pod.metadata).unwrap_or_default(),
                 gateway: choice.map(|choice| choice.gateway),
                 sandbox_uid: local_pods::sandbox_uid(&pod),
                 obstacle: local_pods::obstacle(&pod),

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use egress_common::cache::{Cache, Key, Objects};
 use egress_common::coverage::Stage;
+use egress_common::ids::PodUid;
 use egress_common::policy::{self, Restriction};
 use egress_common::selection::{Choice, PodInfo};
 use egress_common::tasks::TASKS;
-use egress_datapath::pod::Permit;
 use egress_model::Lookup;
+use egress_model::pod::Permit;
 use tokio::sync::watch;
 
 use super::local_pods::LocalPod;
@@ -59,8 +60,8 @@ impl DesiredEgress {
     }
 }
 
-/// By the pod's UID. A pod that is absent keeps what it has.
-pub type DesiredEgressWatch = watch::Receiver<BTreeMap<String, DesiredEgress>>;
+/// A pod that is absent keeps what it has.
+pub type DesiredEgressWatch = watch::Receiver<BTreeMap<PodUid, DesiredEgress>>;
 
 pub fn follow(
     mut selection: Selection,
@@ -102,7 +103,7 @@ impl Resolver {
         &mut self,
         selection: &Selection,
         local_pods: &Objects<LocalPod>,
-    ) -> BTreeMap<String, DesiredEgress> {
+    ) -> BTreeMap<PodUid, DesiredEgress> {
         let staying = local_pods.valid.values().filter(|pod| pod.stage != Stage::Ended);
         let mut chosen = Vec::from_iter(staying.map(|pod| (pod, selection.choose(&pod.info))));
         chosen.retain(|(_, choice)| *choice != Lookup::Unknown);
@@ -116,7 +117,7 @@ impl Resolver {
         let (attachments, resolved) =
             (self.store.all(), BTreeSet::from_iter(chosen.iter().map(|(pod, _)| &pod.uid)));
         for kept in attachments.iter().filter(|found| !resolved.contains(&found.pod_uid)) {
-            *used.entry(&kept.pod.namespace).or_default() += kept.spec.entries();
+            *used.entry(&kept.pod.namespace).or_default() += kept.plan().entries();
         }
         let mut all = BTreeMap::new();
         for (pod, choice) in chosen {

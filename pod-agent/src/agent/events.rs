@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use egress_common::api::Reason;
-use egress_common::backoff::Backoff;
 use egress_common::cache::{Cache, Key};
 use egress_common::coverage::Stage;
+use egress_common::ids::PodUid;
 use egress_common::selection::{HOW_TO_LET_GO, Source};
+use egress_model::backoff::Backoff;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Client;
 use kube::runtime::events::{Event, EventType, Recorder};
@@ -20,6 +21,7 @@ use super::pod_endpoints::PodEndpoints;
 use super::selection::Selection;
 use super::store::Store;
 use super::with_api_deadline;
+use crate::protocol::SandboxId;
 
 const PAUSE: Duration = Duration::from_millis(500);
 /// A pod that has ended shows as running for a moment after its tunnel has gone.
@@ -38,15 +40,15 @@ pub struct PodEvents {
     pub desired_egress: DesiredEgressWatch,
     pub selection: Selection,
     pub store: Store,
-    /// Why running pods could not be adopted, by UID.
-    pub failures: watch::Receiver<BTreeMap<String, String>>,
+    /// Why running pods could not be adopted.
+    pub failures: watch::Receiver<BTreeMap<PodUid, String>>,
     pub pod_endpoints: PodEndpoints,
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct PodEvent {
     pod: Key,
-    uid: String,
+    uid: PodUid,
     reason: Reason,
     note: String,
 }
@@ -96,7 +98,7 @@ impl PodEvents {
             let Some(desired) = desired_egress.get(&pod.uid) else { continue };
             let event = |(reason, note)| PodEvent { pod: key.clone(), uid: pod.uid.clone(), reason, note };
             let attachment = attachments.iter().find(|attachment| attachment.pod_uid == pod.uid);
-            let sandbox_id = attachment.map(|attachment| &*attachment.sandbox_id);
+            let sandbox_id = attachment.map(|attachment| &attachment.sandbox_id);
             all.extend(self.about(pod, desired, sandbox_id).into_iter().map(event));
         }
         all
@@ -107,7 +109,7 @@ impl PodEvents {
         &self,
         pod: &LocalPod,
         desired: &DesiredEgress,
-        sandbox_id: Option<&str>,
+        sandbox_id: Option<&SandboxId>,
     ) -> Vec<(Reason, String)> {
         let uncovered = |reason, cause: &str| {
             (reason, format!("The pod's traffic does not leave by a static-egress gateway: {cause}."))
@@ -187,7 +189,7 @@ async fn tell(client: &Client, PodEvent { pod, uid, reason, mut note }: PodEvent
         kind: Some("Pod".to_owned()),
         namespace: Some(pod.namespace),
         name: Some(pod.name),
-        uid: Some(uid),
+        uid: Some(uid.to_string()),
         ..ObjectReference::default()
     };
     // A lasting recorder would count a new note with the same reason as a repeat of the old one.

@@ -10,9 +10,9 @@ use egress_common::cluster_ranges::Direct;
 use egress_common::conditions::{Condition, READY};
 use egress_common::quota::Quota;
 use egress_common::selection::GatewaySelectors;
-use egress_datapath::Ranges;
-use egress_datapath::pod::Peer;
 use egress_model::NodeState;
+use egress_model::Ranges;
+use egress_model::wireguard::Peer;
 use ipnet::IpNet;
 use kube::{Api, Client};
 
@@ -85,7 +85,7 @@ fn read_gateway(gateway: StaticGatewayConfiguration) -> GatewayInfo {
         generation: gateway.metadata.generation,
         server: server
             .filter(|_| gateway.metadata.deletion_timestamp.is_none())
-            .map(|(endpoint, public_key)| Peer { public_key, endpoint }),
+            .map(|(endpoint, public_key)| Peer { public_key, endpoint: endpoint.into() }),
         deleting: gateway.metadata.deletion_timestamp.is_some(),
         nodes: status.nodes.iter().filter_map(read_node).collect(),
         ready: Condition::find(&status.conditions, READY),

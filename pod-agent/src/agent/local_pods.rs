@@ -2,6 +2,7 @@
 
 use egress_common::cache::Cache;
 use egress_common::coverage::Stage;
+use egress_common::ids::{PodUid, RuntimePodUid};
 use egress_common::listing::SMALL_PAGE;
 use egress_common::misspelling;
 use egress_common::names::{GATEWAY_ANNOTATION, SELECTED_ANNOTATION};
@@ -15,8 +16,8 @@ const OWN_NETWORK_STACKS: [&str; 3] = ["kata", "gvisor", "runsc"];
 
 #[derive(Debug, PartialEq)]
 pub struct LocalPod {
-    pub uid: String,
-    pub sandbox_uid: String,
+    pub uid: PodUid,
+    pub sandbox_uid: RuntimePodUid,
     pub running: bool,
     pub stage: Stage,
     /// An annotation shows the plugin that it may have a gateway.
@@ -40,7 +41,7 @@ pub async fn watch(client: &Client, node_name: &str, own_namespace: String) -> C
 fn read(pod: &Pod, own_namespace: &str) -> Option<LocalPod> {
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
     let local_pod = LocalPod {
-        uid: pod.uid()?,
+        uid: PodUid::of(&pod.metadata)?,
         running: phase == Some("Running"),
         sandbox_uid: sandbox_uid(pod),
         stage: Stage::of(pod),
@@ -56,8 +57,10 @@ fn read(pod: &Pod, own_namespace: &str) -> Option<LocalPod> {
 }
 
 /// The UID by which the runtime knows the pod. The API server has only a mirror of a static pod, with another.
-pub fn sandbox_uid(pod: &Pod) -> String {
-    pod.annotations().get(MIRROR_ANNOTATION).cloned().or_else(|| pod.uid()).unwrap_or_default()
+pub fn sandbox_uid(pod: &Pod) -> RuntimePodUid {
+    RuntimePodUid::new(
+        pod.annotations().get(MIRROR_ANNOTATION).cloned().or_else(|| pod.uid()).unwrap_or_default(),
+    )
 }
 
 pub fn obstacle(pod: &Pod) -> Option<String> {

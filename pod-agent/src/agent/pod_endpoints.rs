@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use egress_common::api::{NodeProbe, PodEndpoint, PodEndpointSpec};
-use egress_common::backoff::Backoff;
 use egress_common::cache::{Cache, Key};
 use egress_common::conditions::{Condition, READY};
+use egress_common::ids::PodUid;
 use egress_common::selection::{parse_reference, write_reference};
-use egress_datapath::{Backend, PublicKey};
+use egress_datapath::Backend;
+use egress_model::backoff::Backoff;
+use egress_model::wireguard::PublicKey;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
@@ -24,6 +26,7 @@ use super::desired_egress::DesiredEgressWatch;
 use super::local_pods::LocalPod;
 use super::store::Store;
 use super::with_api_deadline;
+use crate::protocol::SandboxId;
 
 const NODE_LABEL: &str = "egressgateway.kubernetes.azure.com/node";
 const MAX_LABEL_LENGTH: usize = 63;
@@ -37,8 +40,7 @@ pub struct PodEndpoints {
     node: String,
     stored: Cache<PodEndpoint>,
     probe: Option<NodeProbe>,
-    /// By sandbox id.
-    statuses: watch::Sender<BTreeMap<String, Status>>,
+    statuses: watch::Sender<BTreeMap<SandboxId, Status>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -94,27 +96,38 @@ impl PodEndpoints {
         Ok(spec.map(|spec| parse_reference(&pod.namespace, &spec.static_gateway_configuration)))
     }
 
-    /// `None` for a sandbox that has gone. Written in the background, with any change to the spec, so
-    /// that neither a DEL nor a failover waits for the API server.
-    pub fn note_status(&self, sandbox_id: &str, status: Option<Status>) {
-        self.statuses.send_modify(|statuses| match status {
-            Some(status) => drop(statuses.insert(sandbox_id.to_owned(), status)),
-            None => drop(statuses.remove(sandbox_id)),
-        });
+    /// It is written in the background, so that no failover waits for the API server.
+    pub fn note_status(&self, sandbox_id: &SandboxId, status: Status) {
+        self.statuses.send_if_modified(|all| all.insert(sandbox_id.clone(), status.clone()) != Some(status));
     }
 
-    pub fn status(&self, sandbox_id: &str) -> Option<Status> {
+    /// For a sandbox that has gone. Its endpoint is deleted in the background.
+    pub fn forget_status(&self, sandbox_id: &SandboxId) {
+        self.statuses.send_modify(|all| drop(all.remove(sandbox_id)));
+    }
+
+    /// Has the endpoints compared with the store again.
+    pub fn note_change(&self) {
+        self.statuses.send_modify(|_| ());
+    }
+
+    pub fn status(&self, sandbox_id: &SandboxId) -> Option<Status> {
         self.statuses.borrow().get(sandbox_id).cloned()
     }
 
-    pub fn status_changes(&self) -> watch::Receiver<BTreeMap<String, Status>> {
+    pub fn status_changes(&self) -> watch::Receiver<BTreeMap<SandboxId, Status>> {
         self.statuses.subscribe()
     }
 
     /// The UIDs of the pods that have one.
-    pub fn owners(&self) -> BTreeSet<String> {
+    pub fn owners(&self) -> BTreeSet<PodUid> {
         let stored = self.stored.read();
-        stored.valid.values().flat_map(ResourceExt::owner_references).map(|owner| owner.uid.clone()).collect()
+        stored
+            .valid
+            .values()
+            .flat_map(ResourceExt::owner_references)
+            .map(|owner| PodUid::new(&owner.uid))
+            .collect()
     }
 
     async fn update(
@@ -132,7 +145,8 @@ impl PodEndpoints {
                 || Condition::find(&old.conditions, READY).as_ref() != Some(&new.ready)
         };
         let news = self.statuses.borrow().get(&attachment.sandbox_id).cloned().filter(is_news);
-        let has_other_owner = stored.owner_references().iter().all(|owner| owner.uid != attachment.pod_uid);
+        let has_other_owner =
+            stored.owner_references().iter().all(|owner| owner.uid != attachment.pod_uid.as_str());
         let written = if stored.spec != *wanted || has_other_owner {
             patch["metadata"]["ownerReferences"] = json!(self.endpoint(attachment).owner_references());
             patch["spec"] = whole(wanted);
@@ -187,18 +201,18 @@ impl PodEndpoints {
         // In this order: an attachment is saved before its endpoint is published.
         let stored = self.stored.read().valid.clone();
         let attachments = store.all();
-        let is_running = |pod: &Key, uid: &str| {
+        let is_running = |pod: &Key, uid: &PodUid| {
             local_pods
                 .read()
                 .valid
                 .get(pod)
-                .filter(|local_pod| local_pod.uid == uid)
+                .filter(|local_pod| local_pod.uid == *uid)
                 .map(|local_pod| local_pod.running)
         };
         let mut outcome = Ok(());
         for attachment in &attachments {
             if !stored.contains_key(&attachment.pod)
-                && (attachment.gateway.is_some() || !attachment.spec.other_gateway_tunnels.is_empty())
+                && attachment.spec.egress.gateways().next().is_some()
                 && is_running(&attachment.pod, &attachment.pod_uid).is_some()
             {
                 outcome = outcome.and(with_api_deadline(self.restore(attachment)).await);
@@ -211,12 +225,12 @@ impl PodEndpoints {
                 .find(|(_, wanted)| wanted.pod_public_key == endpoint.spec.pod_public_key);
             // A running pod's tunnel works even if its file has been lost.
             let is_in_use = || {
-                let is_unattached = |uid: &str| namesakes().all(|attachment| attachment.pod_uid != uid);
-                let may_want = |uid: &str| {
+                let is_unattached = |uid: &PodUid| namesakes().all(|attachment| attachment.pod_uid != *uid);
+                let may_want = |uid: &PodUid| {
                     desired_egress.borrow().get(uid).is_none_or(|desired| desired.gateway().is_some())
                 };
-                let mut owners = endpoint.owner_references().iter().map(|owner| owner.uid.as_str());
-                owners.any(|uid| is_running(pod, uid) == Some(true) && is_unattached(uid) && may_want(uid))
+                let mut owners = endpoint.owner_references().iter().map(|owner| PodUid::new(&owner.uid));
+                owners.any(|uid| is_running(pod, &uid) == Some(true) && is_unattached(&uid) && may_want(&uid))
             };
             if let Some((attachment, wanted)) = owner {
                 outcome = outcome.and(with_api_deadline(self.update(attachment, &wanted, endpoint)).await);
@@ -251,15 +265,12 @@ impl PodEndpoints {
     }
 
     fn endpoint(&self, attachment: &Attachment) -> PodEndpoint {
-        let name = |gateway| write_reference(&attachment.pod.namespace, gateway);
-        let others = BTreeSet::from_iter(
-            attachment.spec.other_gateway_tunnels.values().map(|other| other.name.clone()),
-        );
+        let name = |gateway: Key| write_reference(&attachment.pod.namespace, &gateway);
         let spec = PodEndpointSpec {
-            static_gateway_configuration: attachment.gateway.as_ref().map(name).unwrap_or_default(),
+            static_gateway_configuration: attachment.gateway().map(name).unwrap_or_default(),
             pod_ip_address: format!("{}/32", attachment.spec.address),
             pod_public_key: attachment.spec.key.public_key().to_string(),
-            other_gateways: others.into_iter().collect(),
+            other_gateways: attachment.other_gateways().into_iter().map(name).collect(),
             node_name: self.node.clone(),
             probe: self.probe.clone(),
         };
@@ -269,7 +280,7 @@ impl PodEndpoints {
             api_version: "v1".to_owned(),
             kind: "Pod".to_owned(),
             name: attachment.pod.name.clone(),
-            uid: attachment.pod_uid.clone(),
+            uid: attachment.pod_uid.to_string(),
             controller: Some(true),
             block_owner_deletion: None,
         });

@@ -1,131 +1,137 @@
 //! The life of each steered pod: attaching it, keeping it right, and letting it go.
 
 mod adoption;
+mod context;
+mod inputs;
 mod reconciler;
 mod reports;
+mod status;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
-use egress_common::cache::{Cache, Key};
+use anyhow::{Context as _, anyhow, bail, ensure};
+pub use context::Context;
+use egress_common::cache::Key;
+use egress_common::ids::PodUid;
 use egress_common::selection::{Choice, HOW_TO_LET_GO, Source};
 use egress_common::turns::Turns;
-use egress_datapath::pod::{self, NetworkSpec};
-use egress_datapath::{Memory, Netns, WireGuard};
+use egress_datapath::pod::{self, Driver, NetworkSpec, PodNetns};
+use egress_datapath::{Netns, WireGuard};
+use egress_model::Lookup;
+use egress_model::pod::EgressPlan;
+use inputs::NewPod;
 pub use reports::Reporter;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::attachment::Attachment;
-use super::confirmation::Confirmer;
-use super::desired_egress::DesiredEgressWatch;
-use super::local_pods::LocalPod;
-use super::pod_endpoints::PodEndpoints;
-use super::routing::Routing;
 use super::store::Store;
 use super::with_api_deadline;
-use crate::protocol::{ADD_DEADLINE, ASK_DEADLINE, Reply, Sandbox};
+use crate::protocol::{ADD_DEADLINE, ASK_DEADLINE, Reply, Sandbox, SandboxId};
 
 /// Short, because only a failed ADD shows the user an event that says what the pod is waiting for.
 const GATEWAY_WAIT: Duration = Duration::from_secs(5);
 
 /// After a DEL, the runtime's record of the sandbox and the pod's status are out of date for a moment.
 const AFTERMATH: Duration = Duration::from_secs(10);
+/// For a peer that a repeated ADD has just put back.
+const HANDSHAKE_WAIT: Duration = Duration::from_millis(300);
 const BLIND_REPAIR_INTERVAL: Duration = Duration::from_secs(3);
 
-pub struct Setup {
-    pub store: Store,
-    pub pod_endpoints: PodEndpoints,
-    pub routing: Routing,
-    pub confirmer: Confirmer,
-    pub local_pods: Cache<LocalPod>,
-    pub desired_egress: DesiredEgressWatch,
-    pub host: Netns,
-    pub wireguard: WireGuard,
-    pub mtu: u32,
-    pub probing: bool,
-}
-
+/// The node's steered pods.
 pub struct Pods {
-    setup: Setup,
+    context: Arc<Context>,
     /// By sandbox id.
     turns: Turns,
     /// Dropping one ends the task that reconciles that sandbox.
-    reconcilers: Mutex<BTreeMap<String, oneshot::Sender<()>>>,
-    /// When the sandboxes of pods were deleted, by UID.
-    ended: Mutex<BTreeMap<String, Instant>>,
+    reconcilers: Mutex<BTreeMap<SandboxId, oneshot::Sender<()>>>,
+    /// When the sandboxes of pods were deleted.
+    ended: Mutex<BTreeMap<PodUid, Instant>>,
 }
 
 impl Pods {
-    pub fn new(setup: Setup) -> Self {
-        Self { setup, turns: Turns::new(1), reconcilers: Mutex::default(), ended: Mutex::default() }
+    pub fn new(context: Context) -> Self {
+        Self {
+            context: Arc::new(context),
+            turns: Turns::new(1),
+            reconcilers: Mutex::default(),
+            ended: Mutex::default(),
+        }
     }
 
     /// Returns once the gateway has answered, so that the pod's first connection works.
     #[tracing::instrument(name = "pod", level = "warn", skip_all, fields(pod = %sandbox.pod))]
     pub async fn add(self: &Arc<Self>, sandbox: &Sandbox) -> anyhow::Result<Reply> {
         let deadline = Instant::now() + ADD_DEADLINE;
-        let turn = timeout_at(deadline, self.turns.take(&sandbox.sandbox_id)).await;
+        let turn = timeout_at(deadline, self.turns.take(sandbox.sandbox_id.as_str())).await;
         let _turn = turn.context("earlier work on the sandbox has not ended")?;
-        if let Some(attachment) = self.setup.store.get(&sandbox.sandbox_id) {
-            // A repeated ADD is never undone: the pod may be running.
-            let network = self.open(&attachment).await?.context("the pod's network namespace is gone")?;
-            network.converge(&attachment.spec).await?;
-            if let Some(gateway) = &attachment.gateway {
-                ensure!(
-                    network.is_connected(attachment.spec.tunnel).await?,
-                    self.setup.routing.why_not_ready(gateway)
-                );
-            }
-            return Ok(Reply::Steered);
+        if let Some(attachment) = self.context.store.get(&sandbox.sandbox_id) {
+            return self.add_again(&attachment).await.map(|()| Reply::Steered);
         }
-        let found = timeout_at(deadline, self.setup.confirmer.desired_for(sandbox)).await;
+        let found = timeout_at(deadline, self.context.confirmer.desired_for(sandbox)).await;
         let (pod_uid, desired) = found.context("the API server answers too slowly")??;
         let Some(choice @ Choice { gateway, .. }) = &desired.choice else {
             return Ok(Reply::NotSteered);
         };
-        let spec = NetworkSpec { permits: desired.permits(None), ..self.first_spec(sandbox, choice).await? };
-        let attachment = Attachment::new(sandbox, pod_uid, Some(gateway.clone()), spec);
-        let memory = Memory::default();
-        if let Err(error) = self.attach(&attachment, gateway, &memory, deadline).await {
-            if let Err(error) = self.undo(&attachment).await {
-                tracing::warn!(pod = %attachment.pod, "cannot undo a failed ADD: {error:#}");
-                // So that it is collected once its namespace has gone.
-                self.start_reconciler(attachment.sandbox_id, memory);
-            }
-            return Err(error);
+        let mut spec =
+            NetworkSpec::new(sandbox.address.context("the pod has no IPv4 address")?, self.context.mtu);
+        let plan = self.first_plan(&sandbox.pod.namespace, choice).await?;
+        spec.egress.set_plan(EgressPlan { permits: desired.permits(None), ..plan })?;
+        let attachment = Attachment::new(sandbox, pod_uid, spec);
+
+        let attached = self.attach(&attachment, gateway, deadline).await;
+        if attached.is_err() {
+            let Err(error) = self.undo(&attachment).await else { return attached.map(|_| Reply::Steered) };
+            // Its task collects it once its namespace has gone.
+            tracing::warn!("cannot undo a failed ADD: {error:#}");
         }
-        tracing::debug!(pod = %attachment.pod, %gateway, "steering");
-        self.start_reconciler(attachment.sandbox_id, memory);
-        Ok(Reply::Steered)
+        if let Some(stored) = self.context.store.get(&sandbox.sandbox_id) {
+            self.start_reconciler(Arc::unwrap_or_clone(stored), attached.as_ref().ok().cloned());
+        }
+        attached.map(|_| Reply::Steered)
+    }
+
+    /// A repeated ADD is never undone: the pod may be running.
+    async fn add_again(&self, attachment: &Attachment) -> anyhow::Result<()> {
+        let netns = self.context.netns_of(attachment)?.context("the pod's network namespace is gone")?;
+        netns.converge(&attachment.spec).await?;
+        for gateway in attachment.plan().gateways.keys() {
+            let (tunnel, _) = attachment.spec.egress.active(gateway).context("the pod has no tunnel")?;
+            let deadline = Instant::now() + HANDSHAKE_WAIT;
+            while !netns.has_handshake(tunnel).await? {
+                ensure!(Instant::now() < deadline, self.context.routing.why_not_ready(&gateway.into()));
+                tokio::time::sleep(HANDSHAKE_WAIT / 30).await;
+            }
+        }
+        Ok(())
     }
 
     /// Whether the pod should have a gateway, as far as that can be told at once.
     pub async fn wants(&self, sandbox: &Sandbox) -> bool {
-        if let Ok(Ok(found)) = timeout(ASK_DEADLINE, self.setup.confirmer.find_for(sandbox)).await {
+        if let Ok(Ok(found)) = timeout(ASK_DEADLINE, self.context.confirmer.find_for(sandbox)).await {
             return found.gateway.is_some();
         }
-        let local_pods = self.setup.local_pods.read();
+        let local_pods = self.context.local_pods.read();
         let pod = local_pods.valid.get(&sandbox.pod);
-        pod.is_some_and(|pod| self.setup.routing.selection.choose(&pod.info).found().is_some())
+        pod.is_some_and(|pod| self.context.routing.selection.choose(&pod.info).found().is_some())
     }
 
     pub async fn check(&self, sandbox: &Sandbox) -> anyhow::Result<Reply> {
-        let _turn = self.turns.take(&sandbox.sandbox_id).await;
-        let Some(attachment) = self.setup.store.get(&sandbox.sandbox_id) else {
+        let _turn = self.turns.take(sandbox.sandbox_id.as_str()).await;
+        let Some(attachment) = self.context.store.get(&sandbox.sandbox_id) else {
             ensure!(
-                self.setup.confirmer.find_for(sandbox).await?.gateway.is_none(),
+                self.context.confirmer.find_for(sandbox).await?.gateway.is_none(),
                 "{} has a gateway but no tunnel",
                 sandbox.pod
             );
             return Ok(Reply::NotSteered);
         };
-        let network = self.open(&attachment).await?.context("the pod's network namespace is gone")?;
+        let netns = self.context.netns_of(&attachment)?.context("the pod's network namespace is gone")?;
         ensure!(
-            network.is_converged(&attachment.spec).await?,
+            netns.is_converged(&attachment.spec).await?,
             "the tunnel, routes or rules of {} have been changed",
             sandbox.pod
         );
@@ -133,24 +139,26 @@ impl Pods {
     }
 
     /// The leak guard stays: closed sockets go on sending until the cluster's CNI has removed the pod's link.
-    pub async fn delete(&self, sandbox_id: &str) -> anyhow::Result<()> {
-        let _turn = self.turns.take(sandbox_id).await;
+    pub async fn delete(&self, sandbox_id: &SandboxId) -> anyhow::Result<()> {
+        let _turn = self.turns.take(sandbox_id.as_str()).await;
+        // At once, or it would put the tunnels back if this fails half way.
+        self.reconcilers().remove(sandbox_id);
         let close = async {
-            let Some(attachment) = self.setup.store.get(sandbox_id) else { return Ok(()) };
+            let Some(attachment) = self.context.store.get(sandbox_id) else { return Ok(()) };
             self.ended().insert(attachment.pod_uid.clone(), Instant::now());
-            let Some(network) = self.open(&attachment).await? else { return Ok(()) };
-            network.close().await
+            let Some(netns) = self.context.netns_of(&attachment)? else { return Ok(()) };
+            netns.close().await
         };
         if let Err(error) = close.await {
-            tracing::warn!(sandbox_id, "leaving a tunnel to go with its namespace: {error:#}");
+            tracing::warn!(%sandbox_id, "leaving a tunnel to go with its namespace: {error:#}");
         }
         self.forget(sandbox_id).await
     }
 
     pub async fn collect(&self, network: &str, keep: &BTreeSet<String>) -> anyhow::Result<()> {
         let mut outcome = Ok(());
-        for attachment in self.setup.store.all() {
-            if attachment.network == network && !keep.contains(&attachment.sandbox_id) {
+        for attachment in self.context.store.all() {
+            if attachment.network == network && !keep.contains(attachment.sandbox_id.as_str()) {
                 outcome = outcome.and(self.delete(&attachment.sandbox_id).await);
             }
         }
@@ -159,15 +167,14 @@ impl Pods {
 
     /// Takes up the pods that an earlier agent steered.
     pub fn resume(self: &Arc<Self>) {
-        for attachment in self.setup.store.all() {
-            self.start_reconciler(attachment.sandbox_id.clone(), Memory::default());
+        for attachment in self.context.store.all() {
+            self.start_reconciler(Arc::unwrap_or_clone(attachment), None);
         }
     }
 
-    async fn first_spec(&self, sandbox: &Sandbox, choice: &Choice) -> anyhow::Result<NetworkSpec> {
-        let gateway = &choice.gateway;
-        let address = sandbox.address.context("the pod has no IPv4 address")?;
-        let (mut routing, namespace) = (self.setup.routing.clone(), &sandbox.pod.namespace);
+    /// Without its permits.
+    async fn first_plan(&self, namespace: &str, choice: &Choice) -> anyhow::Result<EgressPlan> {
+        let (gateway, mut routing) = (&choice.gateway, self.context.routing.clone());
         let deadline = Instant::now() + GATEWAY_WAIT;
         loop {
             let why_not = match (routing.selection.refusal(gateway, namespace), routing.ranges(gateway)) {
@@ -175,13 +182,15 @@ impl Pods {
                     format!("its gateway {gateway} has been deleted. {HOW_TO_LET_GO}")
                 }
                 (Some(refusal), _) => refusal.message,
-                (_, Ok((tunnelled, direct))) if routing.endpoints(gateway, namespace).is_some() => {
+                (_, Ok((tunnelled, direct)))
+                    if matches!(routing.endpoints(gateway, namespace), Lookup::Found(_)) =>
+                {
                     let services = routing.services(namespace).unwrap_or_default();
-                    return Ok(NetworkSpec {
-                        tunnelled,
+                    return Ok(EgressPlan {
+                        gateways: [(gateway.into(), tunnelled)].into(),
                         direct,
                         services,
-                        ..NetworkSpec::new(address, self.setup.mtu)
+                        permits: None,
                     });
                 }
                 (_, Ok(_)) => routing.why_not_ready(gateway),
@@ -198,75 +207,61 @@ impl Pods {
         &self,
         attachment: &Attachment,
         gateway: &Key,
-        memory: &Memory,
         deadline: Instant,
-    ) -> anyhow::Result<()> {
-        self.setup.store.save(attachment);
-        let network = self.open(attachment).await?;
-        let network = network
-            .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?
-            .remembering(memory);
+    ) -> anyhow::Result<PodNetns> {
+        let context = &*self.context;
+        context.store.save(attachment);
+        let netns = context.netns_of(attachment)?;
+        let netns = netns
+            .with_context(|| format!("there is no network namespace at {}", attachment.netns.display()))?;
         // The link is made while the API server works. It has no peer yet. Neither is cut short by
         // the other's failure, so that nothing outlasts the undoing.
         let (published, prepared) = tokio::join!(
-            with_api_deadline(self.setup.pod_endpoints.publish(attachment)),
-            timeout_at(deadline, network.converge(&attachment.spec)),
+            with_api_deadline(context.pod_endpoints.publish(attachment)),
+            timeout_at(deadline, netns.converge(&attachment.spec)),
         );
         super::metrics::ENDPOINT_FAILURES.count_error(["create"], published)?;
         prepared.context("the pod's link was not made in time")??;
-        let (routing, mut spec) = (&self.setup.routing, attachment.spec.clone());
-        let save = |spec: &NetworkSpec| self.setup.store.save_spec(attachment, spec);
-        timeout_at(
-            deadline,
-            pod::connect_new_pod(
-                &network,
-                &mut spec,
-                || routing.endpoints(gateway, &attachment.pod.namespace),
-                &save,
-            ),
-        )
-        .await
-        .map_err(|_| anyhow!(routing.why_not_ready(gateway)))??;
-        network.let_start().await
+
+        let mut new_pod = NewPod { context, attachment, routing: context.routing.clone() };
+        let connected =
+            timeout_at(deadline, Driver::connect(netns, attachment.spec.clone(), &mut new_pod)).await;
+        let netns = connected.map_err(|_| anyhow!(context.routing.why_not_ready(gateway)))??;
+        netns.let_start().await?;
+        Ok(netns)
     }
 
     async fn undo(&self, attachment: &Attachment) -> anyhow::Result<()> {
-        if let Some(network) = self.open(attachment).await? {
-            network.remove().await?;
+        if let Some(netns) = self.context.netns_of(attachment)? {
+            netns.remove().await?;
         }
         self.forget(&attachment.sandbox_id).await
     }
 
     /// Removes all that a sandbox has outside its own namespace.
-    async fn forget(&self, sandbox_id: &str) -> anyhow::Result<()> {
+    async fn forget(&self, sandbox_id: &SandboxId) -> anyhow::Result<()> {
+        let Context { store, host, wireguard, pod_endpoints, .. } = &*self.context;
+        if let Some(attachment) = store.get(sandbox_id) {
+            pod::discard(host, sandbox_id.as_str(), &attachment.spec.egress, wireguard).await?;
+        }
         self.reconcilers().remove(sandbox_id);
-        pod::discard(&self.setup.host, sandbox_id, &self.setup.wireguard).await?;
-        self.setup.store.remove(sandbox_id);
-        self.setup.pod_endpoints.note_status(sandbox_id, None);
+        store.remove(sandbox_id);
+        pod_endpoints.forget_status(sandbox_id);
         Ok(())
     }
 
-    fn reconcilers(&self) -> MutexGuard<'_, BTreeMap<String, oneshot::Sender<()>>> {
+    fn reconcilers(&self) -> MutexGuard<'_, BTreeMap<SandboxId, oneshot::Sender<()>>> {
         self.reconcilers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn ended(&self) -> MutexGuard<'_, BTreeMap<String, Instant>> {
+    fn ended(&self) -> MutexGuard<'_, BTreeMap<PodUid, Instant>> {
         let mut ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
         ended.retain(|_, time| time.elapsed() < AFTERMATH);
         ended
     }
 
-    fn has_just_ended(&self, pod_uid: &str) -> bool {
+    fn has_just_ended(&self, pod_uid: &PodUid) -> bool {
         self.ended().contains_key(pod_uid)
-    }
-
-    async fn open(&self, attachment: &Attachment) -> anyhow::Result<Option<pod::PodNetns>> {
-        let Some(netns) = Netns::open(&attachment.netns)? else {
-            return Ok(None);
-        };
-        pod::PodNetns::open(&self.setup.host, &netns, &attachment.sandbox_id, &self.setup.wireguard)
-            .await
-            .map(Some)
     }
 }
 
@@ -277,8 +272,9 @@ pub async fn repair_blindly(store: &Store, host: &Netns, wireguard: &WireGuard) 
         for attachment in store.all().iter().filter(|attachment| !attachment.is_upstreams) {
             let repair = async {
                 let Some(netns) = Netns::open(&attachment.netns)? else { return Ok(0) };
-                let network = pod::PodNetns::open(host, &netns, &attachment.sandbox_id, wireguard).await?;
-                network.converge(&attachment.spec).await
+                PodNetns::new(host, &netns, attachment.sandbox_id.as_str(), wireguard)
+                    .converge(&attachment.spec)
+                    .await
             };
             if let Err(error) = repair.await {
                 tracing::warn!(pod = %attachment.pod, "cannot repair a pod: {error:#}");

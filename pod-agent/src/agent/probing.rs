@@ -1,11 +1,12 @@
 //! Has the nodes of each gateway probed for as long as one of this node's pods uses it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use egress_datapath::PrivateKey;
 use egress_datapath::probe::{Target, Targets};
+use egress_model::wireguard::PrivateKey;
 use tokio::sync::watch;
 
 use super::files;
@@ -32,29 +33,26 @@ pub async fn keep_targets(store: Store, mut routing: Routing, targets: watch::Se
     loop {
         let mut new = Targets::new();
         for attachment in store.all() {
-            // A node that the status no longer lists may still have connections.
-            let own = attachment
-                .gateway
-                .clone()
-                .map(|gateway| (gateway, attachment.spec.tunnels().map(|(_, endpoint)| endpoint).collect()));
-            let others =
-                attachment.other_gateways().map(|(gateway, other)| (gateway, vec![other.gateway.endpoint]));
-            for (gateway, tunnels) in own.into_iter().chain(others) {
-                let Some(endpoints) = routing.endpoints(&gateway, &attachment.pod.namespace) else {
+            let egress = &attachment.spec.egress;
+            for gateway in BTreeSet::from_iter(egress.gateways()) {
+                let Some(endpoints) = routing.endpoints(&gateway.into(), &attachment.pod.namespace).found()
+                else {
                     continue;
                 };
+                // A node that the status no longer lists may still have connections.
+                let in_use =
+                    egress.tunnels_of(gateway).filter_map(|(_, tunnel)| Some(tunnel.peer()?.endpoint));
                 let all = endpoints
                     .nodes
                     .iter()
                     .map(|node| node.endpoint)
-                    .chain(tunnels)
+                    .chain(in_use)
                     .chain([endpoints.balancer]);
-                new.extend(all.map(|endpoint| {
-                    (
-                        endpoint,
-                        Target { gateway: endpoints.public_key, is_balancer: endpoint == endpoints.balancer },
-                    )
-                }));
+                let target = |endpoint| Target {
+                    gateway: endpoints.public_key,
+                    is_balancer: endpoint == endpoints.balancer,
+                };
+                new.extend(all.map(|endpoint| (endpoint, target(endpoint))));
             }
         }
         targets.send_if_modified(|old| std::mem::replace(old, new.clone()) != new);

@@ -1,22 +1,25 @@
 //! Which of a pod's destinations go through its gateway, and where that gateway is.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddrV4;
 use std::sync::{Arc, PoisonError};
 
 use egress_common::api::DefaultRoute;
 use egress_common::cache::{Cache, Key};
 use egress_common::cluster_ranges::{self, Direct};
 use egress_common::routes;
-use egress_common::selection::parse_reference;
-use egress_datapath::pod::{GatewayEndpoints, NetworkSpec, NodeEndpoint, Peer, ServicePort};
-use egress_datapath::probe::Reports;
-use egress_datapath::{PublicKey, Shared};
+use egress_model::Lookup;
+use egress_model::Shared;
+use egress_model::pod::GatewayEndpoints;
+use egress_model::pod::NodeEndpoint;
+use egress_model::pod::Reports;
+use egress_model::pod::ServicePort;
+use egress_model::wireguard::Endpoint;
+use egress_model::wireguard::Peer;
+use egress_model::wireguard::PublicKey;
 use ipnet::IpNet;
 use kube::Client;
 use tokio::sync::watch;
 
-use super::attachment::Attachment;
 use super::gateways::{GatewayInfo, GatewayNodeInfo, Split};
 use super::node_info::NodeInfo;
 use super::selection::Selection;
@@ -121,74 +124,46 @@ impl Routing {
         )
     }
 
-    /// A running pod keeps whatever cannot be told. If its gateway has gone, or no longer allows it,
-    /// its traffic is dropped.
-    pub fn updated(&self, attachment: &Attachment) -> NetworkSpec {
-        let (mut new, namespace) = (attachment.spec.clone(), &attachment.pod.namespace);
-        let refresh = |name: &Key, old: Peer| match self.endpoints(name, namespace) {
-            Some(endpoints) => Some(Peer { public_key: endpoints.public_key, ..old }),
-            None => {
-                let is_deleting =
-                    self.selection.gateways.read().valid.get(name).is_some_and(|info| info.deleting);
-                (!is_deleting && self.selection.refusal(name, namespace).is_none()).then_some(old)
-            }
-        };
-        if let Some(name) = &attachment.gateway {
-            if let Ok(ranges) = self.ranges(name) {
-                (new.tunnelled, new.direct) = ranges;
-            }
-            new.services = self.services(namespace).unwrap_or(new.services);
-            new.gateway = new.gateway.and_then(|old| refresh(name, old));
-            new.draining_tunnels.retain(|_, _| new.gateway.is_some());
-        }
-        new.other_gateway_tunnels.retain(|_, other| {
-            let name = parse_reference(namespace, &other.name);
-            let is_over = self
-                .endpoints(&name, namespace)
-                .is_some_and(|endpoints| endpoints.is_over(other.gateway.endpoint));
-            refresh(&name, other.gateway).map(|gateway| other.gateway = gateway).is_some() && !is_over
-        });
-        new
-    }
-
-    /// `None` unless the gateway exists, has a frontend and a key, and allows that namespace.
-    pub fn endpoints(&self, gateway: &Key, namespace: &str) -> Option<GatewayEndpoints> {
+    /// Absent if the gateway has gone, is going or does not allow that namespace. Unknown if it cannot be read, or
+    /// has no frontend or key yet.
+    pub fn endpoints(&self, gateway: &Key, namespace: &str) -> Lookup<GatewayEndpoints> {
         if self.selection.refusal(gateway, namespace).is_some() {
-            return None;
+            return Lookup::Absent;
         }
         let (gateways, node_infos) = (self.selection.gateways.read(), self.paths.node_info.read());
-        let info = gateways.valid.get(gateway)?;
-        let Peer { public_key, endpoint: balancer } = info.server?;
+        let Some(info) = gateways.valid.get(gateway) else { return Lookup::Unknown };
+        let Some(Peer { public_key, endpoint: balancer }) = info.server else {
+            return if info.deleting { Lookup::Absent } else { Lookup::Unknown };
+        };
         let zone = node_infos.valid.values().find_map(|node_info| node_info.zone.as_ref());
         let endpoint = |node: &GatewayNodeInfo| NodeEndpoint {
-            endpoint: SocketAddrV4::new(node.address, node.port.unwrap_or(balancer.port())),
+            endpoint: Endpoint::new(node.address, node.port.unwrap_or(balancer.port())),
             state: node.state,
             nearby: zone == Some(&node.zone),
         };
-        let reports = self.paths.reports.borrow().clone();
-        Some(GatewayEndpoints {
+        Lookup::Found(GatewayEndpoints {
             public_key,
             balancer,
             nodes: info.nodes.iter().map(endpoint).collect(),
             direct: self.paths.direct,
-            reports,
+            reports: self.paths.reports.borrow().clone(),
         })
     }
 
-    pub fn node_name(&self, gateway: &Key, endpoint: SocketAddrV4) -> Option<String> {
+    pub fn node_name(&self, gateway: &Key, endpoint: Endpoint) -> Option<String> {
         let gateways = self.selection.gateways.read();
         gateways
             .valid
             .get(gateway)?
             .nodes
             .iter()
-            .find(|node| node.address == *endpoint.ip())
+            .find(|node| node.address == endpoint.ip())
             .map(|node| node.name.clone())
     }
 
     /// For the event of a pod that has to wait.
     pub fn why_not_ready(&self, gateway: &Key) -> String {
-        let endpoints = self.endpoints(gateway, &gateway.namespace);
+        let endpoints = self.endpoints(gateway, &gateway.namespace).found();
         let is_reached = endpoints.is_some_and(|endpoints| {
             endpoints.nodes.iter().any(|node| endpoints.health(node.endpoint).answers())
         });

@@ -8,11 +8,12 @@ use std::fs;
 use std::path::Path;
 
 use egress_common::cache::Key;
+use egress_common::ids::RuntimePodUid;
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::plugin::pod_address;
-use crate::protocol::{Sandbox, is_sandbox_id};
+use crate::protocol::Sandbox;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -38,9 +39,9 @@ impl Record {
         Some(Sandbox {
             netns: netns.into(),
             pod: Key::new(argument("K8S_POD_NAMESPACE")?, argument("K8S_POD_NAME")?),
-            pod_uid: argument("K8S_POD_UID").cloned(),
+            pod_uid: argument("K8S_POD_UID").map(RuntimePodUid::new),
             address: pod_address(&self.result),
-            sandbox_id: self.container_id.clone(),
+            sandbox_id: self.container_id.clone().try_into().ok()?,
             network: self.network_name.clone(),
         })
     }
@@ -56,7 +57,7 @@ pub fn sandboxes(folder: &Path) -> Vec<Sandbox> {
         records.iter().filter_map(|record| Some((&record.container_id, record.netns()?))).collect();
     records
         .iter()
-        .filter(|record| record.if_name != "lo" && is_sandbox_id(&record.container_id))
+        .filter(|record| record.if_name != "lo")
         .filter_map(|record| {
             record.sandbox(record.netns().or(namespaces.get(&record.container_id).copied())?)
         })
@@ -99,8 +100,9 @@ mod tests {
             record("other", "lo", loopback("/var/run/netns/cni-2")),
             record("alone", "eth0", azure),
         ]);
-        let found =
-            Vec::from_iter(found.into_iter().map(|found| (found.sandbox_id, found.netns, found.address)));
+        let found = Vec::from_iter(
+            found.into_iter().map(|found| (found.sandbox_id.to_string(), found.netns, found.address)),
+        );
         assert_eq!(found, [("abc".to_owned(), "/var/run/netns/cni-1".into(), "10.244.0.5".parse().ok())]);
     }
 

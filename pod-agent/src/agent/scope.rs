@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::time::Duration;
 
-use egress_common::backoff::Backoff;
 use egress_common::cache::Cache;
 use egress_common::coverage::Stage;
 use egress_common::tasks::TASKS;
 use egress_model::Lookup;
+use egress_model::backoff::Backoff;
 use tokio::time::sleep;
 
 use super::files;
@@ -48,7 +48,7 @@ impl Keeper {
     fn write(&self) -> anyhow::Result<()> {
         let old = Scope::read(Path::new(PATH)).unwrap_or_default();
         let is_chosen = |pod: &&LocalPod| match self.selection.choose(&pod.info) {
-            Lookup::Unknown => old.pods.contains(&pod.uid),
+            Lookup::Unknown => old.pods.contains(pod.uid.as_str()),
             Lookup::Absent => false,
             Lookup::Found(_) => true,
         };
@@ -58,7 +58,7 @@ impl Keeper {
             own_namespace: self.own_namespace.clone(),
             namespaces: self.selection.namespaces_with_a_default(),
             selecting: self.selection.selecting_namespaces(),
-            pods: unmarked.filter(is_chosen).map(|pod| pod.uid.clone()).collect(),
+            pods: unmarked.filter(is_chosen).map(|pod| pod.uid.to_string()).collect(),
         };
         if !self.is_guarded {
             new.namespaces.append(&mut new.selecting);

@@ -1,7 +1,8 @@
 //! What the agent shows of its state. Each field is picked here, so that no private key can get in.
 
 use egress_common::state_dump::Requests;
-use egress_datapath::probe::Reports;
+use egress_datapath::pod::link;
+use egress_model::pod::Reports;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -26,27 +27,24 @@ pub async fn answer(
 
 fn pod(attachment: &Attachment, pod_endpoints: &PodEndpoints) -> Value {
     let spec = &attachment.spec;
-    let own = spec.tunnels().map(|(tunnel, endpoint)| (tunnel, attachment.gateway.clone(), endpoint));
-    let others = (spec.other_gateway_tunnels.keys().zip(attachment.other_gateways()))
-        .map(|(tunnel, (gateway, other))| (*tunnel, Some(gateway), other.gateway.endpoint));
-    let tunnels = own.chain(others).map(|(tunnel, gateway, endpoint)| {
-        json!({
-            "link": tunnel.link(),
-            "gateway": gateway.map(|gateway| gateway.to_string()),
-            "endpoint": endpoint,
-            "takesNewConnections": tunnel == spec.tunnel,
-        })
+    let tunnels = spec.egress.tunnels.iter().filter_map(|(id, tunnel)| {
+        Some(json!({
+            "link": link(*id),
+            "gateway": tunnel.gateway()?,
+            "endpoint": tunnel.peer()?.endpoint,
+            "takesNewConnections": tunnel.is_active(),
+        }))
     });
     json!({
         "pod": attachment.pod.to_string(),
         "sandboxId": attachment.sandbox_id,
         "address": spec.address,
         "publicKey": spec.key.public_key(),
-        "gateway": attachment.gateway.as_ref().map(ToString::to_string),
+        "gateway": attachment.gateway().as_ref().map(ToString::to_string),
         "tunnels": Vec::from_iter(tunnels),
-        "tunnelledRanges": spec.tunnelled.len(),
-        "directRanges": spec.direct.len(),
-        "isRestricted": spec.permits.is_some(),
+        "tunnelledRanges": attachment.plan().tunnelled().len(),
+        "directRanges": attachment.plan().direct.len(),
+        "isRestricted": attachment.plan().permits.is_some(),
         "ready": pod_endpoints.status(&attachment.sandbox_id).map(|status| status.ready),
     })
 }

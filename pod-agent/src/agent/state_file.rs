@@ -5,9 +5,11 @@
 //! | 1 | 5286c29. It has no `version` field |
 //! | 2 | This release |
 
+mod version_1;
+
 use anyhow::{Context, bail};
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
 use super::attachment::Attachment;
 
@@ -27,42 +29,20 @@ pub fn encode(attachment: &Attachment) -> serde_json::Result<Vec<u8>> {
 }
 
 pub fn decode(bytes: &[u8]) -> anyhow::Result<Attachment> {
-    let mut file: Map<String, Value> = serde_json::from_slice(bytes).ok().context(DAMAGED)?;
-    match file.get("version").map_or(Some(1), Value::as_u64).context(DAMAGED)? {
-        1 => migrate_from_1(&mut file).context(DAMAGED)?,
-        VERSION => {}
+    let file: Value = serde_json::from_slice(bytes).ok().context(DAMAGED)?;
+    let attachment = match file.get("version").map_or(Some(1), Value::as_u64).context(DAMAGED)? {
+        1 => serde_json::from_value::<version_1::Attachment>(file).map(Attachment::from),
+        VERSION => serde_json::from_value(file),
         other => bail!("its version is {other}, and this release reads up to {VERSION}"),
-    }
-    serde_json::from_value(file.into()).ok().context(DAMAGED)
-}
-
-/// Version 1 has other names, no Services' ports, and one run of ports in each permit. `None` if it lacks a field.
-fn migrate_from_1(file: &mut Map<String, Value>) -> Option<()> {
-    let Value::Object(mut spec) = file.remove("steering")? else { return None };
-    for (old, new) in [
-        ("lane", "tunnel"),
-        ("oldLanes", "drainingTunnels"),
-        ("otherLanes", "otherGatewayTunnels"),
-        ("spareLane", "standbyTunnel"),
-    ] {
-        let value = spec.remove(old)?;
-        spec.insert(new.to_owned(), value);
-    }
-    spec.insert("services".to_owned(), json!([]));
-    for permit in spec.get_mut("permits")?.as_array_mut().into_iter().flatten() {
-        let ports = permit.get_mut("ports")?;
-        if !ports.is_null() {
-            *ports = json!([ports.take()]);
-        }
-    }
-    file.insert("spec".to_owned(), spec.into());
-    Some(())
+    };
+    attachment.ok().context(DAMAGED)
 }
 
 #[cfg(test)]
 pub(super) mod tests {
-    use egress_common::cache::Key;
-    use egress_datapath::pod::TunnelId;
+    use egress_model::pod::TunnelId;
+    use egress_model::wireguard::PublicKey;
+    use serde_json::json;
 
     use super::*;
 
@@ -83,15 +63,36 @@ pub(super) mod tests {
 
     #[test]
     fn version_1_opens_whole() {
-        let attachment = decode(VERSION_1.as_bytes()).unwrap();
-        let (spec, [first, second, third, fourth, ..]) = (&attachment.spec, TunnelId::ALL);
-        assert_eq!((&attachment.gateway, &*attachment.network), (&Some(Key::new("team", "gw")), "azure"));
-        assert_eq!(spec.key, KEY.parse().unwrap());
-        let tunnels = [(second, "10.0.0.4:6000".parse().unwrap()), (first, "10.0.0.5:6000".parse().unwrap())];
-        assert_eq!(Vec::from_iter(spec.tunnels()), tunnels);
-        assert_eq!((&*spec.other_gateway_tunnels[&third].name, spec.standby_tunnel), ("old", Some(fourth)));
-        let ports = spec.permits.iter().flatten().map(|permit| permit.ports.as_deref());
-        assert_eq!(Vec::from_iter(ports), [Some(&[(6, 80..=90)][..]), None]);
+        let [old_key, key] = [8, 9].map(|byte| PublicKey([byte; 32]));
+        let permits = json!([
+            {"destinations": ["192.0.2.0/24"], "ports": [[6, {"start": 80, "end": 90}]]},
+            {"destinations": ["198.51.100.0/24"], "ports": null},
+        ]);
+        let expected = json!({
+            "sandboxId": "abc", "netns": "/var/run/netns/cni-1", "podUid": "u", "network": "azure",
+            "pod": {"namespace": "team", "name": "web"}, "isUpstreams": false,
+            "spec": {"address": "10.244.0.5", "key": KEY, "mtu": 1340, "egress": {
+                "plan": {"gateways": {"team/gw": ["0.0.0.0/0"]}, "direct": ["10.0.0.0/8"], "services": [], "permits": permits},
+                "tunnels": {
+                    "0": {"draining": {"gateway": "team/gw", "peer": {"publicKey": key, "endpoint": "10.0.0.5:6000"}}},
+                    "1": {"active": {"gateway": "team/gw", "peer": {"publicKey": key, "endpoint": "10.0.0.4:6000"}}},
+                    "2": {"draining": {"gateway": "team/old", "peer": {"publicKey": old_key, "endpoint": "10.0.0.4:6001"}}},
+                    "3": "standby",
+                },
+            }},
+        });
+        assert_eq!(json!(decode(VERSION_1.as_bytes()).unwrap()), expected);
+    }
+
+    #[test]
+    fn a_pod_of_version_1_that_has_left_its_gateway_keeps_only_its_old_tunnels() {
+        let mut file: Value = serde_json::from_str(VERSION_1).unwrap();
+        (file["gateway"], file["steering"]["gateway"]) = (Value::Null, Value::Null);
+        let egress = decode(file.to_string().as_bytes()).unwrap().spec.egress;
+        assert_eq!(
+            (egress.plan, Vec::from_iter(egress.tunnels.into_keys())),
+            (Default::default(), vec![TunnelId(2)])
+        );
     }
 
     #[test]

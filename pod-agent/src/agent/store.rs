@@ -8,16 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use egress_datapath::pod::NetworkSpec;
 use tokio::sync::watch;
 
 use super::attachment::Attachment;
 use super::{files, metrics, state_file};
+use crate::protocol::SandboxId;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
-/// By sandbox id.
-pub type Attachments = BTreeMap<String, Arc<Attachment>>;
+pub type Attachments = BTreeMap<SandboxId, Arc<Attachment>>;
 
 /// Its folder is root's alone and under `/var/run`: the files hold private keys, and go when the node restarts.
 #[derive(Clone)]
@@ -31,10 +30,10 @@ impl Store {
     pub fn open(folder: PathBuf) -> Self {
         let store = Self { folder, all: watch::Sender::default() };
         let _ = files::remove_unfinished(&store.folder);
-        let read = |id: String| {
+        let read = |id: SandboxId| {
             let attachment = state_file::decode(&fs::read(store.path(&id)).ok()?);
             if let Err(error) = &attachment {
-                tracing::warn!(sandbox_id = id, "ignoring a pod's state file: {error}");
+                tracing::warn!(sandbox_id = %id, "ignoring a pod's state file: {error}");
                 let _ = files::remove(&store.path(&id));
             }
             Some((id, Arc::new(attachment.ok()?)))
@@ -43,7 +42,7 @@ impl Store {
         store
     }
 
-    pub fn get(&self, sandbox_id: &str) -> Option<Arc<Attachment>> {
+    pub fn get(&self, sandbox_id: &SandboxId) -> Option<Arc<Attachment>> {
         self.all.borrow().get(sandbox_id).cloned()
     }
 
@@ -67,11 +66,7 @@ impl Store {
         }
     }
 
-    pub fn save_spec(&self, attachment: &Attachment, spec: &NetworkSpec) {
-        self.save(&Attachment { spec: spec.clone(), ..attachment.clone() });
-    }
-
-    pub fn remove(&self, sandbox_id: &str) {
+    pub fn remove(&self, sandbox_id: &SandboxId) {
         self.all.send_modify(|all| drop(all.remove(sandbox_id)));
         if let Err(error) = files::remove(&self.path(sandbox_id)) {
             tracing::warn!("{error:#}");
@@ -113,14 +108,14 @@ impl Store {
         write().inspect_err(|_| drop(files::remove(&path)))
     }
 
-    fn path(&self, sandbox_id: &str) -> PathBuf {
+    fn path(&self, sandbox_id: &SandboxId) -> PathBuf {
         self.folder.join(format!("{sandbox_id}.json"))
     }
 
-    fn ids_of_files(&self) -> BTreeSet<String> {
+    fn ids_of_files(&self) -> BTreeSet<SandboxId> {
         let entries = fs::read_dir(&self.folder).into_iter().flatten();
         let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        names.filter_map(|name| name.strip_suffix(".json").map(str::to_owned)).collect()
+        names.filter_map(|name| name.strip_suffix(".json")?.to_owned().try_into().ok()).collect()
     }
 }
 
@@ -129,13 +124,17 @@ mod tests {
     use super::*;
     use crate::agent::state_file::tests::VERSION_1;
 
+    fn id() -> SandboxId {
+        "abc".to_owned().try_into().unwrap()
+    }
+
     #[test]
     fn the_next_agent_finds_what_this_one_found_and_saved() {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("abc.json"), VERSION_1).unwrap();
         let store = Store::open(folder.path().to_owned());
-        let attachment = store.get("abc").unwrap();
-        store.remove("abc");
+        let attachment = store.get(&id()).unwrap();
+        store.remove(&id());
         store.save(&attachment);
         assert_eq!(Store::open(folder.path().to_owned()).all(), [attachment]);
     }
@@ -147,12 +146,12 @@ mod tests {
         let (store, old) = (Store::open(folder.clone()), state_file::decode(VERSION_1.as_bytes()).unwrap());
         store.save(&old);
         fs::create_dir(folder.join("abc.json.static-egress-unfinished")).unwrap();
-        let new = Arc::new(Attachment { gateway: None, ..old });
+        let new = Arc::new(Attachment { is_upstreams: true, ..old });
         store.save(&new);
         assert!(store.write_missing().is_err() && Store::open(folder.clone()).all().is_empty());
 
         fs::remove_dir_all(&folder).unwrap();
-        assert_eq!(store.get("abc").as_ref(), Some(&new));
+        assert_eq!(store.get(&id()).as_ref(), Some(&new));
         store.write_missing().unwrap();
         assert_eq!(Store::open(folder).all(), [new]);
     }

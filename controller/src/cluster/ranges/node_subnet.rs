@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use egress_common::backoff::Backoff;
 use egress_common::cache::{Cache, Objects};
+use egress_model::backoff::Backoff;
 use ipnet::IpNet;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until, timeout};

@@ -2,7 +2,9 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::firewall::{ChainName, Family, ForwardChain, Place};
-use crate::{PrivateKey, PublicKey, testing};
+use crate::testing;
+use egress_model::wireguard::PrivateKey;
+use egress_model::wireguard::PublicKey;
 
 const PRIMARY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 4);
 
@@ -82,7 +84,7 @@ fn intent() -> impl Strategy<Value = Intent> {
     (1usize..=3, shuffled(3), shuffled(4), shuffled(6), shuffled(6), 0u8..2).prop_map(
         |(count, ports, secondaries, keys, pods, frontend)| {
             let tunnel = |index: usize| Tunnel {
-                key: PrivateKey(wireguard_control::Key([index as u8 * 8 + 8; 32])),
+                key: (PrivateKey::from_bytes([index as u8 * 8 + 8; 32])),
                 primary: PRIMARY,
                 frontend: Ipv4Addr::new(10, 0, 1, frontend),
                 secondary: Ipv4Addr::new(10, 0, 2, secondaries[index]),

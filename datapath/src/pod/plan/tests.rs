@@ -1,14 +1,14 @@
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr};
 
+use egress_model::pod::{EgressPlan, GatewayRef, Permit};
+use egress_model::wireguard::{Endpoint, PrivateKey};
 use proptest::prelude::*;
 
 use super::*;
-use crate::pod::{LINK, Permit};
-use crate::{PrivateKey, testing};
+use crate::pod::FIRST_LINK;
+use crate::testing;
 
-fn name() -> TunnelName {
-    TunnelName { on_host: "wgtest".to_owned(), link: LINK.to_owned() }
-}
+const SANDBOX: &str = "sandbox";
 
 /// Drawn from a small space, so that ranges often nest and coincide.
 fn ranges() -> impl Strategy<Value = Ranges> {
@@ -17,47 +17,67 @@ fn ranges() -> impl Strategy<Value = Ranges> {
     prop::collection::vec(range, 0..6).prop_map(Ranges::from)
 }
 
+fn gateway(number: u8) -> GatewayRef {
+    GatewayRef::new("team", &number.to_string())
+}
+
+fn peer(gateway: u8, node: u8) -> Peer {
+    Peer { public_key: PublicKey([gateway; 32]), endpoint: Endpoint::new([10, 0, 0, node], 6000) }
+}
+
+fn egress_plan() -> impl Strategy<Value = EgressPlan> {
+    let gateways = prop::collection::btree_map((0u8..3).prop_map(gateway), ranges(), 0..=3);
+    (gateways, ranges(), any::<bool>()).prop_map(|(gateways, direct, is_restricted)| {
+        let permit = Permit { destinations: Ranges::from_iter([Ipv4Net::default()]), ports: None };
+        EgressPlan { gateways, direct, permits: is_restricted.then(|| vec![permit]), ..EgressPlan::default() }
+    })
+}
+
+/// The spec after a change of plan, with a peer for each gateway but the last.
+fn with_plan(mut spec: NetworkSpec, plan: EgressPlan) -> NetworkSpec {
+    spec.egress.set_plan(plan).unwrap();
+    for number in 0..2 {
+        if let Some((id, None)) = spec.egress.active(&gateway(number)) {
+            spec.egress
+                .tunnels
+                .insert(id, Tunnel::Active { gateway: gateway(number), peer: Some(peer(number, 4)) });
+        }
+    }
+    spec
+}
+
 fn spec() -> impl Strategy<Value = NetworkSpec> {
-    let tunnels = prop::sample::subsequence(&TunnelId::ALL[..3], 1..=3).prop_shuffle();
-    (ranges(), ranges(), prop::option::of((0u8..2, 6000u16..6002)), tunnels).prop_map(
-        |(tunnelled, direct, gateway, tunnels)| NetworkSpec {
-            tunnel: tunnels[0],
-            draining_tunnels: tunnels[1..]
-                .iter()
-                .map(|tunnel| (*tunnel, SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 5), 6000)))
-                .collect(),
-            address: Ipv4Addr::new(10, 244, 0, 5),
-            key: PrivateKey(wireguard_control::Key([7; 32])),
-            mtu: 1340,
-            other_gateway_tunnels: BTreeMap::new(),
-            standby_tunnel: TunnelId::ALL[..3].iter().copied().find(|tunnel| !tunnels.contains(tunnel)),
-            permits: (tunnels.len() == 2)
-                .then(|| vec![Permit { destinations: Ranges::from_iter([Ipv4Net::default()]), ports: None }]),
-            tunnelled,
-            direct,
-            services: Default::default(),
-            gateway: gateway.map(|(key, port)| Peer {
-                public_key: PublicKey([key; 32]),
-                endpoint: SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, 4), port),
-            }),
-        },
-    )
+    let others =
+        [Tunnel::Standby, Tunnel::Closing, Tunnel::Draining { gateway: gateway(0), peer: peer(0, 5) }];
+    let id = prop::sample::select(vec![0, 1, 2, 6, 253]).prop_map(TunnelId);
+    let tunnels = prop::collection::btree_map(id, prop::sample::select(others.to_vec()), 0..3);
+    (egress_plan(), tunnels).prop_map(|(plan, tunnels)| {
+        let (address, key) = (Ipv4Addr::new(10, 244, 0, 5), PrivateKey::from_bytes([7; 32]));
+        with_plan(
+            NetworkSpec { address, key, mtu: 1340, egress: Egress { tunnels, ..Egress::default() } },
+            plan,
+        )
+    })
 }
 
 fn plan(spec: &NetworkSpec, pod: &Observed) -> Vec<Step> {
-    steer(spec, &name(), pod).unwrap()
+    super::converge(spec, SANDBOX, pod).unwrap()
 }
 
 fn is_for_gateway(spec: &NetworkSpec, destination: Ipv4Addr) -> bool {
-    let listed = |ranges: &[IpNet]| ranges.iter().any(|range| range.contains(&IpAddr::from(destination)));
-    listed(&spec.tunnelled) && !listed(&spec.direct)
+    let listed = |ranges: &Ranges| ranges.iter().any(|range| range.contains(&IpAddr::from(destination)));
+    spec.egress.plan.gateways.values().any(listed) && !listed(&spec.egress.plan.direct)
+}
+
+fn open_tunnels(spec: &NetworkSpec) -> impl Iterator<Item = TunnelId> {
+    spec.egress.tunnels.iter().filter(|(_, tunnel)| **tunnel != Tunnel::Closing).map(|(id, _)| *id)
 }
 
 fn link_to(pod: &Observed, destination: Ipv4Addr) -> Option<String> {
     let chosen = our_routes(pod)
         .filter(|route| route.destination.contains(&IpAddr::from(destination)))
         .max_by_key(|route| route.destination.prefix_len());
-    chosen.filter(|_| pod.rules.contains(&RULE))?.link
+    chosen.filter(|_| pod.rules.contains(&DESTINATIONS_RULE))?.link
 }
 
 fn enters_tunnel(pod: &Observed, destination: Ipv4Addr) -> bool {
@@ -66,10 +86,10 @@ fn enters_tunnel(pod: &Observed, destination: Ipv4Addr) -> bool {
 
 /// The key of the gateway that a new connection would leave by, or `Some(None)` for the node.
 /// `None` if it would be dropped.
-fn exit(pod: &Observed, block: &NetworkSpec, destination: Ipv4Addr) -> Option<Option<PublicKey>> {
+fn exit(pod: &Observed, guard: &NetworkSpec, destination: Ipv4Addr) -> Option<Option<PublicKey>> {
     match link_to(pod, destination) {
         Some(link) => pod.devices[&link].peers.keys().next().copied().map(Some),
-        None => (!is_for_gateway(block, destination)).then_some(None),
+        None => (!is_for_gateway(guard, destination)).then_some(None),
     }
 }
 
@@ -106,8 +126,8 @@ proptest! {
         old.iter().for_each(|old| converge(old, &mut pod));
         let (steps, before) = (plan(&new, &pod), pod.clone());
         let (together, _) = split_preparations(&steps);
-        if let (None, Some(first)) = (&old, new.wanted_tunnels().keys().next()) {
-            prop_assert!(together.contains(&Step::CreateTunnel(first.name(&name()))));
+        if let (None, Some(first)) = (&old, open_tunnels(&new).next()) {
+            prop_assert!(together.contains(&Step::CreateTunnel(layout::name(first, SANDBOX))));
         }
         for step in together.iter().filter(|step| !matches!(step, Step::SetTable(_))) {
             testing::apply(&mut pod, step);
@@ -117,12 +137,14 @@ proptest! {
     }
 
     #[test]
-    fn routes_agree_with_the_lists(old in spec(), new in spec(), top: u8) {
+    fn routes_agree_with_the_plan(old in spec(), new in spec(), top: u8) {
         let mut pod = Observed::default();
         converge(&old, &mut pod);
         converge(&new, &mut pod);
         let destination = Ipv4Addr::new(top, 1, 2, 3);
         prop_assert_eq!(enters_tunnel(&pod, destination), is_for_gateway(&new, destination));
+        let tunnel = new.egress.plan.gateway_for(destination.into()).and_then(|gateway| new.egress.active(gateway));
+        prop_assert_eq!(link_to(&pod, destination), tunnel.map(|(id, _)| layout::link(id)));
     }
 
     /// Whichever step is the last to succeed.
@@ -134,29 +156,19 @@ proptest! {
             testing::apply(&mut pod, &step);
             prop_assert!(has_leak_guard(&pod, &new), "after {step:?}");
         }
-        for step in close(&name(), &pod) {
+        for step in close(SANDBOX, &pod) {
             testing::apply(&mut pod, &step);
             prop_assert!(has_leak_guard(&pod, &new), "after {step:?}");
         }
         prop_assert!(pod.links.is_empty() && pod.routes.is_empty() && pod.rules.is_empty());
-        prop_assert_eq!(close(&name(), &pod), vec![]);
+        prop_assert_eq!(close(SANDBOX, &pod), vec![]);
     }
 
     #[test]
     fn no_step_of_a_change_opens_a_path_that_was_right_neither_before_nor_after(
-        old in spec(), tunnelled in ranges(), direct in ranges(), to in prop::option::of("old|new"),
+        old in spec(), next in egress_plan(),
     ) {
-        let mut new = old.clone();
-        (new.tunnelled, new.direct) = (tunnelled, direct);
-        if to.as_deref() != Some("old") {
-            let ranges = (new.tunnelled, new.direct);
-            new = old.clone();
-            new.change_gateway("old", to.as_deref());
-            if to.is_some() {
-                (new.tunnelled, new.direct) = ranges;
-                new.gateway = Some(Peer { public_key: PublicKey([9; 32]), endpoint: "10.0.0.9:6009".parse().unwrap() });
-            }
-        }
+        let new = with_plan(old.clone(), next);
         let mut before = Observed::default();
         converge(&old, &mut before);
         let (mut pod, mut after) = (before.clone(), before.clone());
@@ -168,19 +180,35 @@ proptest! {
                 prop_assert!(allowed.contains(&exit(&pod, &new, destination)), "{destination} after {step:?}");
             }
         }
-        for (tunnel, _) in old.tunnels() {
-            prop_assert_eq!(&pod.devices[&tunnel.link()], &before.devices[&tunnel.link()]);
+    }
+
+    #[test]
+    fn a_change_of_plan_leaves_every_peer_in_place(old in spec(), next in egress_plan()) {
+        let mut pod = Observed::default();
+        converge(&old, &mut pod);
+        let before = pod.devices.clone();
+        converge(&with_plan(old, next), &mut pod);
+        for (link, device) in before.iter().filter(|(_, device)| !device.peers.is_empty()) {
+            prop_assert_eq!(&pod.devices[link], device);
         }
     }
 
     #[test]
-    fn going_back_to_a_gateway_takes_up_its_tunnels_again(old in spec(), away in prop::option::of("new")) {
-        let mut spec = old.clone();
-        spec.change_gateway("old", away.as_deref());
-        prop_assert_eq!(spec.tunnels().count(), 0);
-        spec.change_gateway("new", Some("old"));
-        prop_assert_eq!(BTreeMap::from_iter(spec.tunnels()), BTreeMap::from_iter(old.tunnels()));
-        prop_assert!(spec.other_gateway_tunnels.is_empty());
+    fn the_rules_of_format_1_get_the_wider_mask_before_any_route_changes(old in spec(), next in egress_plan()) {
+        let (mut pod, new) = (Observed::default(), with_plan(old.clone(), next));
+        converge(&old, &mut pod);
+        let is_old = |rule: &Rule| rule.mask == 0x01c0_0000;
+        let narrow = |rule: Rule| if rule == layout::rule(TunnelId(0)) { Rule { mask: 0x01c0_0000, ..rule } } else { rule };
+        pod.rules = pod.rules.into_iter().map(narrow).collect();
+        let stays = open_tunnels(&new).any(|id| id == TunnelId(0));
+        for step in plan(&new, &pod) {
+            let had_rule = rules_of(TunnelId(0), &pod).next().is_some();
+            testing::apply(&mut pod, &step);
+            prop_assert!(!(stays && had_rule) || rules_of(TunnelId(0), &pod).next().is_some(), "after {step:?}");
+            let changes_path = matches!(&step, Step::SetRoute(route) if route.table == DESTINATIONS_TABLE);
+            prop_assert!(!(stays && changes_path && pod.rules.iter().any(is_old)), "at {step:?}");
+        }
+        prop_assert!(!pod.rules.iter().any(is_old));
     }
 
     #[test]
@@ -188,7 +216,7 @@ proptest! {
         let mut whole = Observed::default();
         converge(&spec, &mut whole);
         let mut pod = whole.clone();
-        testing::damage(&mut pod, LINK, damage);
+        testing::damage(&mut pod, FIRST_LINK, damage);
         converge(&spec, &mut pod);
         prop_assert_eq!(pod, whole);
     }
@@ -196,8 +224,8 @@ proptest! {
     #[test]
     fn the_last_addresses_are_steered_like_any_other(length in 24u8..=32, last in 248u8..=255, mut spec in spec()) {
         let destination = Ipv4Addr::new(255, 255, 255, last);
-        spec.tunnelled = vec![IpNet::new(destination.into(), length).unwrap()].into();
-        spec.direct = Ranges::default();
+        let ranges = vec![IpNet::new(destination.into(), length).unwrap()].into();
+        spec.egress.set_plan(EgressPlan { gateways: [(gateway(0), ranges)].into(), ..EgressPlan::default() }).unwrap();
         let mut pod = Observed::default();
         converge(&spec, &mut pod);
         prop_assert!(enters_tunnel(&pod, destination));
@@ -205,12 +233,12 @@ proptest! {
 
     #[test]
     fn a_link_of_the_pods_own_is_neither_taken_nor_removed(spec in spec()) {
-        prop_assume!(!spec.tunnelled.is_empty());
+        let Some(link) = open_tunnels(&spec).next().map(layout::link) else { return Ok(()) };
         let mut pod = Observed::default();
-        testing::add_link(&mut pod, &spec.tunnel.link(), Some(crate::Backend::Kernel));
-        pod.links.get_mut(&spec.tunnel.link()).unwrap().ours = false;
-        prop_assert!(steer(&spec, &name(), &pod).is_err());
-        prop_assert_eq!([remove(&name(), &pod), close(&name(), &pod)], [vec![], vec![]]);
+        testing::add_link(&mut pod, &link, Some(crate::Backend::Kernel));
+        pod.links.get_mut(&link).unwrap().ours = false;
+        prop_assert!(super::converge(&spec, SANDBOX, &pod).is_err());
+        prop_assert_eq!([remove(SANDBOX, &pod), close(SANDBOX, &pod)], [vec![], vec![]]);
     }
 
     #[test]
@@ -218,7 +246,7 @@ proptest! {
         let mut pod = Observed::default();
         prop_assert!(matches!(plan(&spec, &pod)[0], Step::SetTable(_)));
         converge(&spec, &mut pod);
-        let steps = remove(&name(), &pod);
+        let steps = remove(SANDBOX, &pod);
         prop_assert_eq!(steps.last(), Some(&Step::DeleteTable));
         for step in &steps {
             testing::apply(&mut pod, step);

@@ -6,7 +6,8 @@ use std::net::Ipv4Addr;
 
 use egress_common::cache::Key;
 use egress_datapath::gateway::Tunnel;
-use egress_datapath::{PublicKey, probe};
+use egress_datapath::probe;
+use egress_model::wireguard::PublicKey;
 
 use super::{Claim, Doubts, PeerIndex, Standing};
 use crate::intent::Assignment;

@@ -1,7 +1,8 @@
 use std::net::Ipv4Addr;
 
 use egress_datapath::gateway::Tunnel;
-use egress_datapath::{PrivateKey, PublicKey};
+use egress_model::wireguard::PrivateKey;
+use egress_model::wireguard::PublicKey;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use proptest::prelude::*;

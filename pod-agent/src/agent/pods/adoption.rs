@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use egress_common::backoff::Backoff;
 use egress_common::cache::Key;
 use egress_common::coverage::Stage;
-use egress_common::selection::write_reference;
+use egress_common::ids::{PodUid, RuntimePodUid};
 use egress_common::tasks::TASKS;
-use egress_datapath::Memory;
-use egress_datapath::pod::{self, NetworkSpec};
+use egress_datapath::pod::{FIRST_LINK, NetworkSpec, PodNetns};
+use egress_model::backoff::Backoff;
+use egress_model::pod::{EgressPlan, Tunnel, TunnelId};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -28,8 +28,8 @@ use crate::protocol::Sandbox;
 /// A pod that has no attachment, and needs something of us.
 struct UnattachedPod {
     pod: Key,
-    uid: String,
-    sandbox_uid: String,
+    uid: PodUid,
+    sandbox_uid: RuntimePodUid,
     desired: DesiredEgress,
     obstacle: Option<String>,
 }
@@ -40,12 +40,12 @@ impl Pods {
     pub async fn keep_adopting(
         self: Arc<Self>,
         records: PathBuf,
-        mut leftovers: BTreeSet<String>,
-        failures: watch::Sender<BTreeMap<String, String>>,
+        mut leftovers: BTreeSet<PodUid>,
+        failures: watch::Sender<BTreeMap<PodUid, String>>,
     ) {
         let (mut desired_egress, mut attachments) =
-            (self.setup.desired_egress.clone(), self.setup.store.changes());
-        let mut local_pods = self.setup.local_pods.clone();
+            (self.context.desired_egress.clone(), self.context.store.changes());
+        let mut local_pods = self.context.local_pods.clone();
         // Some pods can never be adopted.
         let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
         loop {
@@ -86,11 +86,12 @@ impl Pods {
         }
     }
 
-    fn unattached_pods(&self, leftovers: &mut BTreeSet<String>) -> Vec<UnattachedPod> {
-        let attached = self.setup.store.all();
+    fn unattached_pods(&self, leftovers: &mut BTreeSet<PodUid>) -> Vec<UnattachedPod> {
+        let attached = self.context.store.all();
         let attached: BTreeSet<_> = attached.iter().map(|attachment| &attachment.pod_uid).collect();
         leftovers.retain(|uid| !attached.contains(uid));
-        let (local_pods, desired_egress) = (self.setup.local_pods.read(), self.setup.desired_egress.borrow());
+        let (local_pods, desired_egress) =
+            (self.context.local_pods.read(), self.context.desired_egress.borrow());
         let unattached = |(key, pod): (&Key, &LocalPod)| {
             let desired = desired_egress.get(&pod.uid)?;
             let needs_us = match pod.stage {
@@ -120,101 +121,84 @@ impl Pods {
             bail!("{obstacle}");
         }
         let sandbox = sandbox.context("the container runtime keeps no record of its network. Restart it")?;
-        let _turn = self.turns.take(&sandbox.sandbox_id).await;
+        let _turn = self.turns.take(sandbox.sandbox_id.as_str()).await;
         if self.has_just_ended(&unattached.uid) {
             return Ok(());
         }
-        if let Some(attached) = self.setup.store.get(&sandbox.sandbox_id) {
+        if let Some(attached) = self.context.store.get(&sandbox.sandbox_id) {
             // A static pod's mirror gets a new UID each time that it is deleted.
-            self.setup.store.save(&Attachment { pod_uid: unattached.uid.clone(), ..(*attached).clone() });
-            self.start_reconciler(sandbox.sandbox_id.clone(), Memory::default());
+            let attachment = Attachment { pod_uid: unattached.uid.clone(), ..(*attached).clone() };
+            self.context.store.save(&attachment);
+            self.start_reconciler(attachment, None);
             return Ok(());
         }
         let address = sandbox.address.context("it has no IPv4 address")?;
-        let mut attachment = Attachment::new(
-            &sandbox,
-            unattached.uid.clone(),
-            None,
-            NetworkSpec::new(address, self.setup.mtu),
-        );
-        let network = self.open(&attachment).await?.context("its network namespace is gone")?;
-        match (
-            self.recover(&network, &mut attachment, unattached.desired.gateway()).await?,
-            unattached.desired.gateway(),
-        ) {
-            (true, _) => {}
-            (false, None) => {
-                let confirmed = self.setup.confirmer.confirms(&unattached.pod, &unattached.uid, None).await?;
-                ensure!(confirmed, "the pod agent has yet to catch up with the pod's gateway");
-                return network.let_start().await;
+        let mut attachment =
+            Attachment::new(&sandbox, unattached.uid.clone(), NetworkSpec::new(address, self.context.mtu));
+        let netns = self.context.netns_of(&attachment)?.context("its network namespace is gone")?;
+        let (routing, wanted) = (&self.context.routing, unattached.desired.gateway());
+        let recovered = netns.recover(address, |key| Some((&routing.gateway_with_key(key)?).into())).await?;
+
+        let gateway = match (recovered, wanted) {
+            (Some(spec), _) => {
+                tracing::info!("read a pod's tunnels back from the kernel");
+                attachment.spec = spec;
+                let gateway = attachment.gateway().or(wanted.cloned());
+                if gateway.is_none() {
+                    // Its leak guard will be lifted.
+                    self.confirm_no_gateway(unattached).await?;
+                }
+                gateway
             }
-            (false, Some(wanted)) => {
-                self.setup.routing.ranges_or_everything(wanted).map_err(|why| anyhow!(why))?;
-                attachment.gateway = match self.upstreams_tunnel(&network, &attachment).await? {
-                    Some((gateway, spec)) => {
-                        (attachment.spec, attachment.is_upstreams) = (spec, true);
-                        Some(gateway)
-                    }
+            (None, None) => {
+                self.confirm_no_gateway(unattached).await?;
+                return netns.let_start().await;
+            }
+            (None, Some(wanted)) => {
+                routing.ranges_or_everything(wanted).map_err(|why| anyhow!(why))?;
+                match self.read_upstreams_tunnel(&netns, &mut attachment).await? {
+                    Some(gateway) => Some(gateway),
                     // It moves to its gateway as any other pod does.
-                    None if network.keep_open_connections().await? => None,
+                    None if netns.keep_open_connections().await? => None,
                     // It has lost its tunnel too, and its leak guard must stay.
                     None => Some(wanted.clone()),
-                };
+                }
             }
+        };
+        if let Some(gateway) = &gateway {
+            let (tunnelled, direct) = routing.ranges_or_everything(gateway).map_err(|why| anyhow!(why))?;
+            attachment.spec.egress.set_plan(EgressPlan {
+                gateways: [(gateway.into(), tunnelled)].into(),
+                direct,
+                services: routing.services(&attachment.pod.namespace).unwrap_or_default(),
+                permits: unattached.desired.permits(Some(Vec::new())),
+            })?;
         }
-        if let Some(gateway) = &attachment.gateway {
-            let spec = &mut attachment.spec;
-            (spec.tunnelled, spec.direct) =
-                self.setup.routing.ranges_or_everything(gateway).map_err(|why| anyhow!(why))?;
-            spec.permits = unattached.desired.permits(Some(Vec::new()));
-        }
-        self.setup.store.save(&attachment);
-        self.start_reconciler(attachment.sandbox_id, Memory::default());
+        self.context.store.save(&attachment);
+        self.start_reconciler(attachment, None);
         Ok(())
     }
 
-    /// Fills the attachment in from the pod's own tunnel, and says whether it has one.
-    async fn recover(
-        &self,
-        network: &pod::PodNetns,
-        attachment: &mut Attachment,
-        wanted: Option<&Key>,
-    ) -> anyhow::Result<bool> {
-        let (routing, namespace) = (&self.setup.routing, &attachment.pod.namespace);
-        let name_of = |key| Some(write_reference(namespace, &routing.gateway_with_key(key)?));
-        let Some(mut spec) = network.recover(attachment.spec.address, name_of).await? else {
-            return Ok(false);
-        };
-        let by_key = spec.gateway.and_then(|gateway| routing.gateway_with_key(gateway.public_key));
-        if by_key.is_none() {
-            // Its peer may be any gateway's.
-            (spec.gateway, spec.draining_tunnels) = Default::default();
-        }
-        attachment.gateway = by_key.or(wanted.cloned());
-        if attachment.gateway.is_none() {
-            // Without a gateway its leak guard would be lifted.
-            let confirmed = self.setup.confirmer.confirms(&attachment.pod, &attachment.pod_uid, None).await?;
-            ensure!(confirmed, "the pod agent has yet to catch up with the pod's gateway");
-        } else {
-            spec.other_gateway_tunnels.remove(&spec.tunnel);
-        }
-        spec.standby_tunnel.take_if(|standby| *standby == spec.tunnel);
-        tracing::info!(pod = %attachment.pod, "read a pod's tunnel back from the kernel");
-        attachment.spec = spec;
-        Ok(true)
+    async fn confirm_no_gateway(&self, unattached: &UnattachedPod) -> anyhow::Result<()> {
+        let confirmed = self.context.confirmer.confirms(&unattached.pod, &unattached.uid, None).await?;
+        ensure!(confirmed, "the pod agent has yet to catch up with the pod's gateway");
+        Ok(())
     }
 
-    /// The tunnel that kube-egress-gateway made in the pod, with the gateway that it leads to.
-    async fn upstreams_tunnel(
+    /// Gives the attachment the tunnel that kube-egress-gateway made in the pod, and returns that tunnel's gateway.
+    async fn read_upstreams_tunnel(
         &self,
-        network: &pod::PodNetns,
-        attachment: &Attachment,
-    ) -> anyhow::Result<Option<(Key, NetworkSpec)>> {
-        let foreign = format!("it has a link {} that other software made", pod::LINK);
-        let found = network.foreign_tunnel(&attachment.sandbox_id, attachment.spec.address).await;
-        let Some(spec) = found.with_context(|| foreign.clone())? else { return Ok(None) };
+        netns: &PodNetns,
+        attachment: &mut Attachment,
+    ) -> anyhow::Result<Option<Key>> {
+        let foreign = format!("it has a link {FIRST_LINK} that other software made");
+        let found = netns.foreign_tunnel(attachment.spec.address).await;
+        let Some((mut spec, peer)) = found.with_context(|| foreign.clone())? else { return Ok(None) };
         let gateway =
-            self.setup.pod_endpoints.gateway_that_knows(&attachment.pod, spec.key.public_key()).await?;
-        Ok(Some((gateway.context(foreign)?, spec)))
+            self.context.pod_endpoints.gateway_that_knows(&attachment.pod, spec.key.public_key()).await?;
+        let gateway = gateway.context(foreign)?;
+        spec.egress.tunnels.insert(TunnelId::default(), Tunnel::Active { gateway: (&gateway).into(), peer });
+        (attachment.spec, attachment.is_upstreams) = (spec, true);
+        Ok(Some(gateway))
     }
 }

@@ -1,56 +1,77 @@
 //! Which endpoint a pod's new connections should go to.
 
-use std::collections::BTreeSet;
-use std::net::SocketAddrV4;
+use std::collections::{BTreeMap, BTreeSet};
 
-use egress_model::NodeState;
+use crate::liveness::{Health, Report};
+use crate::wireguard::{Endpoint, Peer, PublicKey};
+use crate::{NodeState, hash};
 
-use crate::probe::{Health, Reports};
-use crate::{PublicKey, hash};
+/// What the worker's probes have found at each endpoint.
+pub type Reports = BTreeMap<Endpoint, Report>;
 
 /// The endpoints at which one gateway can be reached: its nodes and its load balancer.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GatewayEndpoints {
     pub public_key: PublicKey,
-    pub balancer: SocketAddrV4,
+    pub balancer: Endpoint,
     pub nodes: Vec<NodeEndpoint>,
     /// Whether nodes may be reached at their own addresses.
     pub direct: bool,
     pub reports: Reports,
 }
 
+/// One of a gateway's nodes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NodeEndpoint {
-    pub endpoint: SocketAddrV4,
+    pub endpoint: Endpoint,
     pub state: NodeState,
     /// In the pod's own zone.
     pub nearby: bool,
 }
 
 /// What one pod knows of its own tunnel.
-pub struct Position<'a> {
+pub(super) struct Position<'a> {
     pub pod: PublicKey,
-    pub current: Option<SocketAddrV4>,
+    pub current: Option<Endpoint>,
     /// The endpoints that did not answer this pod's own handshake.
-    pub ejected: &'a BTreeSet<SocketAddrV4>,
+    pub ejected: &'a BTreeSet<Endpoint>,
     /// It has no open connection.
     pub idle: bool,
 }
 
 impl GatewayEndpoints {
-    pub fn health(&self, endpoint: SocketAddrV4) -> Health {
+    pub fn health(&self, endpoint: Endpoint) -> Health {
         let health = self.reports.get(&endpoint).map(|report| report.health).unwrap_or_default();
         // Its probe reaches one node, and the pod may be on another.
         if endpoint == self.balancer { health.max(Health::Unknown) } else { health }
     }
 
-    /// Nothing more will come back from this endpoint.
-    pub fn is_over(&self, endpoint: SocketAddrV4) -> bool {
+    pub(super) fn peer(&self, endpoint: Endpoint) -> Peer {
+        Peer { public_key: self.public_key, endpoint }
+    }
+
+    /// How often the endpoint has come back from silence.
+    pub(super) fn returns(&self, endpoint: Endpoint) -> u32 {
+        self.reports.get(&endpoint).map_or(0, |report| report.returns)
+    }
+
+    /// Whether two endpoints may lead to one link of one node. Another port is another link, with sessions of its own.
+    pub(super) fn may_be_one_node(&self, one: Endpoint, other: Endpoint) -> bool {
+        one == other || (one.port() == other.port() && [one, other].contains(&self.balancer))
+    }
+
+    /// Whether the endpoint is of no use to any pod.
+    pub(super) fn has_failed(&self, endpoint: Endpoint) -> bool {
+        self.health(endpoint).is_silent() || self.is_over(endpoint)
+    }
+
+    /// Whether nothing more will come back from this endpoint.
+    pub fn is_over(&self, endpoint: Endpoint) -> bool {
         self.health(endpoint) == Health::GivenUp
             || self.node(endpoint).is_some_and(|node| node.state == NodeState::OutOfService)
     }
 
-    fn node(&self, endpoint: SocketAddrV4) -> Option<&NodeEndpoint> {
+    fn node(&self, endpoint: Endpoint) -> Option<&NodeEndpoint> {
         self.nodes.iter().find(|node| node.endpoint == endpoint)
     }
 
@@ -58,14 +79,10 @@ impl GatewayEndpoints {
     ///
     /// The load balancer leads to an unknown node, and two tunnels to one node would end each other's
     /// sessions. So a pod changes between it and the direct path only while it has no working connection.
-    pub fn choose(&self, position: &Position) -> Option<SocketAddrV4> {
-        let is_lost = |endpoint| {
-            position.ejected.contains(&endpoint)
-                || self.health(endpoint).is_silent()
-                || self.is_over(endpoint)
-        };
+    pub(super) fn choose(&self, position: &Position) -> Option<Endpoint> {
+        let is_lost = |endpoint| position.ejected.contains(&endpoint) || self.has_failed(endpoint);
         let preference =
-            |node: &NodeEndpoint| (node.nearby, hash::rendezvous(&position.pod.0, *node.endpoint.ip()));
+            |node: &NodeEndpoint| (node.nearby, hash::rendezvous(&position.pod.0, node.endpoint.ip()));
         let best = |state: NodeState, health: Health| {
             let fit = |node: &&NodeEndpoint| {
                 node.state >= state && self.health(node.endpoint) >= health && !is_lost(node.endpoint)

@@ -1,19 +1,18 @@
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use proptest::prelude::*;
 
 use super::*;
-use crate::probe::Report;
 use crate::testing;
 
-const BALANCER: SocketAddrV4 = at(99);
+const BALANCER: Endpoint = at(99);
 const STATES: [NodeState; 4] =
     [NodeState::OutOfService, NodeState::Draining, NodeState::Unconfirmed, NodeState::Serving];
 const HEALTHS: [Health; 6] =
     [Health::GivenUp, Health::Silent, Health::Unknown, Health::Answering, Health::Steady, Health::Settled];
 
-const fn at(host: u8) -> SocketAddrV4 {
-    SocketAddrV4::new(Ipv4Addr::new(10, 0, 0, host), 6000)
+const fn at(host: u8) -> Endpoint {
+    Endpoint(SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 0, 0, host)), 6000))
 }
 
 fn endpoints(nodes: &[(NodeState, Health)]) -> GatewayEndpoints {
@@ -31,12 +30,7 @@ fn endpoints(nodes: &[(NodeState, Health)]) -> GatewayEndpoints {
     }
 }
 
-fn choose(
-    endpoints: &GatewayEndpoints,
-    pod: u8,
-    current: Option<SocketAddrV4>,
-    idle: bool,
-) -> Option<SocketAddrV4> {
+fn choose(endpoints: &GatewayEndpoints, pod: u8, current: Option<Endpoint>, idle: bool) -> Option<Endpoint> {
     endpoints.choose(&Position { pod: PublicKey([pod; 32]), current, ejected: &BTreeSet::new(), idle })
 }
 
@@ -75,7 +69,7 @@ fn the_load_balancer_is_taken_only_when_every_node_is_given_up_and_left_only_whe
 
 #[test]
 fn a_pod_leaves_a_replaced_source_by_the_load_balancer_if_no_new_node_answers() {
-    let old = SocketAddrV4::new(*at(0).ip(), 6001);
+    let old = Endpoint::new(at(0).ip(), 6001);
     for (health, expected) in [(Health::Silent, BALANCER), (Health::Answering, at(0))] {
         let mut endpoints = endpoints(&[(NodeState::Serving, health)]);
         endpoints.reports.extend(

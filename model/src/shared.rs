@@ -74,8 +74,13 @@ impl Ranges {
 
     /// Whether one of them holds all of `range`.
     pub fn covers(&self, range: &IpNet) -> bool {
+        self.covering(range).is_some()
+    }
+
+    /// The one that holds all of `range`.
+    pub fn covering(&self, range: &IpNet) -> Option<&IpNet> {
         let after = self.partition_point(|own| own.network() <= range.network());
-        self[..after].last().is_some_and(|own| own.contains(range))
+        self[..after].last().filter(|own| own.contains(range))
     }
 }
 

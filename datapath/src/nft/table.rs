@@ -1,0 +1,288 @@
+//! The description of a table.
+
+use std::collections::{BTreeMap, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use egress_model::{Ranges, Shared};
+use nftables::schema::{self, NfCmd, NfListObject, SetFlag, SetTypeValue};
+use nftables::types::NfFamily;
+use serde::Serialize;
+use serde_json::json;
+
+use super::NAME;
+use super::listing::{Fingerprint, Listing};
+use super::syntax::{self, ChainType, Expression, Family, Hook, Policy, Rule, SetType};
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Table {
+    counters: Vec<String>,
+    sets: Vec<Set>,
+    chains: Vec<Chain>,
+    /// Of all that has been added, in order.
+    digest: u64,
+    /// What can be read back from its sets.
+    contents: Listing,
+}
+
+impl std::fmt::Debug for Table {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.fingerprint().fmt(f)
+    }
+}
+
+/// A base chain.
+#[derive(Clone, PartialEq)]
+pub struct Chain {
+    pub name: &'static str,
+    pub kind: ChainType,
+    pub hook: Hook,
+    pub priority: i32,
+    pub policy: Policy,
+    pub rules: Vec<Rule>,
+}
+
+/// A named set or map.
+#[derive(Clone, PartialEq)]
+struct Set {
+    name: String,
+    shape: Shape,
+    elements: Elements,
+}
+
+#[derive(Clone, PartialEq, Hash)]
+enum Shape {
+    /// Its members are single values, or several joined.
+    Plain(Vec<SetType>),
+    Intervals(SetType),
+    Map(SetType, SetType),
+}
+
+/// A set's elements. As expressions they take far more memory, so they are written out only when they are needed.
+#[derive(Clone)]
+struct Elements {
+    count: usize,
+    digest: u64,
+    each: Arc<Each>,
+}
+
+type Each = dyn Fn(&mut dyn FnMut(Expression)) + Send + Sync;
+
+impl PartialEq for Elements {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
+}
+
+impl Elements {
+    fn new<T: Hash + Send + Sync + 'static>(
+        items: Shared<T>,
+        belongs: impl Fn(&T) -> bool + Send + Sync + 'static,
+        write: fn(&T) -> Expression,
+    ) -> Self {
+        let mut hasher = DefaultHasher::new();
+        let count = items.iter().filter(|item| belongs(item)).inspect(|item| item.hash(&mut hasher)).count();
+        let each = move |take: &mut dyn FnMut(Expression)| {
+            items.iter().filter(|item| belongs(item)).map(write).for_each(take)
+        };
+        Self { count, digest: hasher.finish(), each: Arc::new(each) }
+    }
+}
+
+impl Table {
+    /// Each keeps its count when the table is applied again.
+    pub fn counters(mut self, names: impl IntoIterator<Item = String>) -> Self {
+        for name in names {
+            self.add_to_digest(&name);
+            self.counters.push(name);
+        }
+        self
+    }
+
+    /// A set whose members have the fields of `types`.
+    pub fn set<T: Hash + Send + Sync + 'static>(
+        self,
+        name: &str,
+        types: &[SetType],
+        items: Shared<T>,
+        write: fn(&T) -> Expression,
+    ) -> Self {
+        self.declare(name, Shape::Plain(types.to_vec()), Elements::new(items, |_| true, write))
+    }
+
+    /// A set of single addresses. A [`Listing`] has its members.
+    pub fn addresses(mut self, name: &str, addresses: impl IntoIterator<Item = Ipv4Addr>) -> Self {
+        let addresses = Shared::from_iter(addresses);
+        self.contents.addresses.insert(name.to_owned(), addresses.iter().copied().collect());
+        self.set(name, &[SetType::Ipv4Addr], addresses, |address| syntax::value(*address))
+    }
+
+    /// A set of intervals, of those items that belong in it.
+    pub fn intervals<T: Hash + Send + Sync + 'static>(
+        self,
+        name: &str,
+        of: SetType,
+        items: &Shared<T>,
+        belongs: impl Fn(&T) -> bool + Send + Sync + 'static,
+        write: fn(&T) -> Expression,
+    ) -> Self {
+        self.declare(name, Shape::Intervals(of), Elements::new(items.clone(), belongs, write))
+    }
+
+    /// A set of the ranges of one family.
+    pub fn ranges(self, name: &str, family: Family, ranges: &Ranges) -> Self {
+        let belongs = move |range: &ipnet::IpNet| range.addr().is_ipv4() == (family == Family::V4);
+        self.intervals(name, family.address_type(), ranges, belongs, |range| syntax::prefix(*range))
+    }
+
+    /// A map from links to addresses. A [`Listing`] has its entries.
+    pub fn address_of_link(mut self, name: &str, entries: Shared<(String, Ipv4Addr)>) -> Self {
+        self.contents.mappings.extend(entries.iter().cloned());
+        let write = |(link, address): &(String, Ipv4Addr)| {
+            Expression::List(vec![syntax::value(link.as_str()), syntax::value(*address)])
+        };
+        self.declare(
+            name,
+            Shape::Map(SetType::Ifname, SetType::Ipv4Addr),
+            Elements::new(entries, |_| true, write),
+        )
+    }
+
+    /// A map from addresses to marks.
+    pub fn mark_of_address(self, name: &str, entries: Shared<(Ipv4Addr, u32)>) -> Self {
+        let write = |(address, mark): &(Ipv4Addr, u32)| {
+            Expression::List(vec![syntax::value(*address), syntax::value(*mark)])
+        };
+        self.declare(
+            name,
+            Shape::Map(SetType::Ipv4Addr, SetType::Mark),
+            Elements::new(entries, |_| true, write),
+        )
+    }
+
+    fn declare(mut self, name: &str, shape: Shape, elements: Elements) -> Self {
+        self.add_to_digest((name, &shape, elements.digest));
+        self.sets.push(Set { name: name.to_owned(), shape, elements });
+        self
+    }
+
+    pub fn chain(mut self, chain: Chain) -> Self {
+        let Chain { name, kind, hook, priority, policy, rules } = &chain;
+        // The crate's statements cannot be hashed.
+        self.add_to_digest((name, kind, hook, priority, policy, to_json(rules)));
+        self.chains.push(chain);
+        self
+    }
+
+    fn add_to_digest(&mut self, part: impl Hash) {
+        let mut hasher = DefaultHasher::new();
+        (self.digest, part).hash(&mut hasher);
+        self.digest = hasher.finish();
+    }
+
+    pub(super) fn digest(&self) -> String {
+        format!("{:016x}", self.digest)
+    }
+
+    pub fn fingerprint(&self) -> Fingerprint {
+        let rules = self.chains.iter().map(|chain| chain.rules.len()).sum();
+        Fingerprint {
+            rules: BTreeMap::from([(self.digest(), rules)]),
+            elements: self.sets.iter().map(|set| set.elements.count).sum(),
+        }
+    }
+
+    /// What the kernel would list once this table is applied.
+    pub fn listing(&self) -> Listing {
+        Listing { fingerprint: self.fingerprint(), ..self.contents.clone() }
+    }
+
+    /// In nft's JSON, for a namespace that has no table yet.
+    pub(super) fn script(&self) -> String {
+        let (family, table) = (NfFamily::INet, || NAME.into());
+        let add = |object| to_json(&NfCmd::Add(object));
+        let mut commands =
+            vec![add(NfListObject::Table(schema::Table { family, name: table(), handle: None }))];
+        for name in &self.counters {
+            let counter = schema::Counter {
+                family,
+                table: table(),
+                name: name.into(),
+                bytes: Some(0),
+                ..Default::default()
+            };
+            commands.push(add(NfListObject::Counter(counter)));
+        }
+        for set in &self.sets {
+            commands.push(add(set.declaration()));
+            // As text one by one, because a list of them all would take megabytes.
+            let mut elements = Vec::new();
+            (set.elements.each)(&mut |element| elements.push(to_json(&element)));
+            if !elements.is_empty() {
+                let none = schema::Element {
+                    family,
+                    table: table(),
+                    name: (&set.name).into(),
+                    elem: Vec::new().into(),
+                };
+                commands.push(add(NfListObject::Element(none)).replacen(
+                    "[]",
+                    &format!("[{}]", elements.join(",")),
+                    1,
+                ));
+            }
+        }
+        for Chain { name, kind, hook, priority, policy, rules } in &self.chains {
+            commands.push(add(NfListObject::Chain(schema::Chain {
+                family,
+                table: table(),
+                name: (*name).into(),
+                _type: Some(*kind),
+                hook: Some(*hook),
+                prio: Some(*priority),
+                policy: Some(*policy),
+                ..Default::default()
+            })));
+            // The crate's rule can hold only the crate's statements.
+            let rule = |rule: &Rule| json!({"add": {"rule": {"family": family, "table": NAME, "chain": name, "expr": rule}}});
+            commands.extend(rules.iter().map(|statements| rule(statements).to_string()));
+        }
+        format!(r#"{{"nftables": [{}]}}"#, commands.join(","))
+    }
+}
+
+impl Set {
+    fn declaration(&self) -> NfListObject<'_> {
+        let (family, table, name) = (NfFamily::INet, NAME.into(), (&self.name).into());
+        let (set_type, flags) = match &self.shape {
+            Shape::Plain(types) if types.len() == 1 => (SetTypeValue::Single(types[0]), None),
+            Shape::Plain(types) => (SetTypeValue::Concatenated(types.into()), None),
+            Shape::Intervals(of) => (SetTypeValue::Single(*of), Some(HashSet::from([SetFlag::Interval]))),
+            Shape::Map(from, to) => {
+                let (set_type, map) = (SetTypeValue::Single(*from), SetTypeValue::Single(*to));
+                return NfListObject::Map(Box::new(schema::Map {
+                    family,
+                    table,
+                    name,
+                    set_type,
+                    map,
+                    ..Default::default()
+                }));
+            }
+        };
+        NfListObject::Set(Box::new(schema::Set {
+            family,
+            table,
+            name,
+            set_type,
+            flags,
+            ..Default::default()
+        }))
+    }
+}
+
+/// It cannot fail for the crate's types. If it did, `nft` would refuse the script.
+fn to_json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
+}

@@ -1,0 +1,253 @@
+//! Reading and changing one pod's netns.
+
+use std::collections::BTreeSet;
+
+use anyhow::Context;
+use egress_model::pod::{Egress, Port, TunnelId};
+use egress_model::wireguard::Peer;
+use futures::future::join_all;
+use tokio::sync::{OnceCell, Semaphore};
+
+use super::layout::{self, DIRECT_MARK, TUNNEL_MASK};
+use super::{NetworkSpec, plan, rules, sockets};
+use crate::apply::{Site, with_retries};
+use crate::netlink::Netlink;
+use crate::nft::{Listing, Memory};
+use crate::state::{Observed, Step, TunnelName};
+use crate::wireguard::Control;
+use crate::{Backend, Netns, WireGuard, conntrack};
+
+/// The alias of a pod's loopback link once its containers may start. They can read it with no privilege.
+pub const MAY_START: &str = "static-egress-ready";
+
+/// Frees what a sandbox's tunnels may hold outside its namespace, which need not exist any more: a link that
+/// a crash left before it was moved, and the userspace engine's device.
+pub async fn discard(
+    host: &Netns,
+    sandbox_id: &str,
+    egress: &Egress,
+    wireguard: &WireGuard,
+) -> anyhow::Result<()> {
+    let netlink = Netlink::open(host).await?;
+    for tunnel in egress.tunnels.keys() {
+        let name = layout::name(*tunnel, sandbox_id).on_host;
+        netlink.delete_link(&name).await?;
+        wireguard.release(&name).await;
+    }
+    Ok(())
+}
+
+/// One pod's network namespace, which it keeps alive.
+pub struct PodNetns {
+    host: Netns,
+    pub(super) pod: Netns,
+    pub(super) sandbox_id: String,
+    wireguard: WireGuard,
+    memory: Memory,
+    /// Opened when they are first needed.
+    sites: OnceCell<Sites>,
+}
+
+struct Sites {
+    host: Site,
+    pod: Site,
+}
+
+/// A clone shares what has been read of the nftables table, and opens sockets of its own.
+impl Clone for PodNetns {
+    fn clone(&self) -> Self {
+        Self {
+            memory: self.memory.clone(),
+            ..Self::new(&self.host, &self.pod, &self.sandbox_id, &self.wireguard)
+        }
+    }
+}
+
+impl PodNetns {
+    pub fn new(host: &Netns, pod: &Netns, sandbox_id: &str, wireguard: &WireGuard) -> Self {
+        Self {
+            host: host.clone(),
+            pod: pod.clone(),
+            sandbox_id: sandbox_id.to_owned(),
+            wireguard: wireguard.clone(),
+            memory: Memory::default(),
+            sites: OnceCell::new(),
+        }
+    }
+
+    /// Frees the netlink sockets and their buffers until they are needed again.
+    pub(super) fn close_sockets(&mut self) {
+        self.sites.take();
+    }
+
+    async fn sites(&self) -> anyhow::Result<&Sites> {
+        let open = async || {
+            let (host, mut pod) = (Site::open(&self.host).await?, Site::open(&self.pod).await?);
+            pod.memory = self.memory.clone();
+            anyhow::Ok(Sites { host, pod })
+        };
+        self.sites.get_or_try_init(open).await
+    }
+
+    pub(super) async fn site(&self) -> anyhow::Result<&Site> {
+        Ok(&self.sites().await?.pod)
+    }
+
+    /// Keeps the connections of a running pod on its own network, whatever is tunnelled later.
+    /// Does nothing, and returns `false`, if the pod has a tunnel or a leak guard: any of them may be the tunnel's.
+    pub async fn keep_open_connections(&self) -> anyhow::Result<bool> {
+        let observed = self.site().await?.observe().await?;
+        if observed.links.values().any(|link| link.ours)
+            || observed.table.as_ref().is_some_and(Listing::has_elements)
+        {
+            return Ok(false);
+        }
+        // First, so that the table marks those that are opened meanwhile.
+        self.apply(vec![Step::SetTable(rules::table(&Default::default()))]).await?;
+        self.pod.run(|| sockets::mark_all(|_, _| DIRECT_MARK)).await.map(|()| true)
+    }
+
+    pub(super) async fn pin_unanswered_flows(&self, egress: Egress) -> anyhow::Result<()> {
+        let tunnel_for = move |flow: &conntrack::Connection| {
+            let gateway = egress.plan.gateway_for((*flow.destination.ip()).into())?;
+            let (tunnel, peer) = egress.active(gateway)?;
+            peer.map(|_| tunnel)
+        };
+        let pin = move || {
+            let table = conntrack::Table::open()?;
+            let has_no_path = |mark: u32| mark & (TUNNEL_MASK | DIRECT_MARK) == 0;
+            for flow in table.list(|flow| !flow.is_tcp && !flow.is_local && has_no_path(flow.mark))? {
+                if let Some(tunnel) = tunnel_for(&flow) {
+                    table.set_mark(&flow, flow.mark | layout::mark(tunnel))?;
+                }
+            }
+            Ok(())
+        };
+        self.pod.run(pin).await
+    }
+
+    /// Brings the pod's netns to the spec, and returns how many steps that took.
+    pub async fn converge(&self, spec: &NetworkSpec) -> anyhow::Result<usize> {
+        // Each starts several threads, and a failover brings all of a node's pods here at once.
+        static TURNS: Semaphore = Semaphore::const_new(8);
+        let turn = TURNS.acquire().await?;
+        let steps = self.plan(spec).await?;
+        let _turn = match steps.first() {
+            // A run of nft that is slow, or hangs, must not hold up the pods that need none.
+            Some(Step::SetTable(table)) if !table.is_compiled() => {
+                let table = table.clone();
+                drop((turn, steps));
+                table.compile().await.context("cannot write the nftables table")?;
+                TURNS.acquire().await?
+            }
+            _ => match self.apply(steps).await {
+                Ok(count) => return Ok(count),
+                Err(_) => turn,
+            },
+        };
+        with_retries(|| async { self.apply(self.plan(spec).await?).await }).await
+    }
+
+    pub async fn is_converged(&self, spec: &NetworkSpec) -> anyhow::Result<bool> {
+        Ok(self.plan(spec).await?.is_empty())
+    }
+
+    async fn plan(&self, spec: &NetworkSpec) -> anyhow::Result<Vec<Step>> {
+        with_retries(|| async { plan::converge(spec, &self.sandbox_id, &self.observe().await?) }).await
+    }
+
+    /// Tells the pod's guard that its traffic now goes as it should.
+    pub async fn let_start(&self) -> anyhow::Result<()> {
+        self.site().await?.set_alias("lo", MAY_START).await.context("cannot let the pod start")
+    }
+
+    /// Returns the pod to its own network.
+    pub async fn remove(&self) -> anyhow::Result<()> {
+        self.take_down(plan::remove).await
+    }
+
+    /// Removes the tunnels from a pod that is ending, but keeps the leak guard: orphaned sockets go on
+    /// retransmitting until the cluster's CNI has removed the pod's own link.
+    pub async fn close(&self) -> anyhow::Result<()> {
+        self.take_down(plan::close).await
+    }
+
+    async fn take_down(&self, plan: fn(&str, &Observed) -> Vec<Step>) -> anyhow::Result<()> {
+        // The devices are not read, so that a broken WireGuard engine cannot block this.
+        let site = self.site().await?;
+        with_retries(|| async { self.apply(plan(&self.sandbox_id, &site.observe().await?)).await })
+            .await
+            .map(drop)
+    }
+
+    pub async fn backend(&self, tunnel: TunnelId) -> anyhow::Result<Backend> {
+        self.site().await?.backend(&layout::link(tunnel)).await
+    }
+
+    /// Whether the tunnel's peer has had a handshake.
+    pub async fn has_handshake(&self, tunnel: TunnelId) -> anyhow::Result<bool> {
+        self.control(tunnel).await?.has_shaken_hands().await
+    }
+
+    /// Only a new peer starts a handshake at once, so the peer is made anew.
+    pub(super) async fn force_handshake(
+        &self,
+        tunnel: TunnelId,
+        peer: Peer,
+        port: Port,
+    ) -> anyhow::Result<()> {
+        let name = self.name(tunnel);
+        let mut steps = vec![Step::RemovePeers(name.clone(), vec![peer.public_key])];
+        if port == Port::New {
+            steps.push(Step::Rebind(name.clone()));
+        }
+        steps.push(Step::AddPeers(name, plan::peers(Some(peer))));
+        self.apply(steps).await.map(drop)
+    }
+
+    pub async fn reset_connections(&self, tunnel: TunnelId) -> anyhow::Result<()> {
+        self.apply(vec![layout::reset(tunnel)]).await.map(drop)
+    }
+
+    /// The tunnels that have open connections.
+    pub(super) async fn scan_conntrack(&self) -> anyhow::Result<BTreeSet<TunnelId>> {
+        let scan = || {
+            let mut marks = BTreeSet::new();
+            conntrack::Table::open()?.each(|connection| {
+                if connection.is_open {
+                    marks.insert(connection.mark & TUNNEL_MASK);
+                }
+            })?;
+            Ok(TunnelId::all().filter(|tunnel| marks.contains(&layout::mark(*tunnel))).collect())
+        };
+        self.pod.run(scan).await
+    }
+
+    pub(super) fn name(&self, tunnel: TunnelId) -> TunnelName {
+        layout::name(tunnel, &self.sandbox_id)
+    }
+
+    pub(super) async fn control(&self, tunnel: TunnelId) -> anyhow::Result<Control> {
+        self.site().await?.control(&self.name(tunnel)).await
+    }
+
+    pub(super) async fn observe(&self) -> anyhow::Result<Observed> {
+        let site = self.site().await?;
+        site.observe_with_devices(|name, link| {
+            Some(self.name(layout::tunnel_with_link(name).filter(|_| link.ours)?))
+        })
+        .await
+    }
+
+    pub(super) async fn apply(&self, steps: Vec<Step>) -> anyhow::Result<usize> {
+        let Sites { host, pod } = self.sites().await?;
+        let apply = |step| pod.apply(step, host, &self.wireguard);
+        let (together, in_order) = plan::split_preparations(&steps);
+        // Each to its end, so that none outlasts the undoing of another's failure.
+        join_all(together.iter().map(apply)).await.into_iter().collect::<anyhow::Result<()>>()?;
+        for step in in_order {
+            apply(step).await?;
+        }
+        Ok(steps.len())
+    }
+}

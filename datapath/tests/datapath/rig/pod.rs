@@ -1,0 +1,199 @@
+//! A pod, and an agent that drives it with whatever a test says of the cluster.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use egress_datapath::Netns;
+use egress_datapath::pod::{Agent, Driver, NetworkSpec, PodNetns};
+use egress_model::pod::{
+    Egress, EgressPlan, GatewayEndpoints, GatewayRef, Inputs, Mode, Reports, Tunnel, TunnelId, TunnelStatus,
+};
+use egress_model::wireguard::Peer;
+use egress_model::{Lookup, Ranges};
+
+use super::{OUTSIDE, PATIENCE, SILENCE, connect, seen_from, udp};
+
+/// How often an agent looks at what the test says.
+const POLLING: Duration = Duration::from_millis(100);
+
+pub struct Pod {
+    pub netns: Netns,
+    pub sandbox: PodNetns,
+    pub spec: NetworkSpec,
+    pub id: String,
+    pub port: u16,
+}
+
+/// The name of the rig's gateway on that port.
+pub fn gateway_named(port: u16) -> GatewayRef {
+    GatewayRef::new("test", &port.to_string())
+}
+
+/// A gateway that can be reached only through its load balancer.
+pub fn only_at(peer: Peer) -> GatewayEndpoints {
+    let Peer { public_key, endpoint: balancer } = peer;
+    GatewayEndpoints { public_key, balancer, nodes: Vec::new(), direct: false, reports: Reports::new() }
+}
+
+impl Pod {
+    pub fn plan(&mut self) -> &mut EgressPlan {
+        &mut self.spec.egress.plan
+    }
+
+    fn gateway(&self) -> GatewayRef {
+        self.spec.egress.plan.gateways.keys().next().unwrap().clone()
+    }
+
+    /// The active tunnel of its first gateway.
+    pub fn tunnel(&self) -> TunnelId {
+        self.spec.egress.active(&self.gateway()).unwrap().0
+    }
+
+    pub fn peer(&self) -> Option<Peer> {
+        self.spec.egress.active(&self.gateway()).unwrap().1
+    }
+
+    pub fn set_peer(&mut self, peer: Option<Peer>) {
+        self.spec.egress.tunnels.insert(self.tunnel(), Tunnel::Active { gateway: self.gateway(), peer });
+    }
+
+    pub fn set_tunnelled(&mut self, ranges: Ranges) {
+        self.spec.egress.plan.gateways.insert(self.gateway(), ranges);
+    }
+
+    pub fn add_direct(&mut self, range: impl Into<ipnet::IpNet>) {
+        self.plan().direct = self.plan().direct.with(range);
+    }
+
+    /// Brings the netns to the spec, and waits until each active tunnel's peer has answered.
+    pub async fn converge(&self) {
+        self.sandbox.converge(&self.spec).await.unwrap();
+        let egress = &self.spec.egress;
+        let peer = |gateway: &GatewayRef| {
+            Some((gateway.clone(), Lookup::Found(only_at(egress.active(gateway)?.1?))))
+        };
+        if let Some(gateways) = egress.plan.gateways.keys().map(peer).collect() {
+            let inputs = Inputs { plan: egress.plan.clone(), gateways };
+            TestAgent::new(self, || inputs.clone()).connect().await;
+        }
+    }
+
+    /// Spares a test the 15 s that WireGuard takes to notice that the gateway lost its session.
+    pub async fn reconnect(&self) {
+        let mut spec = self.spec.clone();
+        spec.egress.tunnels.insert(self.tunnel(), Tunnel::Active { gateway: self.gateway(), peer: None });
+        self.sandbox.converge(&spec).await.unwrap();
+        self.converge().await;
+    }
+
+    /// One datagram, which may well be refused or lost.
+    pub async fn send_to(&self, host: Ipv4Addr) {
+        let _ = udp(&self.netns, Ipv4Addr::UNSPECIFIED).await.send_to(b"probe", (host, 9)).await;
+    }
+
+    pub async fn seen_from(&self, host: Ipv4Addr) -> io::Result<IpAddr> {
+        seen_from(&self.netns, host.into()).await
+    }
+
+    pub async fn reaches(&self, host: Ipv4Addr) -> bool {
+        connect(&self.netns, host.into(), 80, SILENCE).await.is_ok()
+    }
+
+    pub async fn open_echo(&self) -> tokio::net::TcpStream {
+        connect(&self.netns, OUTSIDE.into(), 7, PATIENCE).await.unwrap()
+    }
+}
+
+/// Runs the pod agent's loop for one pod, and shows a test what it does.
+pub struct TestAgent<'a> {
+    netns: PodNetns,
+    inputs: Box<dyn Fn() -> Inputs + 'a>,
+    stored: RefCell<NetworkSpec>,
+    /// As it was when the netns last converged.
+    converged: RefCell<Egress>,
+    /// Of its first gateway.
+    pub status: Cell<TunnelStatus>,
+    pub was_ever_stalled: Cell<bool>,
+    pub failovers: Cell<u64>,
+    /// How many runs have got the netns to converge.
+    pub starts: Cell<u64>,
+}
+
+impl<'a> TestAgent<'a> {
+    pub fn new(pod: &Pod, inputs: impl Fn() -> Inputs + 'a) -> Self {
+        Self {
+            netns: pod.sandbox.clone(),
+            inputs: Box::new(inputs),
+            stored: RefCell::new(pod.spec.clone()),
+            converged: RefCell::new(pod.spec.egress.clone()),
+            status: Cell::new(TunnelStatus::Pending),
+            was_ever_stalled: Cell::default(),
+            failovers: Cell::default(),
+            starts: Cell::default(),
+        }
+    }
+
+    pub fn egress(&self) -> Egress {
+        self.converged.borrow().clone()
+    }
+
+    /// As an ADD does.
+    pub async fn connect(&self) {
+        let spec = self.stored.borrow().clone();
+        Driver::connect(self.netns.clone(), spec, &mut Polling::new(self)).await.unwrap();
+        self.converged.replace(self.stored.borrow().egress.clone());
+    }
+
+    /// Starts with only what was last stored, and never returns.
+    pub async fn run(&self) {
+        let (spec, mut agent) = (self.stored.borrow().clone(), Polling::new(self));
+        let mut driver = Driver::new(self.netns.clone(), spec, Mode::Running).await.unwrap();
+        let starts = self.starts.get() + 1;
+        loop {
+            driver.reconcile(&mut agent).await;
+            assert_eq!(driver.failure(), None);
+            if driver.is_converged() {
+                self.converged.replace(driver.egress().clone());
+                self.starts.set(starts);
+                let gateway = driver.egress().plan.gateways.keys().next();
+                self.status.set(gateway.map_or(TunnelStatus::NoPeer, |gateway| driver.status(gateway)));
+            }
+            self.was_ever_stalled
+                .set(self.was_ever_stalled.get() || self.status.get() == TunnelStatus::Stalled);
+            self.failovers.set(self.failovers.get() + driver.take_failovers());
+            driver.wait(&mut agent).await;
+        }
+    }
+}
+
+/// Wakes the driver only for a real change, so that a deadline that it forgets fails a test.
+struct Polling<'a, 'b> {
+    agent: &'a TestAgent<'b>,
+    given: Inputs,
+    ticks: tokio::time::Interval,
+}
+
+impl<'a, 'b> Polling<'a, 'b> {
+    fn new(agent: &'a TestAgent<'b>) -> Self {
+        Self { agent, given: Inputs::default(), ticks: tokio::time::interval(POLLING) }
+    }
+}
+
+impl Agent for Polling<'_, '_> {
+    fn inputs(&mut self, _: &Egress) -> Inputs {
+        self.given = (self.agent.inputs)();
+        self.given.clone()
+    }
+
+    async fn changed(&mut self) {
+        while (self.agent.inputs)() == self.given {
+            self.ticks.tick().await;
+        }
+    }
+
+    async fn save(&mut self, spec: &NetworkSpec) {
+        self.agent.stored.replace(spec.clone());
+    }
+}

@@ -1,0 +1,196 @@
+//! What must hold whatever happens.
+
+use std::time::{Duration, Instant};
+
+use egress_model::pod::{EgressPlan, Event, Next, Tunnel, TunnelId, TunnelStatus};
+use egress_model::{Lookup, NodeState};
+use rand::Rng;
+
+use crate::cluster::gateway_at;
+use crate::netns::DESTINATIONS;
+use crate::world::World;
+
+/// For a pod whose node dies while all else is well, and another node answers.
+pub const FAILOVER: Duration = Duration::from_millis(750);
+/// After any other trouble. The longest is an idle pod's: 15 s to its next ping, and an ejection of 20 s.
+pub const RECOVERY: Duration = Duration::from_secs(45);
+/// For a change of plan to be in force.
+const PLAN_CHANGE: Duration = Duration::from_millis(1300);
+/// A change between the load balancer and a node's own address takes a new handshake.
+const HANDSHAKE: Duration = Duration::from_millis(200);
+
+pub struct Expectations {
+    /// The plan that was last wholly in force, and all that have been asked for since.
+    pub plans: Vec<EgressPlan>,
+    plan_deadline: Instant,
+    /// For each gateway, the time from which it must carry the pod's traffic, and since when it has not.
+    deadlines: Vec<Instant>,
+    broken_since: Vec<Option<Instant>>,
+}
+
+impl Expectations {
+    pub fn new(gateways: usize, now: Instant) -> Self {
+        Self {
+            plans: vec![EgressPlan::default()],
+            plan_deadline: now,
+            deadlines: vec![now; gateways],
+            broken_since: vec![None; gateways],
+        }
+    }
+}
+
+impl World {
+    /// One gateway's trouble excuses no other's.
+    pub fn expect_trouble(&mut self, gateway: usize, within: Duration) {
+        let within = if self.is_calm(gateway) { within } else { within.max(RECOVERY) };
+        let lasting = self.packets_are_lost_until.max(self.calls_fail_until).max(self.now);
+        let deadline = &mut self.expected.deadlines[gateway];
+        *deadline = (lasting + within).max(*deadline);
+    }
+
+    pub fn expect_trouble_everywhere(&mut self) {
+        (0..self.gateways.len()).for_each(|gateway| self.expect_trouble(gateway, RECOVERY));
+        self.expected.plan_deadline = self.expected.deadlines.iter().copied().fold(self.now, Instant::max);
+    }
+
+    /// A restart harms no tunnel that works, unless it comes between two steps of a change.
+    pub fn expect_restart(&mut self, downtime: Duration) {
+        for gateway in 0..self.gateways.len() {
+            if !self.is_calm(gateway) || !self.carries_traffic(gateway) || !self.machine.is_converged() {
+                self.expect_trouble(gateway, RECOVERY);
+            }
+        }
+        self.expected.plan_deadline = self.expected.plan_deadline.max(self.now) + downtime + PLAN_CHANGE;
+    }
+
+    pub fn is_calm(&self, gateway: usize) -> bool {
+        self.expected.deadlines[gateway] <= self.now
+    }
+
+    pub fn change_plan(&mut self, plan: EgressPlan) {
+        for gateway in 0..self.gateways.len() {
+            let name = &self.gateways[gateway].name;
+            if plan.gateways.contains_key(name) && !self.netns.guard.gateways.contains_key(name) {
+                let is_whole = self.gateways[gateway].nodes.iter().all(|node| node.is_up)
+                    && !self.gateways[gateway].is_direct_path_cut
+                    && self.gateways[gateway].admits_at.is_none();
+                self.expect_trouble(gateway, if is_whole { PLAN_CHANGE } else { RECOVERY });
+            } else if self.expected.plans.len() != 1 {
+                // It may be on its way out.
+                self.expect_trouble(gateway, RECOVERY);
+            }
+        }
+        self.expected.plan_deadline = self.expected.plan_deadline.max(self.now + PLAN_CHANGE);
+        self.expected.plans.push(plan.clone());
+        (self.plan, self.has_news) = (plan, true);
+    }
+
+    pub fn plan_is_in_force(&mut self, plan: &EgressPlan) {
+        let place = self.expected.plans.iter().position(|asked| asked == plan);
+        self.assert(place.is_some(), "the netns has a plan that is no longer asked for");
+        let last = self.expected.plans.len() - 1;
+        self.expected.plans.drain(..if self.expected.plans[last] == *plan { last } else { place.unwrap() });
+    }
+
+    /// The gateway that a packet on this tunnel would leave by.
+    fn exit(&self, tunnel: TunnelId) -> Option<usize> {
+        Some(gateway_at(self.netns.links.get(&tunnel)?.peer?.endpoint))
+    }
+
+    pub fn check_addresses(&self) {
+        for (destination, route) in DESTINATIONS.into_iter().zip(self.netns.routes) {
+            let exit = match route.map(|tunnel| self.exit(tunnel)) {
+                Some(Some(gateway)) => Some(&self.gateways[gateway].name),
+                None if self.netns.guard.gateway_for(destination).is_none() => None,
+                // It is dropped.
+                _ => continue,
+            };
+            let is_right = self.expected.plans.iter().any(|plan| plan.gateway_for(destination) == exit);
+            self.assert(is_right, "a new connection would leave from the wrong address");
+        }
+        for connection in &self.netns.connections {
+            let is_right = self.exit(connection.tunnel).is_none_or(|gateway| gateway == connection.gateway);
+            self.assert(is_right, "an open connection would leave from another gateway's address");
+        }
+    }
+
+    pub fn check_reset_is_needed(&self, tunnel: TunnelId) {
+        let Some((gateway, node)) = self.exit(tunnel).zip(self.working_node(tunnel)) else { return };
+        let is_well =
+            self.is_calm(gateway) && self.gateways[gateway].nodes[node].state > NodeState::OutOfService;
+        // One may begin between the scan that finds a tunnel idle, and the change of its path.
+        let is_used = |open: &&crate::netns::Connection| open.tunnel == tunnel;
+        let broken = self.netns.connections.iter().filter(is_used).count();
+        self.assert(
+            !is_well || broken <= usize::from(self.netns.routes.contains(&Some(tunnel))),
+            "working connections are reset",
+        );
+    }
+
+    /// Whether all of the gateway's destinations are routed to a tunnel that works.
+    fn carries_traffic(&self, gateway: usize) -> bool {
+        let is_its = |destination| self.plan.gateway_for(destination) == Some(&self.gateways[gateway].name);
+        let mut routes = DESTINATIONS.into_iter().zip(self.netns.routes).filter(|(to, _)| is_its(*to));
+        routes.all(|(_, route)| {
+            route.is_some_and(|tunnel| {
+                self.exit(tunnel) == Some(gateway) && self.working_node(tunnel).is_some()
+            })
+        })
+    }
+
+    pub fn check_deadlines(&mut self) {
+        if self.expected.plans.len() > 1 {
+            self.assert(self.now <= self.expected.plan_deadline, "a change of plan is late");
+            return self.expected.broken_since.fill(None);
+        }
+        for index in 0..self.gateways.len() {
+            let gateway = &self.gateways[index];
+            let could_work = gateway.status == Lookup::Found(()) && gateway.has_live_node();
+            if !self.is_calm(index) || !could_work || self.carries_traffic(index) {
+                self.expected.broken_since[index] = None;
+            } else {
+                let since = *self.expected.broken_since[index].get_or_insert(self.now);
+                self.assert(self.now - since <= HANDSHAKE, "a live node has not been reached in time");
+            }
+        }
+    }
+
+    /// A wake-up that the machine did not ask for must find nothing to do.
+    pub fn check_nothing_was_due(&self) {
+        let next = self.machine.clone().step(Event::Timer, self.now);
+        self.assert(matches!(next, Next::WaitUntil(_)), &format!("a wake-up was missed, for {next:?}"));
+    }
+
+    pub fn check_nothing_was_due_before(&mut self, deadline: Instant) {
+        let early = deadline - Duration::from_nanos(self.rng.random_range(1..1000));
+        let next = self.machine.clone().step(Event::Timer, early);
+        self.assert(matches!(next, Next::WaitUntil(_)), &format!("a wake-up was missed, for {next:?}"));
+    }
+
+    /// Once the faults and the connections have ended, the pod must be left with just what it needs.
+    pub fn come_to_rest(&mut self) {
+        (self.longest_connection, self.calls_until_crash) = (Duration::ZERO, None);
+        self.netns.connections.clear();
+        let calm = self.expected.deadlines.iter().copied().fold(self.now, Instant::max);
+        self.run_for(calm - self.now + Duration::from_secs(65));
+        self.assert(self.stored.plan == self.plan, "the plan is not in force");
+        for gateway in self
+            .gateways
+            .iter()
+            .filter(|gateway| gateway.status == Lookup::Found(()) && gateway.has_live_node())
+        {
+            let Some((active, _)) = self.stored.active(&gateway.name) else {
+                self.assert(self.stored.tunnels_of(&gateway.name).next().is_none(), "a tunnel is left over");
+                continue;
+            };
+            self.assert(
+                self.machine.status(&gateway.name) == TunnelStatus::Connected,
+                "the status is untrue",
+            );
+            let node = self.working_node(active).map(|node| gateway.nodes[node].state);
+            self.assert(node > Some(NodeState::Draining), "new connections go to a node that is leaving");
+        }
+        let is_open = |id| self.stored.tunnels.get(id).is_some_and(|tunnel| *tunnel != Tunnel::Closing);
+        self.assert(self.netns.links.keys().all(is_open), "a link is left over");
+    }
+}

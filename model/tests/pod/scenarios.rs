@@ -1,0 +1,127 @@
+//! Single situations, in the same world and under the same checks.
+
+use std::time::{Duration, Instant};
+
+use egress_model::pod::{
+    Egress, EgressPlan, Event, Inputs, Mode, PodMachine, Tunnel, TunnelId, TunnelStatus,
+};
+use egress_model::wireguard::{Peer, PublicKey};
+use egress_model::{NodeState, Ranges};
+use ipnet::IpNet;
+
+use crate::cluster::Gateway;
+use crate::faults::{Fault, Status};
+use crate::netns::Connection;
+use crate::world::World;
+
+const SETTLING: Duration = Duration::from_secs(60);
+
+/// Each gateway takes `10.N.0.0/16`, and the first takes the rest too.
+fn plan_for(gateways: &[Gateway]) -> EgressPlan {
+    let range = |(index, gateway): (usize, &Gateway)| {
+        let text = if index == 0 { "0.0.0.0/0".to_owned() } else { format!("10.{}.0.0/16", gateway.number) };
+        (gateway.name.clone(), Ranges::from_iter([text.parse::<IpNet>().unwrap()]))
+    };
+    EgressPlan { gateways: gateways.iter().enumerate().map(range).collect(), ..EgressPlan::default() }
+}
+
+/// With two nodes for each gateway, of which the pod uses the first `used`.
+fn settled(gateways: u8, used: usize) -> World {
+    let mut world = World::new(0, Vec::from_iter((0..gateways).map(|number| Gateway::new(number, 2))));
+    world.start_pod(plan_for(&world.gateways[..used]));
+    world.run_for(SETTLING);
+    world
+}
+
+/// A gateway's active tunnel, and its node.
+fn place(world: &World, gateway: usize) -> (TunnelId, usize) {
+    let (tunnel, _) = world.stored.active(&world.gateways[gateway].name).unwrap();
+    (tunnel, world.working_node(tunnel).unwrap())
+}
+
+fn open_connection(world: &mut World, gateway: usize) {
+    let (tunnel, _) = place(world, gateway);
+    world.netns.connections.push(Connection {
+        tunnel,
+        gateway,
+        ends: world.now + Duration::from_secs(86_400),
+    });
+}
+
+#[test]
+fn a_failover_in_one_of_sixteen_gateways_leaves_the_others_where_they_are() {
+    let mut world = settled(16, 16);
+    let before = Vec::from_iter((0..16).map(|gateway| place(&world, gateway)));
+    world.inject(Fault::NodeDies, 1, before[1].1);
+    world.run_for(Duration::from_secs(1));
+    let moved = Vec::from_iter((0..16).filter(|gateway| place(&world, *gateway) != before[*gateway]));
+    assert_eq!((moved, world.machine.take_failovers()), (vec![1], 1));
+}
+
+#[test]
+fn a_failover_takes_a_link_that_is_already_there() {
+    let mut world = settled(1, 1);
+    let links = Vec::from_iter(world.netns.links.keys().copied());
+    world.inject(Fault::NodeDies, 0, place(&world, 0).1);
+    world.run_for(Duration::from_secs(1));
+    assert_eq!(Vec::from_iter(world.netns.links.keys().copied()), links);
+    assert_eq!(place(&world, 0).0, links[1]);
+}
+
+#[test]
+fn a_drain_moves_new_connections_and_keeps_open_ones() {
+    let mut world = settled(1, 1);
+    let (tunnel, node) = place(&world, 0);
+    open_connection(&mut world, 0);
+    world.inject(Fault::NodeBecomes(NodeState::Draining), 0, node);
+    world.run_for(SETTLING);
+    assert_eq!((place(&world, 0).1, world.working_node(tunnel)), (1 - node, Some(node)));
+    assert_eq!((world.netns.connections.len(), world.machine.take_failovers()), (1, 0));
+}
+
+#[test]
+fn a_gateway_that_refuses_the_pod_loses_its_connections() {
+    let mut world = settled(1, 1);
+    open_connection(&mut world, 0);
+    world.inject(Fault::GatewayBecomes(Status::Absent), 0, 0);
+    world.run_for(Duration::from_millis(100));
+    assert_eq!(world.machine.status(&world.gateways[0].name), TunnelStatus::NoPeer);
+    assert!(world.netns.connections.is_empty() && world.netns.links.values().all(|link| link.peer.is_none()));
+}
+
+#[test]
+fn a_gateway_that_cannot_be_read_keeps_its_tunnel() {
+    let mut world = settled(1, 1);
+    let before = place(&world, 0);
+    world.inject(Fault::GatewayBecomes(Status::Unknown), 0, 0);
+    world.run_for(SETTLING);
+    assert_eq!(place(&world, 0), before);
+}
+
+#[test]
+fn a_pod_that_goes_back_to_a_gateway_takes_its_tunnel_up_again() {
+    let mut world = settled(2, 1);
+    let before = place(&world, 0);
+    open_connection(&mut world, 0);
+    for gateway in [1, 0] {
+        world.change_plan(plan_for(&world.gateways[gateway..=gateway]));
+        world.run_for(SETTLING);
+    }
+    assert_eq!((place(&world, 0), world.netns.connections.len()), (before, 1));
+}
+
+#[test]
+fn a_pod_with_no_number_left_gives_up_one_old_tunnel_for_a_new_gateway() {
+    let gateways = [0, 1].map(|number| Gateway::new(number, 1));
+    let peer = Peer { public_key: gateways[0].key, endpoint: gateways[0].balancer() };
+    let draining = |id| (id, Tunnel::Draining { gateway: gateways[0].name.clone(), peer });
+    let full = Egress { plan: EgressPlan::default(), tunnels: TunnelId::all().map(draining).collect() };
+    let (now, plan) = (Instant::now(), plan_for(&gateways[1..]));
+    let mut machine = PodMachine::new(PublicKey([0; 32]), full, Mode::Running, now);
+
+    machine.step(Event::Inputs(Inputs { plan, ..Inputs::default() }), now);
+    assert_eq!(machine.egress().active(&gateways[1].name), None);
+    machine.step(Event::Converged { has_changed_netns: true }, now);
+    assert_eq!(machine.egress().active(&gateways[1].name), Some((TunnelId(0), None)));
+    assert_eq!(machine.egress().tunnels_of(&gateways[0].name).count(), 253);
+}
