@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::Cache;
+use egress_common::key::Key;
 use egress_common::quota::Quota;
-use egress_common::selection::{GatewaySelectors, NamespaceInfo, PodInfo};
-use egress_common::selector_records;
+use egress_common::selection::{GatewaySelectors, NamespaceInfo, PodInfo, selector_records};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};

@@ -22,7 +22,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::choosers::Choosers;
-use crate::review::{ANNOTATED_PATH, BOUND_PATH, CREATED_PATH, SCOPE_PATH};
+
+pub const CREATED_PATH: &str = "/created";
+pub const ANNOTATED_PATH: &str = "/annotated";
+pub const BOUND_PATH: &str = "/bound";
+pub const SCOPE_PATH: &str = "/scope";
 
 /// Of the configuration, and of the chart's Service, Secret and ClusterRole.
 pub const NAME: &str = "static-egress-admission";

@@ -22,13 +22,8 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::choosers::Choosers;
-use crate::configuration::Scope;
+use crate::configuration::{ANNOTATED_PATH, BOUND_PATH, CREATED_PATH, SCOPE_PATH, Scope};
 use crate::guard::{self, Shape};
-
-pub const CREATED_PATH: &str = "/created";
-pub const ANNOTATED_PATH: &str = "/annotated";
-pub const BOUND_PATH: &str = "/bound";
-pub const SCOPE_PATH: &str = "/scope";
 
 /// The API server takes 3 MiB, and a review may have an old object and a new one.
 const MOST_BYTES: usize = 7 << 20;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use egress_common::api::StaticGatewayConfiguration;
-use egress_common::cache::Key;
+use egress_common::key::Key;
 pub use egress_common::listing::brief;
 use egress_common::names::GATEWAY_NODE_LABELS;
 use egress_common::quota::Quota;

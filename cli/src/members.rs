@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use egress_common::api::{PodEndpoint, Reason};
-use egress_common::cache::Key;
 use egress_common::conditions::Condition;
 use egress_common::coverage::{Gap, Stage, expected_gateway};
+use egress_common::key::Key;
 use egress_common::listing::for_each;
 use egress_common::names::GUARD_CONTAINER;
 use egress_common::review::Finding;

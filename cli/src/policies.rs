@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use egress_common::listing::for_each;
 use egress_common::policy::{Policy, Restriction};
 use egress_common::quota::Quota;

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use egress_common::api::{GatewayNode, PodEndpoint, Reason, StaticGatewayConfiguration};
-use egress_common::cache::Key;
 use egress_common::conditions::{Condition, DEGRADED, READY};
 use egress_common::coverage::Gap;
+use egress_common::key::Key;
 use egress_common::review::{Finding, Outcome};
 use egress_common::selection::parse_reference;
 use kube::ResourceExt;

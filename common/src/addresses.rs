@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::api::VmProfile;
-use crate::cache::Key;
+use crate::key::Key;
 
 /// On each of these ConfigMaps, with the value `true`.
 pub const LABEL: &str = "static-egress.io/addresses";

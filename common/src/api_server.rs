@@ -6,6 +6,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use egress_model::backoff::Backoff;
 use http::{Request, Response, Uri};
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::client::Body;
@@ -14,7 +15,6 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use crate::tasks::TASKS;
-use egress_model::backoff::Backoff;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const REFRESH_INTERVAL: Duration = Duration::from_secs(600);

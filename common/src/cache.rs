@@ -3,19 +3,19 @@
 mod events;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::{self, Debug};
+use std::fmt::Debug;
 use std::time::Duration;
 
 use events::Events;
-use kube::core::{DeserializeGuard, ObjectMeta};
+use kube::core::DeserializeGuard;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::error::TryRecvError;
 use tokio::sync::{broadcast, watch};
 use tokio::time::{Instant, timeout_at};
 
+use crate::key::Key;
 use crate::listing::SMALL_PAGE;
 use crate::quota::Quota;
 use crate::tasks::TASKS;
@@ -23,32 +23,6 @@ use crate::tasks::TASKS;
 const JOURNAL_LENGTH: usize = 64;
 /// Objects that a quota refused are read again this long after room was made, so that deletions share a listing.
 const RELISTING_DELAY: Duration = Duration::from_secs(10);
-
-/// An object's namespace, empty if it has none, and name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Key {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl Key {
-    pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.to_owned(), name: name.to_owned() }
-    }
-
-    pub fn of(metadata: &ObjectMeta) -> Self {
-        Self {
-            namespace: metadata.namespace.clone().unwrap_or_default(),
-            name: metadata.name.clone().unwrap_or_default(),
-        }
-    }
-}
-
-impl fmt::Display for Key {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
 
 /// All the objects at one moment.
 #[derive(Debug, PartialEq)]

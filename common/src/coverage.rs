@@ -5,8 +5,8 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use crate::api::PodEndpoint;
-use crate::cache::Key;
 use crate::conditions::{Condition, READY};
+use crate::key::Key;
 use crate::names::GUARD_CONTAINER;
 use crate::selection::{Choice, PodInfo, parse_reference};
 

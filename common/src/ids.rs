@@ -6,7 +6,7 @@ use egress_model::pod::GatewayRef;
 use kube::core::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
-use crate::cache::Key;
+use crate::key::Key;
 
 macro_rules! identifier {
     ($(#[$doc:meta])* $name:ident) => {
@@ -45,6 +45,11 @@ identifier! {
 identifier! {
     /// The UID of a StaticGatewayConfiguration.
     GatewayUid
+}
+
+identifier! {
+    /// The id of one source of a gateway's addresses in one pool.
+    PlacementId
 }
 
 impl PodUid {

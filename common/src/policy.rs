@@ -10,7 +10,7 @@ use k8s_openapi::api::networking::v1::{IPBlock, NetworkPolicy, NetworkPolicyEgre
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::Selector;
 
-use crate::cache::Key;
+use crate::key::Key;
 use crate::selection::{MOST_LABELS, PodInfo};
 
 /// Ranges and ports, over all the policies that select one pod.

@@ -7,9 +7,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{Resource, ResourceExt};
 
 use crate::api::StaticGatewayConfiguration;
-use crate::cache::Key;
+use crate::key::Key;
 
-/// A selector must fit twice into its [record](crate::selector_records).
+/// A selector must fit twice into its [record](crate::selection::selector_records).
 const MOST_SELECTOR_ENTRIES: usize = 1024;
 /// Any more on a gateway count as entries, because the controller keeps them.
 const USUAL_FINALIZERS: usize = 16;

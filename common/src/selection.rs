@@ -1,6 +1,7 @@
 //! Which gateway a pod uses, and whether that gateway lets it.
 
 mod current;
+pub mod selector_records;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -11,11 +12,11 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
+use selector_records::{Record, State};
 
 use crate::api::StaticGatewayConfiguration;
-use crate::cache::Key;
+use crate::key::Key;
 use crate::names::{GATEWAY_ANNOTATION, OWN_POD_ANNOTATION};
-use crate::selector_records::{Record, State};
 
 pub type Labels = BTreeMap<String, String>;
 

@@ -1,5 +1,5 @@
-//! Azure Resource Manager. Documents stay JSON from the reply to the next write, because the SDK's
-//! types drop the fields that they do not know.
+//! Azure Resource Manager. A reply is read once into a [`view`], and also kept as JSON for the next write, because
+//! the SDK's types drop the fields that they do not know.
 
 #[cfg(test)]
 pub(crate) mod arbitrary;
@@ -10,11 +10,10 @@ mod error;
 mod id;
 pub(crate) mod json;
 pub(crate) mod metrics;
-mod operation;
 mod permissions;
 mod pod_addresses;
-mod sdk;
 mod transport;
+pub(crate) mod view;
 
 pub use client::{Arm, Tokens};
 pub(crate) use client::{Collection, Write};

@@ -245,13 +245,7 @@ async fn lead(options: &Options, settings: &Settings, client: Client, arm: Arm) 
     metrics::LEADING.set([], true);
     tokio::select! {
         () = cluster.clone().reconcile(arm) => {}
-        () = cluster.clone().keep_metrics() => {}
-        () = cluster.clone().keep_guards(), if options.drain_guard => {}
-        () = cluster.clone().keep_node_keys() => {}
-        () = cluster.clone().count_pods_on_unserved_nodes() => {}
-        () = cluster.clone().watch_add_on() => {}
-        () = cluster.clone().watch_gateway_node_pods() => {}
-        () = cluster.publish_ranges(reader, network) => {}
+        () = cluster.clone().keep_nodes(reader, network, options.drain_guard) => {}
     }
     anyhow::bail!("a control loop has ended")
 }

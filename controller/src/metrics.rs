@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use egress_common::addresses::Summary;
 use egress_common::api::StaticGatewayConfiguration;
-use egress_common::cache::{Key, Objects};
+use egress_common::cache::Objects;
 use egress_common::conditions::{Condition, DEGRADED, READY};
 use egress_common::coverage::Gap;
+use egress_common::key::Key;
 use egress_common::metrics::{Counter, Exporter, Gauge, Histogram, Instrument};
 
 use crate::azure::{self, Kind, ResourceId};

@@ -20,8 +20,7 @@ use crate::firewall::{HOST_VETH, Which};
 pub use crate::nft::Count;
 use crate::state::{Observed, Step, TunnelName};
 use crate::{Backend, Netns, WireGuard, conntrack};
-use egress_model::wireguard::PrivateKey;
-use egress_model::wireguard::PublicKey;
+use egress_model::wireguard::{PrivateKey, PublicKey};
 use plan::Side;
 pub use stalls::{PeerId, StallDetector};
 pub use usage::{AddressUse, ConntrackScan, Counts, TunnelCounts};
@@ -57,6 +56,10 @@ pub struct Tunnel {
     pub pods: BTreeMap<PublicKey, Ipv4Addr>,
 }
 
+/// The keys and addresses of some peers, by the port of their tunnel.
+pub type PeersByPort = BTreeMap<u16, BTreeMap<PublicKey, Ipv4Addr>>;
+
+/// How a pass went.
 #[derive(Debug, Default)]
 pub struct Outcome {
     /// Tunnels that are not working, by port. All others are.
@@ -101,20 +104,18 @@ impl Node {
         with_retries(|| self.converge_once(intent)).await
     }
 
-    /// For a node that has converged on `old`, at a cost that hardly depends on how many pods it has.
-    /// Returns `false`, and does nothing, if `new` differs by more than new pods.
-    pub async fn admit_newcomers(&self, old: &Intent, new: &Intent) -> anyhow::Result<bool> {
-        let Some(steps) = plan::newcomers::admit(old, new) else {
-            return Ok(false);
-        };
-        if !steps.is_empty() {
-            let namespace = Netns::open(&self.namespace_path)?.context("the gateway namespace is gone")?;
-            let (host, inner) = tokio::try_join!(Site::open(&self.host), Site::open(&namespace))?;
-            for step in &steps {
-                inner.apply(step, &host, &self.wireguard).await?;
-            }
+    /// Adds peers whose addresses are new to a node that has converged. Unlike a whole pass, its cost does not
+    /// depend on how many the node has.
+    pub async fn admit(&self, new: &PeersByPort) -> anyhow::Result<()> {
+        if new.is_empty() {
+            return Ok(());
         }
-        Ok(true)
+        let namespace = Netns::open(&self.namespace_path)?.context("the gateway namespace is gone")?;
+        let (host, inner) = tokio::try_join!(Site::open(&self.host), Site::open(&namespace))?;
+        for step in plan::peers::admit_new(new) {
+            inner.apply(&step, &host, &self.wireguard).await?;
+        }
+        Ok(())
     }
 
     /// How many connections are open, by the secondary address that they leave from.

@@ -27,4 +27,5 @@ mod wireguard;
 
 pub use monitor::Monitor;
 pub use netns::Netns;
-pub use wireguard::{Backend, BackendChoice, WireGuard};
+pub use state::Backend;
+pub use wireguard::{BackendChoice, WireGuard};

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use egress_model::liveness::{Health, Liveness};
 use egress_model::pod::Reports;
 use egress_model::wireguard::Endpoint;
+use egress_model::wireguard::{PrivateKey, PublicKey};
 use gotatun::noise::index_table::IndexTable;
 use gotatun::noise::rate_limiter::RateLimiter;
 use gotatun::noise::{Tunn, TunnResult};
@@ -22,8 +23,6 @@ use tokio::net::UdpSocket;
 use tokio::sync::watch;
 
 use crate::{Netns, packets};
-use egress_model::wireguard::PrivateKey;
-use egress_model::wireguard::PublicKey;
 
 /// Probes use these reserved addresses, which exist only inside tunnels.
 pub const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(240, 0, 0, 0), 4);

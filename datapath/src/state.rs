@@ -1,15 +1,14 @@
 //! A network namespace as planners see it, and the steps by which they change it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use egress_model::wireguard::{PrivateKey, PublicKey};
 use ipnet::{IpNet, Ipv4Net};
 
-use crate::Backend;
 use crate::firewall::{Direction, ForwardChain, Pass, Place};
 use crate::nft::{Listing, Table};
-use egress_model::wireguard::PrivateKey;
-use egress_model::wireguard::PublicKey;
 
 pub const MAIN_TABLE: u32 = 254;
 
@@ -32,6 +31,22 @@ pub struct Observed {
     pub devices: BTreeMap<String, Device>,
     /// Other software's. Read only on a gateway's host.
     pub forward_chains: Vec<ForwardChain>,
+}
+
+/// What drives a WireGuard link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Kernel,
+    Userspace,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kernel => "kernel",
+            Self::Userspace => "userspace",
+        })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -1,35 +1,17 @@
 //! WireGuard devices, in the kernel or in the userspace engine.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
+use egress_model::wireguard::{PrivateKey, PublicKey};
 use ipnet::Ipv4Net;
 use wireguard_control::{DeviceUpdate, InterfaceName, Key, PeerConfigBuilder, PeerInfo};
 
-use crate::Netns;
-use crate::engine;
 use crate::netlink::Netlink;
-use crate::state::{Device, PeerConfig, TunnelName};
-use egress_model::wireguard::PrivateKey;
-use egress_model::wireguard::PublicKey;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
-    Kernel,
-    Userspace,
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Kernel => "kernel",
-            Self::Userspace => "userspace",
-        })
-    }
-}
+use crate::state::{Backend, Device, PeerConfig, TunnelName};
+use crate::{Netns, engine};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum BackendChoice {

@@ -5,19 +5,21 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use egress_common::addresses::{self, Summary};
 use egress_common::api::{GatewayVMConfiguration, Reason, StaticGatewayConfiguration, VmProfile};
-use egress_common::cache::{Cache, Key, Objects};
+use egress_common::cache::{Cache, Objects};
 use egress_common::cluster_ranges;
+use egress_common::ids::GatewayUid;
+use egress_common::key::Key;
 use egress_common::quota::Quota;
 use egress_common::selection::{GatewaySelectors, NamespaceInfo};
 use egress_datapath::gateway::{Intent, Tunnel};
-use egress_model::wireguard::PrivateKey;
-use egress_model::wireguard::PublicKey;
+use egress_model::wireguard::{PrivateKey, PublicKey};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 
-use crate::keys::Keys;
+/// The private keys of the gateways that this node serves.
+pub type Keys = BTreeMap<GatewayUid, PrivateKey>;
 
 /// This node's share of the gateways.
 #[derive(Debug, Default)]
@@ -61,7 +63,7 @@ impl Drains {
 
 #[derive(Debug, PartialEq)]
 struct Gateway {
-    uid: String,
+    uid: GatewayUid,
     /// The probe name and the endpoint of the tunnel for new connections.
     probe: String,
     endpoint: SocketAddrV4,
@@ -158,7 +160,7 @@ impl Inputs {
         if let Some(keys) = self.keys.read().valid.values().next() {
             self.last_keys = keys.clone();
         }
-        let key_of = |uid: &str| self.last_keys.get(uid).cloned();
+        let key_of = |uid: &GatewayUid| self.last_keys.get(uid).cloned();
         let gateways = self.gateways.read();
         let mut assignment = assign(&gateways, &self.addresses.read(), key_of, is_served);
         assignment.intent.reserved.extend(self.reserved.read().valid.values());
@@ -203,11 +205,11 @@ fn read_gateway(gateway: StaticGatewayConfiguration, node: &Node) -> Option<Gate
     let selectors = GatewaySelectors::of(&gateway);
     let status = gateway.status?;
     let own = find_own(&status.nodes, node, |entry| [&entry.machine.name, &entry.machine.primary_ip]);
-    let (uid, endpoint) = (gateway.metadata.uid?, status.gateway_server_profile.endpoint()?);
+    let (uid, endpoint) = (GatewayUid::of(&gateway.metadata)?, status.gateway_server_profile.endpoint()?);
     let drain = own.filter(|own| own.drain.is_some());
     gateway.metadata.deletion_timestamp.is_none().then_some(Gateway {
         probe: if status.azure_names.probe.is_empty() {
-            uid.clone()
+            uid.to_string()
         } else {
             status.azure_names.probe.clone()
         },
@@ -250,7 +252,7 @@ fn read_addresses(vms: GatewayVMConfiguration, node: &Node) -> Option<Vec<Part>>
 fn assign(
     gateways: &Objects<Gateway>,
     addresses: &Objects<Vec<Part>>,
-    key_of: impl Fn(&str) -> Option<PrivateKey>,
+    key_of: impl Fn(&GatewayUid) -> Option<PrivateKey>,
     is_served: impl Fn(&str) -> bool,
 ) -> Assignment {
     let mut assignment = Assignment::default();

@@ -1,6 +1,5 @@
 //! The gateways' private keys, which the controller seals for this node in its GatewayStatus.
 
-use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
@@ -8,20 +7,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use egress_common::api::{GatewayStatus, SealedKey};
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::Cache;
+use egress_common::ids::GatewayUid;
+use egress_common::key::Key;
 use egress_common::sealing::NodeKey;
-use egress_model::wireguard::PrivateKey;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 use tokio::time::timeout;
 
+use crate::intent::Keys;
 use crate::report;
 
 /// Until it has its keys the agent is not ready, which holds up a rollout. A controller may be about to start.
 const PATIENCE: Duration = Duration::from_secs(30);
-
-/// By the gateway's UID.
-pub type Keys = BTreeMap<String, PrivateKey>;
 
 /// It outlives a restart of the node, which can then serve again while the controller is down.
 pub fn node_key(path: &Path) -> NodeKey {
@@ -44,7 +42,7 @@ pub async fn watch(client: &Client, status: &Key, node_key: NodeKey) -> Cache<Ke
     let open = move |report: GatewayStatus| {
         let keys = report.status?.keys.filter(|keys| keys.node_public_key == node_key.public_key())?;
         let open = |key: SealedKey| {
-            Some((key.uid, str::from_utf8(&node_key.open(&key.sealed)?).ok()?.parse().ok()?))
+            Some((GatewayUid::new(key.uid), str::from_utf8(&node_key.open(&key.sealed)?).ok()?.parse().ok()?))
         };
         Some(keys.gateways.into_iter().filter_map(open).collect())
     };

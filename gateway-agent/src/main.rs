@@ -14,6 +14,7 @@ mod intent;
 mod keys;
 mod node_status;
 mod peers;
+mod ports;
 mod report;
 mod state_dump;
 
@@ -25,13 +26,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Parser;
-use egress_common::cache::Key;
 use egress_common::cidr;
+use egress_common::key::Key;
 use egress_common::node::primary_address;
 use egress_common::process::{self, Health};
 use egress_common::tasks::TASKS;
-use egress_datapath::gateway;
-use egress_datapath::{Monitor, Netns, WireGuard};
+use egress_datapath::{Monitor, Netns, WireGuard, gateway};
 use egress_gateway_agent::metrics;
 use egress_gateway_agent::probe::ProbeFiles;
 use futures::future::OptionFuture;
@@ -42,7 +42,7 @@ use tokio::time::{Instant, sleep};
 
 use intent::Inputs;
 use node_status::NodeStatus;
-use peers::Peers;
+use peers::{Admitted, Peers};
 
 /// Finds what raises no event: a changed WireGuard peer, or a rule in iptables-legacy.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(5);
@@ -50,7 +50,6 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const REPAIR_PAUSE: Duration = Duration::from_millis(50);
 /// kube-egress-gateway's daemon puts its rules back for as long as it runs.
 const RETIREMENT_INTERVAL: Duration = Duration::from_secs(30);
-const EXHAUSTION_INTERVAL: Duration = Duration::from_secs(60);
 
 /// Sets up WireGuard, routes and SNAT on a static-egress gateway node.
 #[derive(Parser)]
@@ -120,7 +119,6 @@ async fn run(options: Options) -> anyhow::Result<()> {
         namespace_path: PathBuf::from(gateway::DEFAULT_NAMESPACE_PATH),
         wireguard: options.wireguard,
     });
-    TASKS.spawn("port warnings", warn_of_exhaustion(Arc::clone(&datapath)));
     TASKS.spawn("heap trimming", egress_datapath::heap::keep_trimmed());
 
     let (probe_files, mut node_status) = (ProbeFiles::default(), NodeStatus::default());
@@ -129,6 +127,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
         let (node_status, probe_files) = (published.clone(), probe_files.clone());
         move || node_status.borrow().to_spec(&probe_files, None).ready_gateway_configurations
     };
+    TASKS.spawn("port warnings", ports::keep_warning(Arc::clone(&datapath), served.clone()));
     metrics::serve(options.metrics_bind_port, &options.node_name, Arc::clone(&datapath), served)?;
     let mut reporter =
         Some(report::run(client, (key, public_key), published, probe_files.clone(), Arc::clone(&datapath)));
@@ -140,7 +139,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
         // Anew for each pass, because it would keep a deleted namespace, and its ports, alive.
         let mut inner_events = watch_namespace(&datapath).await;
         let mut assignment = inputs.assignment(|probe| probe_files.has(probe));
-        peers.admit(&mut assignment, None);
+        peers.admit_all(&mut assignment);
         let serves_all = !assignment.intent.incomplete && !assignment.intent.tunnels.is_empty();
         let succeeded = node_status.converge(&datapath, &probe_files, &assignment, &mut stalls).await;
         if succeeded && serves_all && Instant::now() >= next_retirement {
@@ -176,14 +175,13 @@ async fn run(options: Options) -> anyhow::Result<()> {
                 }
             };
             let _step = TASKS.step("peers");
-            let newcomers = peers.check().await;
+            peers.check().await;
             if !(succeeded && only_peers_changed) {
                 break;
             }
-            let converged = assignment.intent.clone();
-            peers.admit(&mut assignment, newcomers.as_ref());
-            let admitted = datapath.admit_newcomers(&converged, &assignment.intent).await;
-            if !admitted.inspect_err(|error| tracing::debug!("looking again: {error:#}")).unwrap_or(false) {
+            let Admitted::Only(new) = peers.admit(&mut assignment) else { break };
+            if let Err(error) = datapath.admit(&new).await {
+                tracing::debug!("looking again: {error:#}");
                 break;
             }
         }
@@ -202,20 +200,6 @@ async fn watch_namespace(datapath: &gateway::Node) -> Option<Monitor> {
     let namespace = Netns::open(&datapath.namespace_path).ok()??;
     let opened = Monitor::open(&namespace).await.map(Monitor::ignoring_new_host_routes);
     opened.inspect_err(|error| tracing::warn!("cannot watch the gateway namespace: {error:#}")).ok()
-}
-
-async fn warn_of_exhaustion(datapath: Arc<gateway::Node>) {
-    let mut before = None;
-    loop {
-        let now = datapath.counts().await.ok().map(|counts| counts.no_source_port);
-        if let Some(packets) = now.zip(before).and_then(|(now, before)| now.checked_sub(before))
-            && packets > 0
-        {
-            tracing::warn!(packets, "no source port was free for new connections: add nodes to the pool");
-        }
-        before = now;
-        sleep(EXHAUSTION_INTERVAL).await;
-    }
 }
 
 /// In a pool of VMs only its address identifies the node, and a cloud provider sets that late.

@@ -1,6 +1,6 @@
 //! The gateway agent's metrics. The kernel does the counting, and is read only for a scrape.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +12,6 @@ use tokio::time::Instant;
 /// The connection table is walked no more often than this, and for at most a twentieth of the time.
 const SCAN_INTERVAL: Duration = Duration::from_secs(5);
 const SCAN_REST_FACTOR: u32 = 19;
-/// The chart's alert has the same threshold.
-const SCARCE_PORTS: f64 = 0.8;
 
 static BYTES: Counter<2> = Counter::new(
     "static_egress_gateway_bytes_total",
@@ -63,8 +61,7 @@ pub fn serve(
     datapath: Arc<gateway::Node>,
     served: impl Fn() -> Vec<ReadyGateway> + Send + 'static,
 ) -> anyhow::Result<()> {
-    let reader =
-        Reader { datapath, served, scan: None, next_scan: Instant::now(), short_of_ports: BTreeSet::new() };
+    let reader = Reader { datapath, served, scan: None, next_scan: Instant::now() };
     Exporter::new(ALL, Some(node))?.serve(port, reader);
     Ok(())
 }
@@ -74,8 +71,6 @@ struct Reader<F> {
     served: F,
     scan: Option<ConntrackScan>,
     next_scan: Instant,
-    /// The gateways that have been warned of.
-    short_of_ports: BTreeSet<String>,
 }
 
 impl<F: Fn() -> Vec<ReadyGateway> + Send + 'static> Source for Reader<F> {
@@ -93,14 +88,13 @@ impl<F: Fn() -> Vec<ReadyGateway> + Send + 'static> Source for Reader<F> {
 }
 
 impl<F> Reader<F> {
-    fn show_scan(&mut self, gateways: &[ReadyGateway]) {
+    fn show_scan(&self, gateways: &[ReadyGateway]) {
         CONNECTIONS.clear();
         PORTS_USED.clear();
         TABLE_USED.clear();
         let Some(scan) = &self.scan else { return };
         TABLE_USED
             .set([], if scan.limit == 0 { 0.0 } else { f64::from(scan.tracked) / f64::from(scan.limit) });
-        let warned = std::mem::take(&mut self.short_of_ports);
         // A gateway has two addresses here while it changes its source.
         let mut usages = BTreeMap::<_, AddressUse>::new();
         for ReadyGateway { static_gateway_configuration: gateway, secondary_ip, .. } in gateways {
@@ -117,13 +111,6 @@ impl<F> Reader<F> {
         for (gateway, usage) in usages {
             CONNECTIONS.set([gateway], usage.open);
             PORTS_USED.set([gateway], usage.ports_used);
-            // As a label, the destination would have no bound.
-            if let Some(destination) = usage.busiest.filter(|_| usage.ports_used > SCARCE_PORTS) {
-                self.short_of_ports.insert(gateway.clone());
-                if !warned.contains(gateway) {
-                    tracing::warn!(gateway, %destination, "few source ports are left for a destination");
-                }
-            }
         }
     }
 }

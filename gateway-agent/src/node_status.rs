@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Instant;
 
 use egress_common::api::{FailedGateway, GatewayStatusSpec, ReadyGateway};
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use egress_common::tasks::TASKS;
 use egress_datapath::gateway::{self, Intent, Outcome, StallDetector, Unseen};
 use egress_gateway_agent::probe::ProbeFiles;

@@ -6,11 +6,11 @@
 mod claim;
 mod index;
 
-use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
-use egress_common::cache::{Cache, Journal, Key};
+use egress_common::cache::{Cache, Journal};
+use egress_common::key::Key;
 use futures::StreamExt;
 use futures::future::OptionFuture;
 use k8s_openapi::api::core::v1::Pod;
@@ -19,7 +19,8 @@ use kube::{Api, Client};
 use tokio::time::{Instant, sleep_until};
 
 use crate::intent::Assignment;
-use claim::{Claim, judge, read_claim};
+use claim::{Claim, read_claim};
+pub use index::Admitted;
 use index::PeerIndex;
 
 const PARALLEL_CHECKS: usize = 16;
@@ -53,18 +54,12 @@ impl Peers {
         }
     }
 
-    /// Returns the names of the new endpoints, if nothing else has changed and they have no rivals.
-    pub async fn check(&mut self) -> Option<BTreeSet<Key>> {
+    /// Looks at the pods of the endpoints that are in doubt.
+    pub async fn check(&mut self) {
         // The backlog has its own turns, so that a new pod does not wait for it.
         let is_due = self.next_check.take_if(|time| *time <= Instant::now()).is_some();
-        let (newcomers, (mut doubtful, backlog)) = {
-            let claims = &self.claims.read().valid;
-            let changed = self.journal.take().filter(|_| !is_due);
-            match changed.as_ref().and_then(|names| self.index.newcomers(names, claims)) {
-                Some(doubtful) => (changed, (doubtful, Vec::new())),
-                None => (None, self.index.follow(claims)),
-            }
-        };
+        let changed = self.journal.take().filter(|_| !is_due);
+        let (mut doubtful, backlog) = self.index.follow(changed, &self.claims.read().valid);
         let any = !(doubtful.is_empty() && backlog.is_empty());
         doubtful.extend(backlog.into_iter().filter(|_| is_due));
         let read_pod = async |(name, claim): (Key, Claim)| {
@@ -75,8 +70,8 @@ impl Peers {
         let mut answers = pin!(answers.take_until(tokio::time::sleep(CHECK_DEADLINE)));
         let mut failure = None;
         while let Some((name, claim, pod)) = answers.next().await {
-            match pod.map(|pod| judge(&claim, pod.as_ref())) {
-                Ok(standing) => self.index.record(name, claim, standing),
+            match pod.map(|pod| claim::check(&claim, pod.as_ref())) {
+                Ok(standing) => self.index.record(&name, standing),
                 Err(error) => failure = Some(error),
             }
         }
@@ -84,13 +79,15 @@ impl Peers {
             tracing::warn!(%error, "cannot check a PodEndpoint against its pod");
         }
         self.next_check = self.next_check.or(any.then(|| Instant::now() + RECHECK_INTERVAL));
-        newcomers
     }
 
-    /// Replaces the pods of its tunnels. Give `newcomers` if it has all the others.
-    pub fn admit(&self, assignment: &mut Assignment, newcomers: Option<&BTreeSet<Key>>) {
-        if !newcomers.is_some_and(|names| self.index.admit_newcomers(names, assignment)) {
-            self.index.admit(assignment);
-        }
+    /// Gives a new assignment its peers.
+    pub fn admit_all(&mut self, assignment: &mut Assignment) {
+        self.index.admit_all(assignment);
+    }
+
+    /// Brings that assignment's peers up to date.
+    pub fn admit(&mut self, assignment: &mut Assignment) -> Admitted {
+        self.index.admit(assignment)
     }
 }

@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use egress_common::api::{GatewayStatus, GatewayStatusSpec, Reason};
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::Cache;
 use egress_common::conditions::{Condition, READY};
+use egress_common::key::Key;
 use egress_datapath::gateway;
 use egress_gateway_agent::probe::ProbeFiles;
 use k8s_openapi::api::core::v1::Node;

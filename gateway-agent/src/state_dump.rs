@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use serde_json::{Value, json};
 
 use crate::intent::Assignment;

@@ -7,8 +7,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use egress_common::cache::Key;
 use egress_common::ids::RuntimePodUid;
+use egress_common::key::Key;
 use egress_common::names::{GATEWAY_ANNOTATION, OWN_POD_ANNOTATION, SELECTED_ANNOTATION};
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -102,7 +102,7 @@ fn add(environment: &BTreeMap<String, String>, configuration: Configuration) -> 
     let Some(sandbox) = sandbox(environment, &configuration)? else {
         return Ok(result);
     };
-    let link = json!({"name": egress_datapath::pod::LINK, "sandbox": sandbox.netns});
+    let link = json!({"name": egress_datapath::pod::FIRST_LINK, "sandbox": sandbox.netns});
     if ask(&configuration, &Request::Add(sandbox), ADD_DEADLINE + SHORT_DEADLINE)? == Reply::Steered
         && let Some(Value::Array(interfaces)) = result.get_mut("interfaces")
     {

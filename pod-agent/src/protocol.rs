@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use egress_common::cache::Key;
 use egress_common::ids::RuntimePodUid;
+use egress_common::key::Key;
 use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_SOCKET: &str = "/var/run/static-egress/agent.sock";

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use egress_common::cache::Cache;
+use egress_common::listing;
 use egress_common::names::{PLUGIN_CONFIG_MAP, PLUGIN_REMOVED, PLUGIN_STATE_ENTRY};
 use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use kube::api::{ListParams, Patch, PatchParams};
@@ -74,15 +75,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 }
 
 async fn list_marks(api: &Api<Node>) -> anyhow::Result<Vec<(String, Marks)>> {
-    let (mut all, mut params) = (Vec::new(), ListParams::default().limit(PAGE_SIZE));
-    loop {
-        let page = api.list(&params).await.context("cannot list the nodes")?;
-        all.extend(page.iter().map(|node| (node.name_any(), Marks::of(node))));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(all);
-        }
-    }
+    let mut all = Vec::new();
+    let keep = |node: Node| {
+        all.push((node.name_any(), Marks::of(&node)));
+        Ok(())
+    };
+    listing::for_each(api, ListParams::default().limit(PAGE_SIZE), keep).await?;
+    Ok(all)
 }
 
 /// Whether an agent that is starting should install the plugin. In doubt it should.

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use egress_common::api::Reason;
-use egress_common::cache::Key;
 use egress_common::conditions::Condition;
+use egress_common::key::Key;
 use egress_common::listing;
 use egress_common::names::CNI_READY_LABEL;
 use egress_common::review::Finding;

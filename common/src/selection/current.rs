@@ -10,10 +10,10 @@ use kube::{Api, Client, Resource, ResourceExt};
 
 use super::{Choice, GatewaySelectors, NamespaceInfo, PodInfo};
 use crate::api::StaticGatewayConfiguration;
-use crate::cache::Key;
+use crate::key::Key;
 use crate::listing::{brief, for_each};
 use crate::quota::Quota;
-use crate::selector_records::{self, Record};
+use crate::selection::selector_records::{self, Record};
 
 /// The defaults and selectors of some namespaces.
 #[derive(Default)]

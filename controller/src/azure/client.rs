@@ -1,5 +1,8 @@
 //! Reading and writing resources.
 
+mod operation;
+mod sdk;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +14,8 @@ use http::{HeaderMap, HeaderValue, Method, header};
 use reqwest::Url;
 use serde_json::Value;
 
-use super::{Config, Error, ResourceId, Transport, json, metrics, operation, sdk};
+use super::view::{Resource, View};
+use super::{Config, Error, ResourceId, Transport, metrics};
 
 /// The longest that Azure documents.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(1200);
@@ -111,17 +115,18 @@ impl Arm {
         claims["oid"].as_str().map(str::to_owned)
     }
 
-    pub(crate) async fn get(&self, id: &ResourceId) -> Result<Option<Value>, Error> {
+    pub(crate) async fn get<V: View>(&self, id: &ResourceId) -> Result<Option<Resource<V>>, Error> {
         match sdk::get(self, id).await {
-            Ok(reply) if json::id_of(&reply.body).is_some() => Ok(Some(reply.body)),
-            Ok(_) => Err(Error::new(Reason::InvalidReply, format!("the reply for {id} is not a resource"))),
+            Ok(reply) => Resource::read(reply.body).map(Some).ok_or_else(|| {
+                Error::new(Reason::InvalidReply, format!("the reply for {id} is not a resource"))
+            }),
             Err(error) if is_absent(&error) => Ok(None),
             Err(error) => Err(error),
         }
     }
 
     /// Every page, or an error: a partial listing would make things look absent.
-    pub(crate) async fn list(&self, collection: Collection) -> Result<Vec<Value>, Error> {
+    pub(crate) async fn list<V: View>(&self, collection: Collection) -> Result<Vec<Resource<V>>, Error> {
         let mut all = Vec::new();
         for page in sdk::list(self, &collection).await {
             match page {
@@ -129,7 +134,7 @@ impl Arm {
                     if body.get("value").is_some_and(Value::is_array) =>
                 {
                     if let Some(Value::Array(page)) = body.remove("value") {
-                        all.extend(page);
+                        all.extend(page.into_iter().filter_map(Resource::read));
                     }
                 }
                 Ok(_) => {

@@ -58,6 +58,7 @@ pub fn set(value: &mut Value, path: &[&str], new: Value) {
     set(&mut value[*key], rest, new);
 }
 
+/// A resource's provisioning state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Succeeded,
@@ -65,6 +66,13 @@ pub enum State {
     Deleting,
     /// Any other state: an operation is under way, and a write now would cancel it or be refused.
     Changing,
+}
+
+impl State {
+    /// Whether a write must wait.
+    pub fn is_unsettled(self) -> bool {
+        matches!(self, Self::Changing | Self::Deleting)
+    }
 }
 
 pub fn state(resource: &Value) -> State {

@@ -4,10 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use futures::future::{join_all, try_join_all};
-use serde_json::Value;
 
 use super::client::is_absent;
-use super::json::{self, items, text};
+use super::view::{Machine, Nic, Resource};
 use super::{Arm, Collection, Error, Kind, ResourceId};
 
 /// How the name of every gateway's ipConfiguration starts.
@@ -42,22 +41,26 @@ pub async fn pod_addresses(
 }
 
 /// Lists at least the NICs of `vms`, which are all in one scale set or resource group.
-async fn list_nics(arm: &Arm, parent: &ResourceId, vms: Vec<&ResourceId>) -> Result<Vec<Value>, Error> {
+async fn list_nics(
+    arm: &Arm,
+    parent: &ResourceId,
+    vms: Vec<&ResourceId>,
+) -> Result<Vec<Resource<Nic>>, Error> {
     if parent.kind() == Some(Kind::ScaleSet) {
         return match arm.list(Collection::ScaleSetNics(parent.clone())).await {
-            Err(error) if is_absent(&error) && arm.get(parent).await?.is_none() => Ok(Vec::new()),
+            Err(error) if is_absent(&error) && arm.get::<()>(parent).await?.is_none() => Ok(Vec::new()),
             listed => listed,
         };
     }
     let mut nics = arm.list(Collection::Nics(parent.clone())).await?;
     if vms.iter().any(|vm| !nics.iter().any(|nic| belongs_to(nic, vm))) {
         // A NIC need not be in its VM's group.
-        let listed = arm.list(Collection::Vms(parent.clone())).await?;
+        let listed = arm.list::<Machine>(Collection::Vms(parent.clone())).await?;
         let groups: BTreeSet<_> = listed
             .iter()
-            .filter(|found| vms.iter().any(|vm| json::refers_to(found, vm)))
-            .flat_map(|found| items(&found["properties"]["networkProfile"]["networkInterfaces"]))
-            .filter_map(|nic| Some(json::id_of(nic)?.group()).filter(|group| group != parent))
+            .filter(|found| vms.iter().any(|vm| found.id == **vm))
+            .flat_map(|found| &found.nics)
+            .filter_map(|nic| Some(nic.group()).filter(|group| group != parent))
             .collect();
         let listings = groups.into_iter().map(|group| arm.list(Collection::Nics(group)));
         nics.extend(try_join_all(listings).await?.concat());
@@ -65,19 +68,20 @@ async fn list_nics(arm: &Arm, parent: &ResourceId, vms: Vec<&ResourceId>) -> Res
     Ok(nics)
 }
 
-fn belongs_to(nic: &Value, vm: &ResourceId) -> bool {
-    json::refers_to(&nic["properties"]["virtualMachine"], vm)
+fn belongs_to(nic: &Resource<Nic>, vm: &ResourceId) -> bool {
+    nic.machine.as_ref() == Some(vm)
 }
 
-fn secondary_addresses(nics: &[Value], vm: &ResourceId) -> Vec<IpAddr> {
+fn secondary_addresses(nics: &[Resource<Nic>], vm: &ResourceId) -> Vec<IpAddr> {
     nics.iter()
         .filter(|nic| belongs_to(nic, vm))
-        .map(|nic| items(&nic["properties"]["ipConfigurations"]))
+        .map(|nic| nic.ip_configurations())
         // A lone ipConfiguration is the primary one even without the mark.
         .filter(|list| list.len() > 1)
         .flatten()
-        .filter(|entry| entry["properties"]["primary"] != true)
-        .filter(|entry| !text(&entry["name"]).to_ascii_lowercase().starts_with(GATEWAY_CONFIGURATION))
-        .filter_map(|entry| text(&entry["properties"]["privateIPAddress"]).parse().ok())
+        .filter(|entry| {
+            !entry.is_marked_primary && !entry.name.to_ascii_lowercase().starts_with(GATEWAY_CONFIGURATION)
+        })
+        .filter_map(|entry| entry.private_ip)
         .collect()
 }

@@ -2,23 +2,21 @@
 
 use egress_common::cache::Cache;
 use k8s_openapi::api::core::v1::Namespace;
-use kube::Api;
 use kube::runtime::watcher::Config;
+use kube::{Api, Client};
 
-use super::Cluster;
+use super::status::Warner;
 
 const NAMESPACE: &str = "aks-static-egress-gateway";
 
-impl Cluster {
-    /// A namespace is weak evidence, so it only warns.
-    pub async fn watch_add_on(self) {
-        let named = Config::default().fields(&format!("metadata.name={NAMESPACE}"));
-        let read = |namespace: Namespace| namespace.metadata.deletion_timestamp.is_none().then_some(());
-        let mut namespaces = Cache::start(Api::all(self.client.clone()), named, read).await;
-        loop {
-            let is_present = !namespaces.read().valid.is_empty();
-            self.warn(|warnings| warnings.has_add_on = is_present);
-            namespaces.changed().await;
-        }
+/// A namespace is weak evidence, so it only warns.
+pub async fn watch(client: &Client, warner: &Warner) {
+    let named = Config::default().fields(&format!("metadata.name={NAMESPACE}"));
+    let read = |namespace: Namespace| namespace.metadata.deletion_timestamp.is_none().then_some(());
+    let mut namespaces = Cache::start(Api::all(client.clone()), named, read).await;
+    loop {
+        let is_present = !namespaces.read().valid.is_empty();
+        warner.warn(|warnings| warnings.has_add_on = is_present);
+        namespaces.changed().await;
     }
 }

@@ -10,41 +10,40 @@ use egress_common::cache::Cache;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use k8s_openapi::api::core::v1::Pod;
-use kube::Api;
 use kube::runtime::watcher::Config;
+use kube::{Api, Client};
 
-use super::Cluster;
+use super::nodes::NodeFacts;
+use super::status::Warner;
 
-impl Cluster {
-    /// One watch for each node, which the API server answers from an index.
-    pub async fn watch_gateway_node_pods(mut self) {
-        let mut watches: BTreeMap<String, Cache<Vec<IpAddr>>> = BTreeMap::new();
-        loop {
-            let nodes: BTreeSet<String> = (self.nodes.read().valid.values())
-                .filter(|node| !node.has_pod_cidr)
-                .filter_map(|node| Some(node.gateway.as_ref()?.name.clone()))
-                .collect();
-            watches.retain(|node, _| nodes.contains(node));
-            for node in nodes {
-                if let Entry::Vacant(entry) = watches.entry(node) {
-                    let on_node = Config::default().fields(&format!("spec.nodeName={}", entry.key()));
-                    entry.insert(Cache::start(Api::all(self.client.clone()), on_node, addresses).await);
-                }
+/// One watch for each node, which the API server answers from an index.
+pub async fn watch(client: &Client, mut all_nodes: Cache<NodeFacts>, warner: &Warner) {
+    let mut watches: BTreeMap<String, Cache<Vec<IpAddr>>> = BTreeMap::new();
+    loop {
+        let nodes: BTreeSet<String> = (all_nodes.read().valid.values())
+            .filter(|node| !node.has_pod_cidr)
+            .filter_map(|node| Some(node.gateway.as_ref()?.name.clone()))
+            .collect();
+        watches.retain(|node, _| nodes.contains(node));
+        for node in nodes {
+            if let Entry::Vacant(entry) = watches.entry(node) {
+                let on_node = Config::default().fields(&format!("spec.nodeName={}", entry.key()));
+                entry.insert(Cache::start(Api::all(client.clone()), on_node, addresses).await);
             }
+        }
 
-            let mut pods = BTreeMap::new();
-            for (node, watch) in &watches {
-                for (pod, addresses) in &watch.read().valid {
-                    pods.extend(addresses.iter().map(|address| ((node.clone(), *address), pod.clone())));
-                }
+        let mut pods = BTreeMap::new();
+        for (node, watch) in &watches {
+            for (pod, addresses) in &watch.read().valid {
+                pods.extend(addresses.iter().map(|address| ((node.clone(), *address), pod.clone())));
             }
-            self.warn(|warnings| warnings.pods = pods);
+        }
+        warner.warn(|warnings| warnings.pods = pods);
 
-            let mut changes: FuturesUnordered<_> = watches.values_mut().map(Cache::changed).collect();
-            tokio::select! {
-                () = self.nodes.changed() => {}
-                Some(()) = changes.next() => {}
-            }
+        let mut changes: FuturesUnordered<_> = watches.values_mut().map(Cache::changed).collect();
+        tokio::select! {
+            () = all_nodes.changed() => {}
+            Some(()) = changes.next() => {}
         }
     }
 }

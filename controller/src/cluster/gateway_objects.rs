@@ -3,13 +3,14 @@
 use egress_common::api::{
     AzureNames, GatewayLBConfiguration, GatewayVMConfiguration, ReclaimPolicy, StaticGatewayConfiguration,
 };
-use egress_common::cache::Key;
-use egress_common::names::HAND_BACK_ANNOTATION;
+use egress_common::ids::GatewayUid;
+use egress_common::key::Key;
+use egress_common::names::{HAND_BACK_ANNOTATION, INHERIT_ANNOTATION};
+use egress_common::selection::parse_reference;
 use k8s_openapi::jiff::Timestamp;
 use kube::core::ObjectMeta;
 use kube::{Resource, ResourceExt};
 
-use super::intent::inherit_from;
 use crate::provision::{self, NAME_START};
 
 pub const GATEWAY_FINALIZER: &str = "static-gateway-configuration-controller.microsoft.com";
@@ -30,6 +31,13 @@ pub struct GatewayObjects {
 
 pub fn is_deleted(metadata: &ObjectMeta) -> bool {
     metadata.deletion_timestamp.is_some()
+}
+
+/// The gateway whose retained private addresses this one asks for.
+pub fn inherit_from(gateway: &StaticGatewayConfiguration) -> Option<Key> {
+    let reference = gateway.annotations().get(INHERIT_ANNOTATION).map(|text| text.trim());
+    let reference = reference.filter(|text| !text.is_empty() && !gateway.spec.egress.provision_public_ips)?;
+    Some(parse_reference(&gateway.namespace()?, reference))
 }
 
 impl GatewayObjects {
@@ -105,7 +113,7 @@ impl GatewayObjects {
         let hand_back = parent.and_then(|gateway| gateway.annotations().get(HAND_BACK_ANNOTATION));
         (deleting || self.is_complete()).then_some(provision::Gateway {
             key: self.key.clone(),
-            uid: self.uid()?.clone(),
+            uid: GatewayUid::new(self.uid()?),
             generation: parent.and_then(|gateway| gateway.metadata.generation),
             upstream_names: self.upstream_names()?,
             spec,

@@ -1,205 +1,171 @@
 //! The loop that keeps each gateway's finalizer, key, children and status. It never calls Azure.
 
+mod plan;
+
+use std::collections::BTreeSet;
+use std::future::ready;
+use std::sync::Arc;
 use std::time::Duration;
 
-use egress_common::api::{
-    GatewayLBConfiguration, GatewayLBConfigurationSpec, GatewayVMConfiguration, GatewayVMConfigurationSpec,
-    Reason, StaticGatewayConfiguration, StaticGatewayConfigurationStatus,
-};
-use egress_common::cache::Key;
+use egress_common::api::StaticGatewayConfiguration;
+use egress_common::ids::GatewayUid;
+use egress_common::key::Key;
 use egress_common::names;
 use egress_common::tasks::TASKS;
-use futures::StreamExt;
-use k8s_openapi::api::core::v1::Secret;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
-use kube::core::ObjectMeta;
+use futures::{Stream, StreamExt, stream};
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::core::{ObjectMeta, PartialObjectMeta, PartialObjectMetaExt};
+use kube::runtime::controller::{Action, Config, Controller};
 use kube::runtime::events::Recorder;
+use kube::runtime::{reflector, watcher};
 use kube::{Api, Resource, ResourceExt};
+use plan::{Step, plan};
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
-use super::gateway_objects::{
-    BALANCER_FINALIZER, GATEWAY_FINALIZER, GATEWAY_UID_ANNOTATION, GatewayObjects, MACHINES_FINALIZER,
-    is_deleted,
-};
-use super::records::Object;
-use super::{Cluster, MANAGER, is_stale, keys, status, with_deadline};
+use super::api::{ApiServer, MANAGER, Object, is_stale, with_deadline};
+use super::gateway_objects::{GATEWAY_FINALIZER, GatewayObjects, is_deleted};
+use super::watches::Watches;
+use super::{keys, selectors, status};
 use crate::metrics::Reconciliation;
 
-const PARALLEL_GATEWAYS: usize = 16;
-/// Lets the watches catch up with our own writes, and lets other changes share a pass.
+const PARALLEL_GATEWAYS: u16 = 16;
+/// Lets the watches catch up with our own writes, and lets other changes share a look.
 const PAUSE: Duration = Duration::from_millis(50);
 const RETRY_INTERVAL: Duration = Duration::from_secs(3);
 /// Time alone can end a drain.
 const DRAIN_INTERVAL: Duration = Duration::from_millis(500);
 
-#[derive(Debug)]
-enum Step {
-    AddFinalizer(Box<StaticGatewayConfiguration>),
-    CreateKey {
-        rotation: Option<String>,
-    },
-    LabelKey,
-    RotateKey {
-        rotation: String,
-        resource_version: String,
-    },
-    /// Creates the child if it has no resourceVersion.
-    WriteBalancer(GatewayLBConfiguration),
-    WriteMachines(GatewayVMConfiguration),
-    WriteStatus(StaticGatewayConfigurationStatus),
-    /// The gateway went without its finalizer. Deleting the children has its addresses retained.
-    DeleteOrphans,
-    /// Everything else has gone.
-    Finish,
+/// All that kube's `Controller` is told of a gateway. A watch of its own would stop at a malformed one, hold
+/// those past the quota, and miss children whose gateway has gone.
+type Name = PartialObjectMeta<StaticGatewayConfiguration>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("a step has failed")]
+struct Unfinished;
+
+struct Keeper {
+    api: ApiServer,
+    watches: Watches,
+    recorder: Recorder,
 }
 
-/// Each step's result shows in the watches and brings on the next.
-fn plan(
-    objects: &GatewayObjects,
-    key: Option<&keys::Stored>,
-    status: Option<StaticGatewayConfigurationStatus>,
-) -> Vec<Step> {
-    let Some(gateway) = objects.parent() else {
-        let is_orphaned = objects.malformed.is_none() && !objects.children().all(is_deleted);
-        return is_orphaned.then_some(Step::DeleteOrphans).into_iter().collect();
-    };
-    let is_held = gateway.finalizers().iter().any(|finalizer| finalizer == GATEWAY_FINALIZER);
-    let mut steps = Vec::new();
-    if is_deleted(gateway.meta()) {
-        if objects.children().next().is_none() {
-            return is_held.then_some(Step::Finish).into_iter().collect();
-        }
-    } else if !is_held {
-        let mut held = gateway.clone();
-        held.finalizers_mut().push(GATEWAY_FINALIZER.to_owned());
-        return vec![Step::AddFinalizer(Box::new(held))];
-    } else {
-        steps.extend(plan_key(gateway, key, status.as_ref()));
-        steps.extend(plan_children(objects, gateway));
-    }
-    steps.extend(status.filter(|status| gateway.status.as_ref() != Some(status)).map(Step::WriteStatus));
-    steps
+pub async fn keep(api: ApiServer, watches: Watches) {
+    let keeper =
+        Arc::new(Keeper { recorder: Recorder::new(api.client.clone(), MANAGER.into()), api, watches });
+    let (names, writer) = reflector::store();
+    Controller::for_stream(gateways_with_work(Arc::clone(&keeper), writer), names)
+        .with_config(Config::default().concurrency(PARALLEL_GATEWAYS))
+        .run(
+            async |name: Arc<Name>, keeper: Arc<Keeper>| keeper.reconcile(Key::of(&name.metadata)).await,
+            |_, _, _| Action::requeue(RETRY_INTERVAL),
+            keeper,
+        )
+        .for_each(|_| ready(()))
+        .await;
 }
 
-fn plan_key(
-    gateway: &StaticGatewayConfiguration,
-    key: Option<&keys::Stored>,
-    status: Option<&StaticGatewayConfigurationStatus>,
-) -> Option<Step> {
-    let rotation = gateway.annotations().get(names::ROTATE_KEY_ANNOTATION).cloned();
-    let Some(key) = key else {
-        return Some(Step::CreateKey { rotation });
-    };
-    if !key.labelled {
-        return Some(Step::LabelKey);
-    }
-    let rotation = rotation.filter(|wanted| key.rotation.as_ref() != Some(wanted))?;
-    // A node without its agent would keep the old key, and so lose its pods.
-    let all_can_follow = status?.nodes.iter().all(|node| node.reason != Reason::AgentNotRunning);
-    all_can_follow.then(|| Step::RotateKey { rotation, resource_version: key.resource_version.clone() })
-}
-
-fn plan_children(objects: &GatewayObjects, gateway: &StaticGatewayConfiguration) -> Vec<Step> {
-    let (name, egress) = (&objects.key.name, &gateway.spec.egress);
-    let mut balancer =
-        objects.balancer.clone().unwrap_or_else(|| GatewayLBConfiguration::new(name, Default::default()));
-    balancer.spec = GatewayLBConfigurationSpec { egress: egress.clone() };
-    adopt(balancer.meta_mut(), gateway.controller_owner_ref(&()), BALANCER_FINALIZER);
-    if objects.balancer.as_ref() != Some(&balancer) {
-        return vec![Step::WriteBalancer(balancer)];
-    }
-
-    let mut machines =
-        objects.machines.clone().unwrap_or_else(|| GatewayVMConfiguration::new(name, Default::default()));
-    machines.spec = GatewayVMConfigurationSpec { egress: egress.clone() };
-    machines.annotations_mut().insert(GATEWAY_UID_ANNOTATION.to_owned(), gateway.uid().unwrap_or_default());
-    adopt(machines.meta_mut(), balancer.controller_owner_ref(&()), MACHINES_FINALIZER);
-    (objects.machines.as_ref() != Some(&machines))
-        .then_some(Step::WriteMachines(machines))
-        .into_iter()
-        .collect()
-}
-
-fn adopt(child: &mut ObjectMeta, owner: Option<OwnerReference>, finalizer: &str) {
-    // The API server takes no new finalizer then, and the garbage collector would fight over the owner.
-    if is_deleted(child) {
-        return;
-    }
-    let finalizers = child.finalizers.get_or_insert_default();
-    if !finalizers.iter().any(|found| found == finalizer) {
-        finalizers.push(finalizer.to_owned());
-    }
-    let owners = child.owner_references.get_or_insert_default();
-    if let Some(owner) = owner.filter(|owner| !owners.iter().any(|found| found.uid == owner.uid)) {
-        owners.retain(|found| found.controller != Some(true));
-        owners.push(owner);
-    }
-}
-
-impl Cluster {
-    pub async fn keep_gateways(mut self) {
-        let recorder = Recorder::new(self.client.clone(), MANAGER.into());
-        loop {
-            let passes =
-                futures::stream::iter(self.all_objects()).map(|objects| self.keep(objects, &recorder));
-            let all_done =
-                passes.buffer_unordered(PARALLEL_GATEWAYS).fold(true, async |all, done| all && done).await;
-            if self.has_running_drain() {
-                let _ = timeout(DRAIN_INTERVAL, self.changed()).await;
-            } else if all_done {
-                self.changed().await;
-            } else {
-                let _ = timeout(RETRY_INTERVAL, self.changed()).await;
+/// After each change to the watched objects, the gateways that then have work. Only they are in the store.
+fn gateways_with_work(
+    keeper: Arc<Keeper>,
+    writer: reflector::store::Writer<Name>,
+) -> impl Stream<Item = watcher::Result<Name>> {
+    let start = (keeper.watches.clone(), writer, true);
+    let looks = stream::unfold(start, move |(mut watches, mut writer, is_first)| {
+        let keeper = Arc::clone(&keeper);
+        async move {
+            if !is_first {
+                sleep(PAUSE).await;
+                watches.changed().await;
             }
+            let name = |Key { namespace, name }| {
+                ObjectMeta { namespace: Some(namespace), name: Some(name), ..ObjectMeta::default() }
+                    .into_request_partial()
+            };
+            let names: Vec<Name> = keeper.with_work().into_iter().map(name).collect();
+            writer.apply_watcher_event(&watcher::Event::Init);
+            names
+                .iter()
+                .for_each(|name| writer.apply_watcher_event(&watcher::Event::InitApply(name.clone())));
+            writer.apply_watcher_event(&watcher::Event::InitDone);
+            Some((stream::iter(names).map(Ok), (watches, writer, false)))
+        }
+    });
+    looks.flatten()
+}
+
+fn is_draining(objects: &GatewayObjects) -> bool {
+    let status = objects.gateway.as_ref().and_then(|gateway| gateway.status.as_ref());
+    status.is_some_and(|status| status.nodes.iter().any(status::is_draining))
+}
+
+impl Keeper {
+    fn with_work(&self) -> BTreeSet<Key> {
+        let (nodes, mut all) = (self.watches.node_view(), self.watches.all_objects());
+        all.retain(|objects| is_draining(objects) || !self.steps(objects, &nodes).is_empty());
+        all.into_iter().map(|objects| objects.key).collect()
+    }
+
+    fn steps(&self, objects: &GatewayObjects, nodes: &status::Nodes) -> Vec<Step> {
+        let (key, status) = self.watches.observe(objects, nodes);
+        let may_finish = || {
+            objects
+                .parent()
+                .is_none_or(|gateway| selectors::is_recorded(&self.watches, &objects.key, gateway))
+        };
+        let mut steps = plan(objects, key.as_ref(), status);
+        steps.retain(|step| !matches!(step, Step::Finish) || may_finish());
+        steps
+    }
+
+    #[tracing::instrument(name = "gateway", level = "warn", skip_all, fields(gateway = %key))]
+    async fn reconcile(&self, key: Key) -> Result<Action, Unfinished> {
+        let _step = TASKS.step("gateway");
+        self.wait_for_turn(&key).await;
+        let Some(objects) = self.watches.objects(&key) else { return Ok(Action::await_change()) };
+        let deleting = objects.parent().is_none_or(|gateway| is_deleted(gateway.meta()));
+        let (steps, mut outcome) = (self.steps(&objects, &self.watches.node_view()), Ok(()));
+        let has_steps = !steps.is_empty();
+        for step in steps {
+            let started = Instant::now();
+            let result = with_deadline(async { Ok(self.apply(&objects, step).await?) }).await;
+            let failure = result.as_ref().err().filter(|error| !is_stale(error));
+            Reconciliation { gateway: key.clone(), deleting }
+                .record_in_cluster(started.elapsed(), failure.is_some());
+            if let Some(error) = failure {
+                tracing::warn!("cannot update a gateway: {error:#}");
+            }
+            outcome = outcome.and(result.map_err(|_| Unfinished));
+        }
+        if has_steps {
             sleep(PAUSE).await;
         }
-    }
-
-    fn has_running_drain(&self) -> bool {
-        let gateways = self.gateways.read();
-        let statuses = gateways.valid.values().filter_map(|gateway| gateway.status.as_ref());
-        statuses.flat_map(|status| &status.nodes).any(status::is_draining)
-    }
-
-    /// Says whether every step succeeded.
-    #[tracing::instrument(name = "gateway", level = "warn", skip_all, fields(gateway = %objects.key))]
-    async fn keep(&self, objects: GatewayObjects, recorder: &Recorder) -> bool {
-        let _step = TASKS.step("gateway");
-        let (key, status) = self.observe(&objects, &self.node_view());
-        let mut done = true;
-        let may_finish =
-            || objects.parent().is_none_or(|gateway| self.has_recorded_selector(&objects.key, gateway));
-        for step in plan(&objects, key.as_ref(), status) {
-            if matches!(step, Step::Finish) && !may_finish() {
-                continue;
-            }
-            let (started, deleting) =
-                (Instant::now(), objects.parent().is_none_or(|gateway| is_deleted(gateway.meta())));
-            let result = with_deadline(async { Ok(self.apply(&objects, step, recorder).await?) }).await;
-            let failed = result.as_ref().is_err_and(|error| !is_stale(error));
-            Reconciliation { gateway: objects.key.clone(), deleting }
-                .record_in_cluster(started.elapsed(), failed);
-            let Err(error) = result else { continue };
-            if failed {
-                tracing::warn!(gateway = %objects.key, "cannot update a gateway: {error:#}");
-            }
-            done = false;
+        if is_draining(&objects) {
+            Ok(Action::requeue(DRAIN_INTERVAL))
+        } else {
+            outcome.map(|()| Action::await_change())
         }
-        done
     }
 
-    async fn apply(&self, objects: &GatewayObjects, step: Step, recorder: &Recorder) -> kube::Result<()> {
-        let gateways: Api<StaticGatewayConfiguration> = self.api(&objects.key);
-        let (name, uid) =
-            (&objects.key.name, objects.parent().and_then(ResourceExt::uid).unwrap_or_default());
+    /// The `Controller` starts gateways that are due together in no fixed order, and the simulation needs one.
+    async fn wait_for_turn(&self, key: &Key) {
+        let earlier = self.watches.names().range(..key).count();
+        sleep(Duration::from_millis(1 + earlier as u64 % u64::from(PARALLEL_GATEWAYS))).await;
+    }
+
+    async fn apply(&self, objects: &GatewayObjects, step: Step) -> kube::Result<()> {
+        let gateways: Api<StaticGatewayConfiguration> = self.api.beside(&objects.key);
+        let (name, uid) = (
+            &objects.key.name,
+            objects.parent().and_then(|gateway| GatewayUid::of(gateway.meta())).unwrap_or_default(),
+        );
         match (step, objects.parent()) {
             (Step::AddFinalizer(held), _) => {
                 let patch = json!({"metadata": {"resourceVersion": held.resource_version(), "finalizers": held.finalizers()}});
                 gateways.patch_metadata(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
             }
             (Step::CreateKey { rotation }, _) => self
+                .api
                 .secrets()
                 .create(&PostParams::default(), &keys::generate(&objects.key, &uid, rotation))
                 .await
@@ -219,22 +185,22 @@ impl Cluster {
                 gateways.replace_status(name, &PostParams::default(), &updated).await?;
                 for event in events {
                     // A namespace that is being deleted takes none.
-                    if let Err(error) = recorder.publish(&event, &gateway.object_ref(&())).await {
+                    if let Err(error) = self.recorder.publish(&event, &gateway.object_ref(&())).await {
                         tracing::debug!(%error, "cannot publish an event");
                     }
                 }
                 Ok(())
             }
             (Step::Finish, Some(gateway)) => {
-                self.delete_key(&uid).await?;
-                self.remove_finalizer(gateway, GATEWAY_FINALIZER).await
+                self.api.delete_key(&uid).await?;
+                self.api.remove_finalizer(gateway, GATEWAY_FINALIZER).await
             }
             (Step::WriteStatus(_) | Step::Finish, None) => Ok(()),
         }
     }
 
     async fn write_child<K: Object>(&self, key: &Key, child: &K) -> kube::Result<()> {
-        let api: Api<K> = self.api(key);
+        let api: Api<K> = self.api.beside(key);
         match child.resource_version() {
             Some(_) => api.replace(&key.name, &PostParams::default(), child).await.map(drop),
             None => api.create(&PostParams::default(), child).await.map(drop),
@@ -243,38 +209,31 @@ impl Cluster {
 
     /// This takes a gateway's tunnels down, so the API server itself must confirm that the gateway is gone.
     async fn delete_orphans(&self, objects: &GatewayObjects) -> kube::Result<()> {
-        let current =
-            self.api::<StaticGatewayConfiguration>(&objects.key).get_metadata_opt(&objects.key.name).await?;
+        let current = self
+            .api
+            .beside::<StaticGatewayConfiguration>(&objects.key)
+            .get_metadata_opt(&objects.key.name)
+            .await?;
         if current.is_some_and(|current| {
             objects.parent_uid().is_none_or(|uid| current.metadata.uid.as_ref() == Some(uid))
         }) {
             return Ok(());
         }
         if let Some(child) = &objects.machines {
-            self.delete(child).await?;
+            self.api.delete(child).await?;
         }
         if let Some(child) = &objects.balancer {
-            self.delete(child).await?;
+            self.api.delete(child).await?;
         }
         Ok(())
     }
 
-    async fn patch_key(&self, gateway_uid: &str, patch: Value) -> kube::Result<()> {
-        let name = names::key_secret(gateway_uid);
-        self.secrets().patch_metadata(&name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
-    }
-
-    pub(super) async fn delete_key(&self, gateway_uid: &str) -> kube::Result<()> {
-        match self.secrets().delete(&names::key_secret(gateway_uid), &DeleteParams::default()).await {
-            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            deleted => deleted.map(drop),
-        }
-    }
-
-    fn secrets(&self) -> Api<Secret> {
-        Api::namespaced(self.client.clone(), &self.secret_namespace)
+    async fn patch_key(&self, gateway: &GatewayUid, patch: Value) -> kube::Result<()> {
+        let name = names::key_secret(gateway.as_str());
+        self.api
+            .secrets()
+            .patch_metadata(&name, &PatchParams::default(), &Patch::Merge(patch))
+            .await
+            .map(drop)
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use egress_common::api::StaticGatewayConfiguration;
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::Cache;
+use egress_common::key::Key;
 use egress_common::names;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod, PodTemplate};
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
@@ -20,8 +21,12 @@ use plan::{Demand, Guard, Step};
 use tokio::time::sleep;
 use uuid::Uuid;
 
+use super::api::{ApiServer, is_stale, with_deadline};
 use super::gateway_objects::is_deleted;
-use super::{Cluster, is_stale, read_node, records, status, with_deadline};
+use super::nodes::read_node;
+use super::records;
+use super::status::{self, Warner};
+use super::watches::Watches;
 
 const TEMPLATE: &str = "static-egress-drain-guard";
 const SELECTOR: &str = "app.kubernetes.io/component=drain-guard";
@@ -33,10 +38,17 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// Lets the watch show our writes, and keeps a guard that fails at once from making us spin.
 const PAUSE_AFTER_WRITES: Duration = Duration::from_secs(1);
 
-impl Cluster {
-    pub async fn keep_guards(mut self) {
+/// The loop that keeps the drain guards.
+pub struct Keeper {
+    pub api: ApiServer,
+    pub watches: Watches,
+    pub warner: Warner,
+}
+
+impl Keeper {
+    pub async fn run(mut self) {
         let named = |name: &str| Config::default().fields(&format!("metadata.name={name}"));
-        let (client, namespace) = (&self.client, &self.namespace);
+        let (client, namespace) = (&self.api.client, &self.api.namespace);
         let (mut templates, mut guards, mut removal) = tokio::join!(
             Cache::<PodTemplate>::start(Api::namespaced(client.clone(), namespace), named(TEMPLATE), Some),
             Cache::start(
@@ -54,7 +66,7 @@ impl Cluster {
         loop {
             let template = templates.read().valid.values().next().cloned();
             let existing: Vec<Guard> = guards.read().valid.values().cloned().collect();
-            let nodes = self.node_view();
+            let nodes = self.watches.node_view();
             // Nothing would cut a guard's grace period short once we have been uninstalled.
             let is_uninstalling = !removal.read().valid.is_empty();
             let demand = if is_uninstalling { Demand::default() } else { self.demand(&nodes) };
@@ -72,7 +84,7 @@ impl Cluster {
                 }
             }
             refusals.retain(|node, _| demand.carrying.contains(node));
-            self.warn(|warnings| {
+            self.warner.warn(|warnings| {
                 warnings.unguarded =
                     plan::unguarded(&demand, &existing, template.is_some(), &refusals, &warnings.unguarded);
             });
@@ -81,7 +93,7 @@ impl Cluster {
                 continue;
             }
             tokio::select! {
-                () = self.changed() => {}
+                () = self.watches.changed() => {}
                 () = templates.changed() => {}
                 () = guards.changed() => {}
                 () = removal.changed() => {}
@@ -93,20 +105,20 @@ impl Cluster {
     fn demand(&self, nodes: &status::Nodes) -> Demand {
         let mut demand = Demand::default();
         let gateways: Vec<(Key, StaticGatewayConfiguration)> =
-            self.gateways.read().valid.clone().into_iter().collect();
+            self.watches.gateways.read().valid.clone().into_iter().collect();
         for (key, gateway) in gateways.iter().filter(|(_, gateway)| !is_deleted(gateway.meta())) {
-            let due = self.objects(key).and_then(|objects| self.observe(&objects, nodes).1);
+            let due = self.watches.objects(key).and_then(|objects| self.watches.observe(&objects, nodes).1);
             demand.add(key, gateway.status.as_ref(), due.as_ref(), nodes);
         }
-        let malformed: Vec<Key> = self.gateways.read().malformed.keys().cloned().collect();
-        for objects in malformed.iter().filter_map(|key| self.objects(key)) {
+        let malformed: Vec<Key> = self.watches.gateways.read().malformed.keys().cloned().collect();
+        for objects in malformed.iter().filter_map(|key| self.watches.objects(key)) {
             demand.in_doubt.extend(records::read(&objects).machines.into_iter().map(|machine| machine.name));
         }
         demand
     }
 
     async fn apply_to_guard(&self, step: &Step, template: Option<&PodTemplate>) -> anyhow::Result<()> {
-        let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
+        let pods = Api::<Pod>::namespaced(self.api.client.clone(), &self.api.namespace);
         // The watches may show a drain's eviction before its cordon, and replacing the guard would end it.
         if matches!(step, Step::Replace(_)) && self.is_cordoned_now(step.node()).await? {
             return Ok(());
@@ -124,7 +136,7 @@ impl Cluster {
 
     async fn is_cordoned_now(&self, node: &str) -> kube::Result<bool> {
         let named = ListParams::default().fields(&format!("metadata.name={node}"));
-        let nodes = Api::<Node>::all(self.client.clone()).list(&named).await?;
+        let nodes = Api::<Node>::all(self.api.client.clone()).list(&named).await?;
         Ok(nodes.iter().any(|node| read_node(node).cordoned))
     }
 }

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{Namespace, Node};
 use kube::api::ListParams;
 use kube::{Api, Client};
 
-use super::with_deadline;
+use super::api::with_deadline;
 use crate::azure::node_resource_group;
 use crate::provision::ClusterIdentity;
 

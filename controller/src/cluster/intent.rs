@@ -2,58 +2,60 @@
 
 use std::collections::BTreeMap;
 
-use egress_common::api::{Reason, StaticGatewayConfiguration, Tunnel};
-use egress_common::cache::Key;
-use egress_common::names::INHERIT_ANNOTATION;
-use egress_common::selection::parse_reference;
-use kube::{Resource, ResourceExt};
+use egress_common::api::{Reason, Tunnel};
+use egress_common::ids::{GatewayUid, PlacementId};
+use egress_common::key::Key;
+use kube::Resource;
+use tokio::sync::watch;
 
-use super::gateway_objects::{GatewayObjects, is_deleted};
-use super::{Cluster, status};
+use super::gateway_objects::{GatewayObjects, inherit_from, is_deleted};
+use super::status;
+use super::watches::Watches;
 use crate::provision::{Declared, Gateway, Intent, NodeReport};
 
-impl Cluster {
-    pub(super) fn intent(&self) -> Intent {
-        let mut all_objects = self.all_objects();
-        all_objects.sort_by_key(GatewayObjects::created);
-        let nodes = self.node_view();
-        let gateway = |objects: &GatewayObjects| {
-            Some(Gateway { reports: reports(objects, &nodes), ..objects.to_provision()? })
-        };
-        let gateways = self.gateways.read();
-        let unreadable = |key: &Key| Declared {
-            key: key.clone(),
-            uid: None,
-            deleting: false,
-            prefix: None,
-            inherit_from: None,
-        };
-        let declared = gateways.valid.iter().map(|(key, gateway)| Declared {
-            key: key.clone(),
-            uid: gateway.uid(),
-            deleting: is_deleted(gateway.meta()),
-            prefix: gateway.spec.egress.public_ip_prefix_id.parse().ok(),
-            inherit_from: inherit_from(gateway),
-        });
-        let stored =
-            self.own_placements().into_iter().map(|stored| (stored.placement.id, stored.release_request));
-        Intent {
-            gateways: all_objects.iter().filter_map(gateway).collect(),
-            declared: declared.chain(gateways.malformed.keys().map(unreadable)).collect(),
-            nodes: self.nodes.read().valid.values().filter_map(|node| node.gateway.clone()).collect(),
-            stored: stored.collect(),
-        }
+pub fn of(watches: &Watches) -> Intent {
+    let mut all_objects = watches.all_objects();
+    all_objects.sort_by_key(GatewayObjects::created);
+    let nodes = watches.node_view();
+    let gateway = |objects: &GatewayObjects| {
+        Some(Gateway { reports: reports(objects, &nodes), ..objects.to_provision()? })
+    };
+    let gateways = watches.gateways.read();
+    let unreadable = |key: &Key| Declared {
+        key: key.clone(),
+        uid: None,
+        deleting: false,
+        prefix: None,
+        inherit_from: None,
+    };
+    let declared = gateways.valid.iter().map(|(key, gateway)| Declared {
+        key: key.clone(),
+        uid: GatewayUid::of(gateway.meta()),
+        deleting: is_deleted(gateway.meta()),
+        prefix: gateway.spec.egress.public_ip_prefix_id.parse().ok(),
+        inherit_from: inherit_from(gateway),
+    });
+    let stored =
+        watches.own_placements().into_iter().map(|stored| (stored.placement.id, stored.release_request));
+    Intent {
+        gateways: all_objects.iter().filter_map(gateway).collect(),
+        declared: declared.chain(gateways.malformed.keys().map(unreadable)).collect(),
+        nodes: watches.nodes.read().valid.values().filter_map(|node| node.gateway.clone()).collect(),
+        stored: stored.collect(),
     }
 }
 
-pub fn inherit_from(gateway: &StaticGatewayConfiguration) -> Option<Key> {
-    let reference = gateway.annotations().get(INHERIT_ANNOTATION).map(|text| text.trim());
-    let reference = reference.filter(|text| !text.is_empty() && !gateway.spec.egress.provision_public_ips)?;
-    Some(parse_reference(&gateway.namespace()?, reference))
+/// Sends each new intent.
+pub async fn publish(mut watches: Watches, sender: watch::Sender<Intent>) {
+    loop {
+        let intent = of(&watches);
+        sender.send_if_modified(|old| std::mem::replace(old, intent.clone()) != intent);
+        watches.changed().await;
+    }
 }
 
 /// Empty for a gateway with one tunnel, whose nodes' ups and downs are no reason to look at Azure.
-fn reports(objects: &GatewayObjects, states: &status::Nodes) -> BTreeMap<String, Vec<NodeReport>> {
+fn reports(objects: &GatewayObjects, states: &status::Nodes) -> BTreeMap<PlacementId, Vec<NodeReport>> {
     let status = objects.machines.as_ref().and_then(|child| child.status.as_ref());
     let tunnels = status.map(|status| &status.tunnels).filter(|tunnels| tunnels.len() > 1);
     let public_key = objects
@@ -71,7 +73,7 @@ fn reports(objects: &GatewayObjects, states: &status::Nodes) -> BTreeMap<String,
                 primary_ip: node.machine.primary_ip,
             })
         };
-        (tunnel.placement.clone(), nodes.into_iter().filter_map(report).collect())
+        (PlacementId::new(&tunnel.placement), nodes.into_iter().filter_map(report).collect())
     };
     tunnels.into_iter().flatten().map(of).collect()
 }

@@ -2,33 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-use egress_common::cache::Key;
+use egress_common::ids::GatewayUid;
+use egress_common::key::Key;
 use egress_common::names;
+use egress_model::wireguard::PrivateKey;
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use kube::core::ObjectMeta;
 use serde_json::{Value, json};
-use x25519_dalek::{PublicKey, StaticSecret};
 
 const MAX_LABEL_LENGTH: usize = 63;
-
-/// As base64. Its `Debug` shows nothing, so that it cannot reach a log.
-#[derive(Clone, PartialEq)]
-pub struct PrivateKey(String);
-
-impl PrivateKey {
-    pub fn as_text(&self) -> &str {
-        &self.0
-    }
-}
-
-impl std::fmt::Debug for PrivateKey {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("PrivateKey(..)")
-    }
-}
 
 /// A key Secret.
 #[derive(Clone, Debug, PartialEq)]
@@ -46,11 +29,11 @@ pub struct Stored {
 pub fn read(secret: Secret) -> Option<Stored> {
     let private_key = || {
         let text = &secret.data.as_ref()?.get(names::PRIVATE_KEY_ENTRY)?.0;
-        <[u8; 32]>::try_from(STANDARD.decode(text.trim_ascii()).ok()?).ok()
+        str::from_utf8(text).ok()?.parse::<PrivateKey>().ok()
     };
     secret.name_any().starts_with(&names::key_secret("")).then(|| Stored {
-        public_key: private_key().map(|bytes| STANDARD.encode(PublicKey::from(&StaticSecret::from(bytes)))),
-        private_key: private_key().map(|bytes| PrivateKey(STANDARD.encode(bytes))),
+        public_key: private_key().map(|key| key.public_key().to_string()),
+        private_key: private_key(),
         labelled: secret.labels().contains_key(names::OWNER_NAMESPACE_LABEL),
         rotation: secret.annotations().get(names::ROTATE_KEY_ANNOTATION).cloned(),
         resource_version: secret.resource_version().unwrap_or_default(),
@@ -58,10 +41,10 @@ pub fn read(secret: Secret) -> Option<Stored> {
 }
 
 /// It has no owner, because an owner must be in the same namespace.
-pub fn generate(gateway: &Key, gateway_uid: &str, rotation: Option<String>) -> Secret {
+pub fn generate(gateway: &Key, uid: &GatewayUid, rotation: Option<String>) -> Secret {
     Secret {
         metadata: ObjectMeta {
-            name: Some(names::key_secret(gateway_uid)),
+            name: Some(names::key_secret(uid.as_str())),
             labels: Some(labels(gateway)),
             annotations: rotation.map(|value| [(names::ROTATE_KEY_ANNOTATION.to_owned(), value)].into()),
             ..ObjectMeta::default()
@@ -80,10 +63,10 @@ pub fn rotate(rotation: &str, resource_version: &str) -> Value {
 }
 
 fn new_entries() -> BTreeMap<String, String> {
-    let private = StaticSecret::random();
+    let private = PrivateKey::generate();
     BTreeMap::from([
-        (names::PRIVATE_KEY_ENTRY.to_owned(), STANDARD.encode(private.as_bytes())),
-        (names::PUBLIC_KEY_ENTRY.to_owned(), STANDARD.encode(PublicKey::from(&private))),
+        (names::PRIVATE_KEY_ENTRY.to_owned(), private.clone().into()),
+        (names::PUBLIC_KEY_ENTRY.to_owned(), private.public_key().into()),
     ])
 }
 

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use egress_common::api::{GatewayStatus, Machine, SealedKey, SealedKeys};
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::Cache;
+use egress_common::key::Key;
 use egress_common::{names, sealing};
 use kube::api::{Patch, PatchParams};
 use kube::runtime::watcher::Config;
@@ -15,7 +16,10 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 use tokio::time::sleep;
 
-use super::{Cluster, is_stale, keys, records, with_deadline};
+use super::api::{ApiServer, is_stale, with_deadline};
+use super::nodes::is_machine;
+use super::watches::Watches;
+use super::{keys, records};
 
 /// Lets the watch catch up with our own writes.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -23,12 +27,6 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The machines of each gateway's pools, by its UID. A gateway is absent until Azure has been read for it.
 type Pools = BTreeMap<String, Vec<Machine>>;
-
-/// Whether the node is this machine, by what a kubelet cannot make up.
-pub fn is_machine(machine: &Machine, node: &str, is_trusted: bool) -> bool {
-    machine.computer_name == node
-        || (machine.name == node && (machine.computer_name.is_empty() || is_trusted))
-}
 
 /// `keys` is by the gateway's UID.
 fn plan(
@@ -49,7 +47,7 @@ fn plan(
             return None;
         }
         had.filter(|had| had.public_key == *public_key).cloned().or_else(|| {
-            let sealed = sealing::seal(private_key.as_text().as_bytes(), node_public_key)?;
+            let sealed = sealing::seal(String::from(private_key.clone()).as_bytes(), node_public_key)?;
             Some(SealedKey { uid: uid.clone(), public_key: public_key.clone(), sealed })
         })
     };
@@ -59,21 +57,30 @@ fn plan(
     }
 }
 
-impl Cluster {
-    pub async fn keep_node_keys(mut self) {
+/// The loop that seals them.
+pub struct Keeper {
+    pub api: ApiServer,
+    pub watches: Watches,
+}
+
+impl Keeper {
+    pub async fn run(mut self) {
         let read = |report: GatewayStatus| {
             let node_key = Some(report.spec.node_public_key).filter(|key| !key.is_empty())?;
             Some((node_key, report.status.and_then(|status| status.keys)))
         };
-        let mut nodes =
-            Cache::start(Api::namespaced(self.client.clone(), &self.namespace), Config::default(), read)
-                .await;
+        let mut nodes = Cache::start(
+            Api::namespaced(self.api.client.clone(), &self.api.namespace),
+            Config::default(),
+            read,
+        )
+        .await;
         loop {
             let mut has_failed = false;
             let changes = self.key_changes(&nodes.read().valid);
             for (node, keys) in changes {
                 let patch = Patch::Merge(json!({"status": {"keys": keys}}));
-                let (api, params) = (self.api::<GatewayStatus>(&node), PatchParams::default());
+                let (api, params) = (self.api.beside::<GatewayStatus>(&node), PatchParams::default());
                 let written =
                     with_deadline(async { Ok(api.patch_status(&node.name, &params, &patch).await?) }).await;
                 if let Some(error) = written.err().filter(|error| !is_stale(error)) {
@@ -85,10 +92,10 @@ impl Cluster {
             tokio::select! {
                 () = std::future::ready(()), if has_failed => {}
                 () = nodes.changed() => {}
-                () = self.gateways.changed() => {}
-                () = self.machines.changed() => {}
-                () = self.keys.changed() => {}
-                () = self.nodes.changed() => {}
+                () = self.watches.gateways.changed() => {}
+                () = self.watches.machines.changed() => {}
+                () = self.watches.keys.changed() => {}
+                () = self.watches.nodes.changed() => {}
             }
         }
     }
@@ -98,8 +105,8 @@ impl Cluster {
             return Vec::new();
         }
         let mut pools = Pools::new();
-        let gateways = Vec::from_iter(self.gateways.read().valid.keys().cloned());
-        for objects in gateways.iter().filter_map(|key| self.objects(key)) {
+        let gateways = Vec::from_iter(self.watches.gateways.read().valid.keys().cloned());
+        for objects in gateways.iter().filter_map(|key| self.watches.objects(key)) {
             let record = records::read(&objects);
             let tunnels = record.tunnels.into_iter().flat_map(|tunnel| tunnel.machines);
             let machines = Vec::from_iter(record.machines.into_iter().chain(tunnels));
@@ -109,8 +116,8 @@ impl Cluster {
         let by_uid = |(secret, key): (&Key, &keys::Stored)| {
             Some((secret.name.strip_prefix(&names::key_secret(""))?.to_owned(), key.clone()))
         };
-        let keys = self.keys.read().valid.iter().filter_map(by_uid).collect();
-        let facts = self.nodes.read();
+        let keys = self.watches.keys.read().valid.iter().filter_map(by_uid).collect();
+        let facts = self.watches.nodes.read();
         let change = |(node, (node_key, old)): (&Key, &(String, Option<SealedKeys>))| {
             let is_trusted = facts.valid.get(&Key::new("", &node.name)).is_some_and(|facts| facts.is_trusted);
             let is_listed = |machine: &Machine| is_machine(machine, &node.name, is_trusted);

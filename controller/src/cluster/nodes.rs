@@ -1,19 +1,24 @@
 //! Reading the cluster's nodes, and which of them have a ready agent.
 
+use std::time::Duration;
+
+use anyhow::Context;
+use egress_common::api::Machine;
 use egress_common::node::{internal_addresses, primary_address};
-use egress_common::{cidr, names};
+use egress_common::{cidr, listing, names};
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::{Node, NodeSpec, Pod};
 use kube::api::{ListParams, ObjectMeta};
 use kube::{Api, Client, ResourceExt};
+use tokio::time::timeout;
 
-use super::with_deadline;
 use crate::provision;
 
 const EBPF_HOST_ROUTING_LABEL: &str = "kubernetes.azure.com/ebpf-host-routing";
 /// What an autoscaler puts on a node that it is about to drain, in place of a cordon.
 const REMOVAL_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
 const NODES_PER_PAGE: u32 = 200;
+const LISTING_DEADLINE: Duration = Duration::from_secs(60);
 
 /// What the controller keeps of a node. It leaves out everything that a heartbeat changes.
 #[derive(Clone, Debug, PartialEq)]
@@ -33,20 +38,19 @@ pub struct NodeFacts {
 
 /// Every node's name, labels and provider id. The rest of 5,000 nodes would not fit in memory.
 pub async fn list_nodes(client: Client) -> anyhow::Result<Vec<Node>> {
-    let api = Api::<Node>::all(client);
-    let (mut nodes, mut params) = (Vec::new(), ListParams::default().limit(NODES_PER_PAGE));
-    loop {
-        let page = with_deadline(async { Ok(api.list(&params).await?) }).await?;
-        nodes.extend(page.items.into_iter().map(|Node { metadata, spec, .. }| Node {
+    let mut nodes = Vec::new();
+    let keep = |Node { metadata, spec, .. }| {
+        nodes.push(Node {
             metadata: ObjectMeta { name: metadata.name, labels: metadata.labels, ..Default::default() },
             spec: spec.map(|spec| NodeSpec { provider_id: spec.provider_id, ..Default::default() }),
             status: None,
-        }));
-        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(nodes);
-        }
-    }
+        });
+        Ok(())
+    };
+    let api = Api::<Node>::all(client);
+    let listed = listing::for_each(&api, ListParams::default().limit(NODES_PER_PAGE), keep);
+    timeout(LISTING_DEADLINE, listed).await.context("the API server does not answer")??;
+    Ok(nodes)
 }
 
 pub fn read_node(node: &Node) -> NodeFacts {
@@ -80,6 +84,12 @@ pub fn read_node(node: &Node) -> NodeFacts {
         has_pod_cidr,
         provider_id,
     }
+}
+
+/// Whether the node is this machine, by what a kubelet cannot make up.
+pub fn is_machine(machine: &Machine, node: &str, is_trusted: bool) -> bool {
+    machine.computer_name == node
+        || (machine.name == node && (machine.computer_name.is_empty() || is_trusted))
 }
 
 /// The node of an agent's pod, if that is ready.

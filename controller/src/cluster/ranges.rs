@@ -32,7 +32,9 @@ use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::{Cluster, MANAGER, with_deadline};
+use super::api::{ApiServer, MANAGER, with_deadline};
+use super::nodes::NodeFacts;
+use super::status::Warner;
 use crate::azure::Arm;
 
 /// Each write reaches every gateway pod, so nodes that join together share one.
@@ -49,13 +51,21 @@ pub struct PodNetwork {
     pub exceptions: Vec<IpNet>,
 }
 
-impl Cluster {
-    pub async fn publish_ranges(self, arm: Arm, network: PodNetwork) {
+/// The loop that publishes them.
+#[derive(Clone)]
+pub struct Publisher {
+    pub api: ApiServer,
+    pub nodes: Cache<NodeFacts>,
+    pub warner: Warner,
+}
+
+impl Publisher {
+    pub async fn run(self, arm: Arm, network: PodNetwork) {
         let [(configs_sender, configs), (nics_sender, nics), (api_sender, api_server)] =
             std::array::from_fn(|_| watch::channel(None));
         tokio::join!(
-            sources::follow_network_configs(&self.client, configs_sender),
-            sources::follow_api_server(&self.client, api_sender),
+            sources::follow_network_configs(&self.api.client, configs_sender),
+            sources::follow_api_server(&self.api.client, api_sender),
             node_subnet::follow(&arm, self.nodes.clone(), configs.clone(), &network.exceptions, nics_sender),
             self.clone().publish([configs, nics, api_server], &network),
         );
@@ -63,12 +73,14 @@ impl Cluster {
 
     async fn publish(mut self, [mut configs, mut nics, mut api_server]: [Source; 3], network: &PodNetwork) {
         let read_service = |service: ServiceCIDR| cidr::parse_list(service.spec?.cidrs?).ok();
-        let mut services = Cache::start(Api::all(self.client.clone()), Config::default(), read_service).await;
+        let mut services =
+            Cache::start(Api::all(self.api.client.clone()), Config::default(), read_service).await;
         let few = Config::default().page_size(SMALL_PAGE);
-        let mut exposed = Cache::start(Api::all(self.client.clone()), few, services::read).await;
+        let mut exposed = Cache::start(Api::all(self.api.client.clone()), few, services::read).await;
         let ours = Config::default().fields(&format!("metadata.name={}", names::CLUSTER_CONFIG_MAP));
         let mut published =
-            Cache::start(Api::namespaced(self.client.clone(), &self.namespace), ours, read_published).await;
+            Cache::start(Api::namespaced(self.api.client.clone(), &self.api.namespace), ours, read_published)
+                .await;
         loop {
             let [from_configs, from_nics, from_api_server] =
                 [latest(&mut configs).await, latest(&mut nics).await, latest(&mut api_server).await];
@@ -89,7 +101,7 @@ impl Cluster {
                 tracing::warn!("cannot publish the cluster's address ranges: {error:#}");
                 warning.get_or_insert_with(|| plan::unreadable(&format!("Cannot publish them: {error}")));
             }
-            self.warn(|warnings| warnings.ranges = warning);
+            self.warner.warn(|warnings| warnings.ranges = warning);
             sleep(PAUSE).await;
             if written.is_err() {
                 continue;
@@ -113,7 +125,7 @@ impl Cluster {
             names::SERVICES_ENTRY: String::from_iter(ports.iter().map(|port| format!("{port}\n"))),
         });
         let map = json!({"apiVersion": "v1", "kind": "ConfigMap", "data": data});
-        let api = Api::<ConfigMap>::namespaced(self.client.clone(), &self.namespace);
+        let api = Api::<ConfigMap>::namespaced(self.api.client.clone(), &self.api.namespace);
         api.patch(names::CLUSTER_CONFIG_MAP, &PatchParams::apply(MANAGER).force(), &Patch::Apply(map))
             .await?;
         Ok(())

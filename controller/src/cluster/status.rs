@@ -7,14 +7,14 @@ mod warnings;
 
 pub use drain::{Clock, is_draining};
 use egress_common::api::{GatewayNode, Reason, ServerProfile, StaticGatewayConfigurationStatus, Tunnel};
-use egress_common::cache::Key;
 use egress_common::cidr;
 use egress_common::conditions::{Condition, DEGRADED, READY};
+use egress_common::key::Key;
 pub use events::events;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Resource;
 pub use nodes::{NodeView, Nodes, is_changing_key, nodes_of};
-pub use warnings::Warnings;
+pub use warnings::{Warner, Warnings};
 
 use super::gateway_objects::{GatewayObjects, is_deleted};
 use super::{keys, records};

@@ -3,15 +3,14 @@
 
 use egress_common::api::Reason;
 use egress_common::conditions::Condition;
-use serde_json::Value;
 
 use super::balancer::PORTS;
 use super::placement::{Placement, Prefix, Role, Site};
 use super::pool::{NicConfig, PREFIX_SIZE_TAG};
 use super::snapshot::Snapshot;
-use super::{Node, balancer, outbound};
+use super::{Node, outbound};
 use crate::azure::Config;
-use crate::azure::json::{self, items, says, text};
+use crate::azure::view::named;
 
 /// Keeps a node out of the cloud provider's load balancers. It has no effect on ours.
 const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
@@ -82,9 +81,9 @@ pub fn check_balancers(snapshot: &Snapshot) -> Result<(), Condition> {
     let ours = snapshot.backend_pool.root();
     for (id, balancer) in &snapshot.balancers {
         let name = id.name();
-        let frontends = items(&balancer["properties"]["frontendIPConfigurations"]);
-        let internal = frontends.iter().any(|frontend| frontend["properties"]["subnet"].is_object());
-        let (reason, message) = if !says(&balancer["sku"]["name"], "Standard") {
+        let frontends = &balancer.frontends;
+        let internal = frontends.iter().any(|frontend| frontend.is_internal);
+        let (reason, message) = if !balancer.is_standard {
             (
                 Reason::BasicLoadBalancer,
                 format!(
@@ -145,16 +144,16 @@ fn check_prefix(
     };
     let unusable =
         |why: String| Err(Condition::no(Reason::PrefixUnusable, format!("The prefix {} {why}.", id.name())));
-    let length = found["properties"]["prefixLength"].as_u64().unwrap_or_default();
+    let length = found.length.unwrap_or_default();
     let asked = prefix.asked_size.filter(|size| *size != 0 && prefix.named && placement.is_tentative());
-    let (sku, tier) = (text(&found["sku"]["name"]), text(&found["sku"]["tier"]));
+    let (sku, tier) = (&found.sku, &found.tier);
     if !sku.eq_ignore_ascii_case("Standard") {
         unusable(format!("has the SKU {sku}, but machines can use only Standard"))
     } else if tier.eq_ignore_ascii_case("Global") {
         unusable("has the tier Global, but machines can use only Regional".to_owned())
-    } else if !says(&found["location"], &config.location) {
-        unusable(format!("is in {}, but the pool is in {}", text(&found["location"]), config.location))
-    } else if says(&found["properties"]["publicIPAddressVersion"], "IPv6") {
+    } else if !found.location.eq_ignore_ascii_case(&config.location) {
+        unusable(format!("is in {}, but the pool is in {}", found.location, config.location))
+    } else if found.is_ipv6 {
         unusable("must be IPv4".to_owned())
     } else if let Some(asked) = asked.filter(|asked| u64::from(*asked) < length) {
         unusable(format!(
@@ -165,13 +164,9 @@ fn check_prefix(
     }
 }
 
-fn rules(snapshot: &Snapshot) -> &[Value] {
-    snapshot.balancer().map_or(&[], |found| items(&found["properties"]["loadBalancingRules"]))
-}
-
 pub fn has_rule(snapshot: &Snapshot, site: &Site) -> bool {
-    json::named(rules(snapshot), &site.names.load_balancer_rule)
-        .is_some_and(|rule| balancer::rule_uses(rule, &snapshot.backend_pool))
+    named(snapshot.rules(), &site.names.load_balancer_rule)
+        .is_some_and(|rule| rule.uses(&snapshot.backend_pool))
 }
 
 /// How much more Azure's limits allow. What a gateway already has, it keeps.
@@ -185,25 +180,22 @@ pub struct FreeCapacity {
 
 impl FreeCapacity {
     pub fn measure(snapshot: &Snapshot) -> Self {
-        let free = |nic_config: &NicConfig| {
-            MAX_ADDRESSES_PER_NIC.saturating_sub(nic_config.ip_configurations().len())
-        };
-        let pool_rules =
-            rules(snapshot).iter().filter(|rule| balancer::rule_uses(rule, &snapshot.backend_pool)).count();
+        let free =
+            |nic_config: &NicConfig| MAX_ADDRESSES_PER_NIC.saturating_sub(nic_config.ip_configurations.len());
+        let pool_rules = snapshot.rules().iter().filter(|rule| rule.uses(&snapshot.backend_pool)).count();
         let frontend =
             snapshot.backend_pool.root().child("frontendIPConfigurations", snapshot.backend_pool.name());
-        let on_frontend =
-            |rule: &&Value| json::refers_to(&rule["properties"]["frontendIPConfiguration"], &frontend);
-        let ports = rules(snapshot)
+        let ports = snapshot
+            .rules()
             .iter()
-            .filter(on_frontend)
-            .filter_map(balancer::port_of)
+            .filter(|rule| rule.frontend.as_ref() == Some(&frontend))
+            .filter_map(|rule| rule.port)
             .filter(|port| PORTS.contains(port));
         Self {
             ports: PORTS.len().saturating_sub(ports.count()),
             addresses: snapshot.pool.nic_configs().map(free).collect(),
             pool_rules: MAX_RULES_PER_NIC.saturating_sub(pool_rules),
-            balancer_rules: MAX_RULES_PER_BALANCER.saturating_sub(rules(snapshot).len()),
+            balancer_rules: MAX_RULES_PER_BALANCER.saturating_sub(snapshot.rules().len()),
         }
     }
 

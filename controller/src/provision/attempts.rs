@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use egress_common::ids::PlacementId;
 use egress_model::backoff::Backoff;
 use tokio::time::Instant;
 
@@ -34,7 +35,7 @@ struct Attempt {
 struct Running {
     phase: Phase,
     since: Instant,
-    placements: BTreeSet<String>,
+    placements: BTreeSet<PlacementId>,
 }
 
 impl Attempts {
@@ -121,7 +122,7 @@ impl Attempts {
         self.running().any(|running| running.phase == phase)
     }
 
-    pub fn is_running_for(&self, placement: &str) -> bool {
+    pub fn is_running_for(&self, placement: &PlacementId) -> bool {
         self.running().any(|running| running.placements.contains(placement))
     }
 

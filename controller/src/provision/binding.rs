@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 
 use egress_common::api::{AzureNames, PoolReference, ReclaimPolicy};
 use egress_common::conditions::Condition;
+use egress_common::ids::PlacementId;
 use k8s_openapi::jiff::Timestamp;
 pub use switch::NOTICE;
 
@@ -39,7 +40,7 @@ pub enum Step {
     /// Its spec cannot be served. What it has goes on.
     Refuse(Stage, Condition),
     /// Nothing. It asks for this placement, if any.
-    Rest(Option<String>, BTreeMap<Stage, Condition>),
+    Rest(Option<PlacementId>, BTreeMap<Stage, Condition>),
     /// It is being deleted, and has no placement left.
     Finish,
 }
@@ -192,7 +193,7 @@ impl<'a> Binder<'a> {
             prefix: choice.prefix.clone(),
             addresses: owning.map(|owning| owning.addresses.clone()).unwrap_or_default(),
             site: Some(Site { pool: choice.pool.clone(), names, ..Site::default() }),
-            ..Placement::new(self.placements.new_id(&gateway.uid), owner, Role::Next, self.now)
+            ..Placement::new(self.placements.new_id(gateway.uid.as_str()), owner, Role::Next, self.now)
         }
     }
 

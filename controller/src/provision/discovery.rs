@@ -6,12 +6,12 @@ use std::time::Duration;
 use egress_common::api::{PoolReference, Reason};
 use egress_common::conditions::Condition;
 use futures::future::join_all;
-use serde_json::Value;
 use tokio::time::Instant;
 
-use super::intent::Selector;
 use super::pool::{self, POOL_NAME_TAG};
-use crate::azure::{Arm, Collection, Error, json};
+use super::request::Selector;
+use crate::azure::view::{Machine, Resource, ScaleSet};
+use crate::azure::{Arm, Collection, Error};
 
 /// Long enough for a burst of changes to share one lookup.
 pub const FRESH_FOR: Duration = Duration::from_secs(5);
@@ -77,20 +77,21 @@ async fn find_by_name(arm: &Arm, names: &[String]) -> Result<Vec<Found>, Error> 
         return Ok(Vec::new());
     }
     let group = &arm.config.group;
-    let sets = arm.list(Collection::ScaleSets(group.clone())).await?;
-    let tagged =
-        |resources: &[Value], name: &str| resources.iter().any(|resource| pool::is_tagged(resource, name));
-    let (vms, nics) = if names.iter().all(|name| tagged(&sets, name)) {
+    let sets = arm.list::<ScaleSet>(Collection::ScaleSets(group.clone())).await?;
+    let (vms, nics) = if names.iter().all(|name| any_tagged(&sets, name)) {
         Default::default()
     } else {
-        tokio::try_join!(arm.list(Collection::Vms(group.clone())), arm.list(Collection::Nics(group.clone())))?
+        tokio::try_join!(
+            arm.list::<Machine>(Collection::Vms(group.clone())),
+            arm.list::<()>(Collection::Nics(group.clone()))
+        )?
     };
     let find = |name: &String| match sets.iter().filter(|set| pool::is_tagged(set, name)).collect::<Vec<_>>()
         [..]
     {
         [set] => Found::Pool(pool::scale_set_reference(set)),
         [first, second, ..] => {
-            let (first, second) = (json::text(&first["name"]), json::text(&second["name"]));
+            let (first, second) = (first.id.name(), second.id.name());
             let message = format!(
                 "The scale sets {first} and {second} are both tagged {name}. Choose one with gatewayVmssProfile."
             );
@@ -98,11 +99,9 @@ async fn find_by_name(arm: &Arm, names: &[String]) -> Result<Vec<Found>, Error> 
         }
         // A Flexible set's VMs have its tag.
         [] if vms.iter().any(|vm| {
-            let set = json::id_of(&vm["properties"]["virtualMachineScaleSet"]);
+            let set = vm.scale_set.as_ref();
             pool::is_tagged(vm, name)
-                && set.is_some_and(|id| {
-                    id.is_within(group) && !sets.iter().any(|set| json::refers_to(set, &id))
-                })
+                && set.is_some_and(|id| id.is_within(group) && !sets.iter().any(|set| set.id == *id))
         }) =>
         {
             Found::Unknown(Error::new(
@@ -110,11 +109,15 @@ async fn find_by_name(arm: &Arm, names: &[String]) -> Result<Vec<Found>, Error> 
                 "the listing of scale sets lacks one that a VM is in",
             ))
         }
-        [] if tagged(&vms, name) || tagged(&nics, name) => Found::Pool(pool::vm_pool_reference(name)),
+        [] if any_tagged(&vms, name) || any_tagged(&nics, name) => Found::Pool(pool::vm_pool_reference(name)),
         [] => not_found(format!(
             "No scale set, VM or NIC in the resource group {} has the tag {POOL_NAME_TAG}={name}. Check gatewayNodepoolName.",
             group.group_name()
         )),
     };
     Ok(names.iter().map(find).collect())
+}
+
+fn any_tagged<V>(resources: &[Resource<V>], name: &str) -> bool {
+    resources.iter().any(|resource| pool::is_tagged(resource, name))
 }

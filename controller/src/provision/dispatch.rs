@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use egress_common::api::PoolReference;
+use egress_common::ids::GatewayUid;
 use egress_common::tasks::TASKS;
-use serde_json::Value;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
@@ -14,10 +14,11 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::binding::{Binder, Step};
 use super::lookups::{Lookups, Question};
 use super::placement::Placement;
+use super::rediscovery::rediscover;
 use super::store::{Edit, Outcome, State};
 use super::unrecorded_pools::PoolListing;
 use super::worker::{self, Assignment, Order};
-use super::{Intent, Shared, owner, retained};
+use super::{Intent, Shared, retained};
 
 /// Gateways that are applied together should share their writes, so changes get time to settle.
 const QUIET_PERIOD: Duration = Duration::from_millis(750);
@@ -123,18 +124,6 @@ pub async fn dispatch(shared: &Shared, intent: &Intent, lookups: &mut Lookups) -
     Work { pause: until_deadline.map_or(usual, |wait| wait.min(usual)), ..assign(shared, &state, intent) }
 }
 
-/// Gives a placement to each of these prefixes that is tagged for this cluster and has none.
-pub async fn rediscover(shared: &Shared, prefixes: &[Value]) -> anyhow::Result<()> {
-    let mut state = shared.store.lock().await;
-    for prefix in prefixes {
-        if let Some(placement) = owner::rediscovered(prefix, &state.placements, &shared.settings) {
-            state.apply(placement.into()).await?;
-            shared.store.changed.notify_one();
-        }
-    }
-    Ok(())
-}
-
 /// Takes every step that needs no more answers from Azure.
 struct Pass<'a> {
     shared: &'a Shared,
@@ -195,7 +184,7 @@ impl Pass<'_> {
         true
     }
 
-    async fn settle(&mut self, state: &mut State, lookups: &Lookups, uid: &str) -> anyhow::Result<()> {
+    async fn settle(&mut self, state: &mut State, lookups: &Lookups, uid: &GatewayUid) -> anyhow::Result<()> {
         for _ in 0..MAX_STEPS {
             let Some(entry) = state.gateways.get(uid).filter(|entry| !entry.finished) else { return Ok(()) };
             let generation = entry.gateway.generation;

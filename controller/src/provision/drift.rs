@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use egress_common::ids::PlacementId;
+
 use super::Node;
 use super::admission::Admission;
 use super::plan::{Change, Planner};
@@ -12,7 +14,7 @@ use crate::azure::ResourceId;
 pub struct Drift {
     pool: (BTreeSet<ResourceId>, Vec<Node>),
     /// By id, the generation and serial at which each placement needed nothing of the pool as it is now.
-    settled: BTreeMap<String, (Option<i64>, u32)>,
+    settled: BTreeMap<PlacementId, (Option<i64>, u32)>,
 }
 
 impl Drift {

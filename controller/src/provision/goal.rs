@@ -1,5 +1,7 @@
 //! What a pool's planner is to achieve for one placement.
 
+use egress_common::ids::PlacementId;
+
 use super::Settings;
 use super::admission::Admission;
 use super::owner::Owner;
@@ -38,14 +40,14 @@ impl Goal {
             site: placement.site.clone()?,
             admission,
             generation,
-            owner: Owner::of(&placement, all, settings),
+            owner: placement.wanted_tags(all, settings),
             siblings: all.siblings(&placement).filter(|other| other.site.is_some()).cloned().collect(),
             other_ports: others.filter_map(|other| other.site.as_ref()?.port).collect(),
             placement,
         })
     }
 
-    pub fn id(&self) -> &String {
+    pub fn id(&self) -> &PlacementId {
         &self.placement.id
     }
 

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use egress_common::api::{AzureNames, EgressSpec};
-use egress_common::cache::Key;
+use egress_common::ids::{GatewayUid, PlacementId};
+use egress_common::key::Key;
 
 use super::placement::Placement;
+use super::request::{Request, Selector, Source};
 use crate::azure::{Config, Kind, ResourceId, is_name};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -18,11 +20,11 @@ pub struct Intent {
     /// Gateway nodes only.
     pub nodes: Vec<Node>,
     /// The ids of the placements that are stored, each with the last request for its release.
-    pub stored: BTreeMap<String, Option<String>>,
+    pub stored: BTreeMap<PlacementId, Option<String>>,
 }
 
 impl Intent {
-    pub(super) fn declares(&self, key: &Key, uid: &str) -> bool {
+    pub(super) fn declares(&self, key: &Key, uid: &GatewayUid) -> bool {
         self.declared
             .iter()
             .any(|declared| declared.key == *key && declared.uid.as_ref().is_none_or(|own| own == uid))
@@ -37,7 +39,7 @@ impl Intent {
 pub struct Declared {
     pub key: Key,
     /// `None` if it cannot be read.
-    pub uid: Option<String>,
+    pub uid: Option<GatewayUid>,
     pub deleting: bool,
     /// Its `publicIpPrefixId`.
     pub prefix: Option<ResourceId>,
@@ -58,7 +60,7 @@ impl Declared {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gateway {
     pub key: Key,
-    pub uid: String,
+    pub uid: GatewayUid,
     pub generation: Option<i64>,
     /// The names that kube-egress-gateway would look for. A placement takes them if they are free.
     /// They change when a child is made again, which brings on a pass that fills its status.
@@ -74,7 +76,7 @@ pub struct Gateway {
     /// The gateway whose retained private addresses it takes.
     pub inherit_from: Option<Key>,
     /// By placement, while it has several.
-    pub reports: BTreeMap<String, Vec<NodeReport>>,
+    pub reports: BTreeMap<PlacementId, Vec<NodeReport>>,
 }
 
 /// How a running machine that has joined the cluster is doing with one tunnel.
@@ -93,28 +95,6 @@ pub struct Node {
     pub provider_id: String,
     pub address: Option<Ipv4Addr>,
     pub cordoned: bool,
-}
-
-/// A valid spec.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Request {
-    pub pool: Selector,
-    pub source: Source,
-    pub prefix_length: Option<u8>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Selector {
-    Name(String),
-    ScaleSet(ResourceId),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum Source {
-    Private,
-    /// A prefix of ours.
-    Managed,
-    Named(ResourceId),
 }
 
 impl Gateway {
@@ -193,7 +173,7 @@ mod tests {
         let profile = json!({"vmssResourceGroup": group, "vmssName": set, "publicIpPrefixSize": size});
         let gateway = Gateway {
             key: Key::new("team", "gw"),
-            uid: "uid".to_owned(),
+            uid: GatewayUid::new("uid"),
             generation: None,
             upstream_names: AzureNames::default(),
             spec: serde_json::from_value(json!({"gatewayVmssProfile": profile, "publicIpPrefixId": prefix}))

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde_json::Value;
 use tokio::time::Instant;
 
 use super::Settings;
 use super::discovery::{Discovery, FRESH_FOR, Found};
-use super::intent::Selector;
+use super::request::Selector;
 use super::snapshot::read_prefixes;
+use crate::azure::view::{PublicIpPrefix, Resource};
 use crate::azure::{Arm, Collection, Error, ResourceId};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,7 +26,7 @@ type Kept<T> = (Result<T, Error>, Instant);
 pub struct Lookups {
     discovery: Discovery,
     pub pools: BTreeMap<Selector, Found>,
-    pub prefixes: BTreeMap<ResourceId, Kept<Option<Value>>>,
+    pub prefixes: BTreeMap<ResourceId, Kept<Option<Resource<PublicIpPrefix>>>>,
     /// What it found has become placements.
     pub survey: Option<Kept<()>>,
 }
@@ -46,7 +46,12 @@ impl Lookups {
     }
 
     /// Returns the prefixes that a survey has found.
-    pub async fn ask(&mut self, arm: &Arm, settings: &Settings, questions: BTreeSet<Question>) -> Vec<Value> {
+    pub async fn ask(
+        &mut self,
+        arm: &Arm,
+        settings: &Settings,
+        questions: BTreeSet<Question>,
+    ) -> Vec<Resource<PublicIpPrefix>> {
         let (mut selectors, mut ids, mut needs_survey) = (BTreeSet::new(), BTreeSet::new(), false);
         for question in questions {
             match question {
@@ -84,7 +89,7 @@ impl Lookups {
 
 /// The prefixes of the group for new ones, and of any other place where one may have been made. A
 /// prefix that is missed here would be replaced, so it is never left to one listing.
-pub async fn survey(arm: &Arm, settings: &Settings) -> Result<Vec<Value>, Error> {
+pub async fn survey(arm: &Arm, settings: &Settings) -> Result<Vec<Resource<PublicIpPrefix>>, Error> {
     let (own, lasting) = (&arm.config.group, settings.prefix_group(&arm.config));
     let is_forbidden = |error: &Error| error.status == Some(403);
     let elsewhere = async {

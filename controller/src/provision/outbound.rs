@@ -28,8 +28,7 @@ pub fn obstacle(snapshot: &Snapshot, observed: &Observed) -> Option<Condition> {
 }
 
 pub fn nat_gateway(snapshot: &Snapshot) -> Option<Condition> {
-    let (id, _) =
-        snapshot.subnets.iter().find(|(_, subnet)| subnet["properties"]["natGateway"].is_object())?;
+    let (id, _) = snapshot.subnets.iter().find(|(_, subnet)| subnet.has_nat_gateway)?;
     let message = format!(
         "The subnet {} has a NAT gateway, whose address would replace the gateway's. Put the pool in a subnet without one.",
         id.name()

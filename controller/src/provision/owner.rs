@@ -1,18 +1,11 @@
 //! The tags that say whose a prefix is. They are the record that outlives the cluster.
 
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
-use super::placement::{Placement, Placements, Prefix, Role};
-use super::{Settings, Tags};
-use crate::azure::json::{self, State, items, text};
+use super::tags::{CLUSTER_TAG, NAME_TAG, NAMESPACE_TAG, OWNER_TAGS, SERIAL_TAG, Tags};
+use crate::azure::view::{PublicIpPrefix, Resource};
 
-const CLUSTER_TAG: &str = "static-egress-cluster";
-const NAMESPACE_TAG: &str = "static-egress-namespace";
-const NAME_TAG: &str = "static-egress-name";
-const SERIAL_TAG: &str = "static-egress-serial";
-pub const OWNER_TAGS: [&str; 4] = [CLUSTER_TAG, NAMESPACE_TAG, NAME_TAG, SERIAL_TAG];
 /// kube-egress-gateway's, which the prefix's owner sets.
 pub const CONSENT_TAG: &str = "kube-egress-gateway-allowed-namespaces";
 
@@ -25,8 +18,8 @@ pub struct Owner {
 }
 
 impl Owner {
-    pub fn tagged_on(prefix: &Value) -> Option<Self> {
-        let tag = |name| json::tag(prefix, name).map(|value| value.trim().to_lowercase());
+    pub fn tagged_on(prefix: &Resource<PublicIpPrefix>) -> Option<Self> {
+        let tag = |name| prefix.tag(name).map(|value| value.trim().to_lowercase());
         Some(Self {
             cluster: tag(CLUSTER_TAG)?,
             gateway: Key::new(&tag(NAMESPACE_TAG)?, &tag(NAME_TAG)?),
@@ -34,26 +27,15 @@ impl Owner {
         })
     }
 
-    /// What a placement's prefix should be tagged with. `None` if that is not this placement's to say.
-    pub fn of(placement: &Placement, all: &Placements, settings: &Settings) -> Option<Self> {
-        // A new cluster id must not take the prefix from a cluster that shares the old one.
-        let is_shared =
-            placement.has_another_clusters_tags(settings) && !placement.observed.used_by.is_empty();
-        (placement.is_managed()
-            && placement.role != Role::Released
-            && all.owns_its_prefix(placement)
-            && !is_shared)
-            .then(|| Self {
-                cluster: settings.cluster.id.to_lowercase(),
-                gateway: placement.owner.clone(),
-                serial: placement.serial,
-            })
-    }
-
     /// The user's tags, with these unless another cluster has written over them. Two would otherwise
-    /// take turns for ever.
-    pub fn tags(&self, prefix: &Prefix, existing: Option<&Value>, users: &Tags) -> Tags {
-        if prefix.tagged.as_ref() == Some(self) && existing.and_then(Self::tagged_on).is_some() {
+    /// take turns for ever. `written` is what our own last write left there.
+    pub fn tags(
+        &self,
+        written: Option<&Self>,
+        existing: Option<&Resource<PublicIpPrefix>>,
+        users: &Tags,
+    ) -> Tags {
+        if written == Some(self) && existing.and_then(Self::tagged_on).is_some() {
             return users.clone();
         }
         let values = [&self.cluster, &self.gateway.namespace, &self.gateway.name, &self.serial.to_string()];
@@ -61,32 +43,14 @@ impl Owner {
     }
 }
 
-pub fn consents_to(prefix: &Value, namespace: &str) -> bool {
-    let mut allowed = json::tag(prefix, CONSENT_TAG).unwrap_or_default().split([',', ';']).map(str::trim);
+pub fn consents_to(prefix: &Resource<PublicIpPrefix>, namespace: &str) -> bool {
+    let mut allowed = prefix.tag(CONSENT_TAG).unwrap_or_default().split([',', ';']).map(str::trim);
     allowed.any(|entry| entry == "*" || entry.eq_ignore_ascii_case(namespace))
 }
 
-/// The record of a prefix that is tagged for this cluster, and that no placement knows to be.
-pub fn rediscovered(prefix: &Value, all: &Placements, settings: &Settings) -> Option<Placement> {
-    let owner = Owner::tagged_on(prefix).filter(|owner| settings.cluster.is(&owner.cluster))?;
-    let id = json::id_of(prefix).filter(|id| !all.holding(id).any(Placement::is_managed))?;
-    let blank =
-        Placement::new(all.new_id(id.as_str()), owner.gateway.clone(), Role::Retained, settings.clock.now());
-    let mut placement = Placement {
-        serial: owner.serial,
-        addresses: text(&prefix["properties"]["ipPrefix"]).to_owned(),
-        prefix: Some(Prefix { id, managed: true, named: false, asked_size: None, tagged: Some(owner) }),
-        ..blank
-    };
-    placement.observed.used_by = users_of(prefix);
-    (json::state(prefix) != State::Deleting).then_some(placement)
-}
-
 /// Everything that draws on a prefix.
-pub fn users_of(prefix: &Value) -> Vec<String> {
-    let properties = &prefix["properties"];
-    let whole = [&properties["natGateway"], &properties["loadBalancerFrontendIpConfiguration"]];
-    describe_users(items(&properties["publicIPAddresses"]).iter().chain(whole).filter_map(json::id_of))
+pub fn users_of(prefix: &Resource<PublicIpPrefix>) -> Vec<String> {
+    describe_users(prefix.public_ips.iter().chain(&prefix.sole_users).cloned())
 }
 
 /// Each scale set, public IP or other resource, with how many of these addresses it has.

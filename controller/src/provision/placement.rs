@@ -8,8 +8,9 @@ use std::net::Ipv4Addr;
 
 use egress_common::addresses::{ReleaseAnswer, State, Summary};
 use egress_common::api::{AzureNames, Machine, PoolReference, Reason, TunnelDrain, VmProfile};
-use egress_common::cache::Key;
 use egress_common::conditions::Condition;
+use egress_common::ids::{GatewayUid, PlacementId};
+use egress_common::key::Key;
 use ipnet::Ipv4Net;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -24,11 +25,11 @@ pub const NAME_START: &str = "egressgateway-";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Placement {
-    pub id: String,
+    pub id: PlacementId,
     /// The gateway that has it, or had it last.
     pub owner: Key,
     /// The gateway that it is bound to.
-    pub gateway_uid: Option<String>,
+    pub gateway_uid: Option<GatewayUid>,
     pub role: Role,
     /// When it got that role.
     pub since: Timestamp,
@@ -113,7 +114,7 @@ pub struct Observed {
 }
 
 impl Placement {
-    pub(super) fn new(id: String, owner: Key, role: Role, since: Timestamp) -> Self {
+    pub(super) fn new(id: PlacementId, owner: Key, role: Role, since: Timestamp) -> Self {
         Self {
             id,
             owner,
@@ -167,7 +168,20 @@ impl Placement {
         self.prefix.as_ref().is_some_and(|prefix| prefix.managed)
     }
 
-    /// Which happens when this cluster's id is changed.
+    /// What its prefix should be tagged with. `None` if that is not this placement's to say.
+    pub(super) fn wanted_tags(&self, all: &Placements, settings: &Settings) -> Option<Owner> {
+        // A new cluster id must not take the prefix from a cluster that shares the old one.
+        let is_shared = self.has_another_clusters_tags(settings) && !self.observed.used_by.is_empty();
+        (self.is_managed() && self.role != Role::Released && all.owns_its_prefix(self) && !is_shared).then(
+            || Owner {
+                cluster: settings.cluster.id.to_lowercase(),
+                gateway: self.owner.clone(),
+                serial: self.serial,
+            },
+        )
+    }
+
+    /// Whether its prefix is tagged for another cluster, as it is once this cluster's id has been changed.
     pub(super) fn has_another_clusters_tags(&self, settings: &Settings) -> bool {
         let tagged = self.prefix.as_ref().and_then(|prefix| prefix.tagged.as_ref());
         tagged.is_some_and(|owner| !settings.cluster.is(&owner.cluster))
@@ -229,6 +243,11 @@ impl Placement {
 }
 
 impl Prefix {
+    /// Whether releasing its placement deletes it.
+    pub(super) fn may_be_deleted(&self) -> bool {
+        self.managed && !self.named
+    }
+
     pub(super) fn of_the_user(id: ResourceId) -> Self {
         Self { id, managed: false, named: false, asked_size: None, tagged: None }
     }
@@ -236,7 +255,7 @@ impl Prefix {
 
 impl Site {
     /// One that only has the pool remove the prefix's public IPs. Nothing in Azure has its names.
-    pub(super) fn for_leftovers(pool: PoolReference, placement_id: &str) -> Self {
+    pub(super) fn for_leftovers(pool: PoolReference, placement_id: &PlacementId) -> Self {
         let name = format!("{NAME_START}{placement_id}");
         let names =
             AzureNames { load_balancer_rule: name.clone(), ip_configuration: name.clone(), probe: name };
@@ -262,15 +281,18 @@ impl Site {
 
 /// All placements, by id.
 #[derive(Clone, Debug, Default)]
-pub struct Placements(pub BTreeMap<String, Placement>);
+pub struct Placements(pub BTreeMap<PlacementId, Placement>);
 
 impl Placements {
     pub fn iter(&self) -> impl Iterator<Item = &Placement> + Clone {
         self.0.values()
     }
 
-    pub fn bound_to<'a>(&'a self, gateway_uid: &'a str) -> impl Iterator<Item = &'a Placement> + Clone {
-        self.iter().filter(move |placement| placement.gateway_uid.as_deref() == Some(gateway_uid))
+    pub fn bound_to<'a>(
+        &'a self,
+        gateway_uid: &'a GatewayUid,
+    ) -> impl Iterator<Item = &'a Placement> + Clone {
+        self.iter().filter(move |placement| placement.gateway_uid.as_ref() == Some(gateway_uid))
     }
 
     /// Those that have this prefix, and not merely ask for it.
@@ -299,10 +321,10 @@ impl Placements {
     }
 
     /// An id that is free, and can be part of a ConfigMap's name.
-    pub fn new_id(&self, hint: &str) -> String {
+    pub fn new_id(&self, hint: &str) -> PlacementId {
         let stem =
             uuid::Uuid::new_v3(&uuid::Uuid::nil(), hint.to_lowercase().as_bytes()).simple().to_string();
-        first_free(&stem, |id| self.0.contains_key(id))
+        PlacementId::new(first_free(&stem, |id| self.0.contains_key(&PlacementId::new(id))))
     }
 }
 

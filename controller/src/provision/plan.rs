@@ -3,6 +3,7 @@
 
 mod addresses;
 mod allocation;
+mod deferred;
 mod machines;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,6 +11,8 @@ use std::sync::Arc;
 
 pub use addresses::public_ip_name;
 pub use allocation::Allocation;
+pub use deferred::Deferred;
+use egress_common::ids::PlacementId;
 use egress_common::names;
 
 use super::admission::Admission;
@@ -19,8 +22,8 @@ use super::placement::Role;
 use super::pool::NicConfig;
 use super::settings::after;
 use super::snapshot::Snapshot;
-use super::{Node, Settings, Tags, recovery};
-use crate::azure::json::{self, State, items};
+use super::{Node, Settings, Tags, notes};
+use crate::azure::view::Rule;
 use crate::azure::{Config, ResourceId, Write};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,7 +34,7 @@ pub struct Change {
     /// An operation that is not ours is under way on the target.
     pub blocked: bool,
     /// The ids of the placements that it is for.
-    pub placements: BTreeSet<String>,
+    pub placements: BTreeSet<PlacementId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -97,7 +100,7 @@ impl Planner<'_> {
         !(self.is_on_machines(goal)
             || last_out
             || changes.any(|change| change.placements.contains(goal.id()))
-            || self.snapshot.balancer().is_some_and(|found| is_unsettled(json::state(found)))
+            || self.snapshot.balancer().is_some_and(|found| found.state.is_unsettled())
             || !self.unwanted_public_ips(goal, &Allocation::default()).is_empty())
     }
 
@@ -123,36 +126,31 @@ impl Planner<'_> {
         zones.into_iter().collect()
     }
 
-    fn balancer_children(&self, kind: &str) -> &[serde_json::Value] {
-        self.snapshot.balancer().map_or(&[], |found| items(&found["properties"][kind]))
-    }
-
     /// Also while any rule that is not leaving uses it, whoever that rule belongs to.
     fn needs_backend_pool(&self) -> bool {
         let is_leaving =
-            |rule: &serde_json::Value| self.releasing().any(|goal| json::says(&rule["name"], goal.rule()));
-        let mut rules = self.balancer_children("loadBalancingRules").iter();
+            |rule: &Rule| self.releasing().any(|goal| rule.name.eq_ignore_ascii_case(goal.rule()));
         self.serving().next().is_some()
-            || rules.any(|rule| balancer::rule_uses(rule, &self.snapshot.backend_pool) && !is_leaving(rule))
+            || self
+                .snapshot
+                .rules()
+                .iter()
+                .any(|rule| rule.uses(&self.snapshot.backend_pool) && !is_leaving(rule))
     }
 
     fn is_listed_as_backend(&self, nic_config: &NicConfig) -> bool {
-        let backend = json::named(self.balancer_children("backendAddressPools"), self.pool_id);
-        let listed =
-            backend.into_iter().flat_map(|found| items(&found["properties"]["backendIPConfigurations"]));
-        listed.filter_map(json::id_of).any(|id| id.is_within(&nic_config.id))
+        self.snapshot.backend_members().into_iter().flatten().any(|id| id.is_within(&nic_config.id))
     }
 
     fn has_backend_members(&self) -> bool {
         let (pool, backend) = (&self.snapshot.pool, &self.snapshot.backend_pool);
+        // The load balancer's own list can lag, and what is left on it would be taken for a stranger's.
+        let is_member = |nic_config: &NicConfig| {
+            self.is_listed_as_backend(nic_config) || nic_config.backend_pools().any(|id| id == backend)
+        };
         pool.departing
             || !pool.unclear.is_empty()
-            // The load balancer's own list can lag, and what is left on it would be taken for a stranger's.
- || pool.nic_configs().chain(&pool.other_nics).any(|nic_config| self.is_listed_as_backend(nic_config))
-            || pool
-                .nic_configs()
-                .chain(&pool.other_nics)
-                .any(|nic_config| nic_config.backend_pools().any(|id| id == *backend))
+            || pool.nic_configs().chain(&pool.other_nics).any(is_member)
             || pool.members.iter().any(|member| member.is_in(backend))
     }
 
@@ -167,7 +165,7 @@ impl Planner<'_> {
             let is_due = !site.taken_over
                 || (placement.role == Role::Retained
                     && self.settings.clock.now() >= after(placement.since, self.settings.undo_period));
-            recovery::note(placement, site, is_due)
+            notes::note(placement, site, is_due)
         };
         PoolSpec {
             pool_id: self.pool_id.to_owned(),
@@ -198,7 +196,13 @@ impl Planner<'_> {
         }
         let existing = self.snapshot.balancer();
         let is_needed = |pool_spec: &PoolSpec| {
-            balancer::plan(self.config, existing, &[pool_spec], PortScope::Frontend).is_some()
+            balancer::plan(
+                self.config,
+                existing.map(|found| &*found.document),
+                &[pool_spec],
+                PortScope::Frontend,
+            )
+            .is_some()
         };
         let pool_spec = Some(self.pool_spec(self.goals.iter())).filter(is_needed)?;
         // A gateway works without tags and notes, so it does not wait for them.
@@ -212,12 +216,8 @@ impl Planner<'_> {
             target: self.config.balancer.clone(),
             phase: Phase::Prepare,
             action: Action::Balance(pool_spec),
-            blocked: existing.is_some_and(|found| is_unsettled(json::state(found))),
+            blocked: existing.is_some_and(|found| found.state.is_unsettled()),
             placements: affected.map(|goal| goal.id().clone()).collect(),
         })
     }
-}
-
-fn is_unsettled(state: State) -> bool {
-    matches!(state, State::Changing | State::Deleting)
 }

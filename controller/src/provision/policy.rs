@@ -2,10 +2,10 @@
 
 use std::str::FromStr;
 
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use serde::Deserialize;
 
-use super::intent::{Request, Selector, Source};
+use super::request::{Request, Selector, Source};
 
 /// A gateway needs one rule that allows all that it asks for. With no rules, anything goes.
 #[derive(Clone, Debug, Default, Deserialize)]

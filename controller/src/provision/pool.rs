@@ -6,15 +6,17 @@ mod nic_config;
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 
 use egress_common::api::{Machine, PoolReference};
-pub use nic_config::{NicConfig, Shape};
-use serde_json::Value;
+pub use nic_config::NicConfig;
 use uuid::Uuid;
 
 use super::Node;
 use crate::azure::ResourceId;
-use crate::azure::json::{self, State, items, text};
+use crate::azure::json::State;
+pub use crate::azure::view::Shape;
+use crate::azure::view::{self, InstanceView, Interface, IpConfiguration, Nic, Resource, ScaleSet};
 
 pub const POOL_NAME_TAG: &str = "aks-managed-poolName";
 pub const PREFIX_SIZE_TAG: &str = "aks-managed-gatewayIPPrefixSize";
@@ -22,6 +24,9 @@ const GATEWAY_NIC_TAG: &str = "aks-managed-static-gateway-nic";
 /// The largest that Azure gives without a raised quota.
 const LARGEST_PREFIX: u8 = 28;
 const VM_POOL_NAMESPACE: Uuid = uuid::uuid!("2c96e82c-842f-11f0-8ea5-6bee14278ecd");
+
+/// A VM, or an instance of a Uniform set, as Azure lists it.
+pub type Listed = Resource<view::Machine>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Pool {
@@ -49,8 +54,8 @@ pub struct Pool {
 #[derive(Clone, Debug)]
 pub struct Member {
     pub nic_config: NicConfig,
-    /// The NIC as it is, which in a Uniform set can differ from the instance's configuration.
-    pub nic: Value,
+    /// The NIC as it is, which in a Uniform set can differ from the instance's configuration. `None` if it is not listed.
+    pub nic: Option<Arc<Interface>>,
     /// `None` for a NIC that is waiting for a VM.
     pub vm: Option<Vm>,
     /// What kube-egress-gateway calls it in `gatewayVMProfiles`.
@@ -66,20 +71,12 @@ pub struct Vm {
     pub failure: Option<String>,
 }
 
-pub fn is_tagged(resource: &Value, pool_name: &str) -> bool {
-    json::tag(resource, POOL_NAME_TAG).is_some_and(|tag| tag.trim().eq_ignore_ascii_case(pool_name))
+pub fn is_tagged<V>(resource: &Resource<V>, pool_name: &str) -> bool {
+    resource.tag(POOL_NAME_TAG).is_some_and(|tag| tag.trim().eq_ignore_ascii_case(pool_name))
 }
 
-pub fn is_flexible(set: &Value) -> bool {
-    json::says(&set["properties"]["orchestrationMode"], "Flexible")
-}
-
-pub fn scale_set_reference(set: &Value) -> PoolReference {
-    PoolReference {
-        id: text(&set["properties"]["uniqueId"]).to_owned(),
-        scale_set_id: text(&set["id"]).to_owned(),
-        name: String::new(),
-    }
+pub fn scale_set_reference(set: &Resource<ScaleSet>) -> PoolReference {
+    PoolReference { id: set.unique_id.clone(), scale_set_id: set.id.to_string(), name: String::new() }
 }
 
 pub fn vm_pool_reference(name: &str) -> PoolReference {
@@ -87,36 +84,32 @@ pub fn vm_pool_reference(name: &str) -> PoolReference {
     PoolReference { id, scale_set_id: String::new(), name: name.to_owned() }
 }
 
-pub fn primary_nic_id(vm: &Value) -> Option<ResourceId> {
-    nic_config::primary(items(&vm["properties"]["networkProfile"]["networkInterfaces"])).and_then(json::id_of)
-}
-
 impl Pool {
-    pub fn uniform(set: &Value, instances: &[Value], nics: &[Value]) -> Self {
+    pub fn uniform(set: &Resource<ScaleSet>, instances: &[Listed], nics: &[Resource<Nic>]) -> Self {
         let mut pool = Self::scale_set(set, Shape::UniformModel);
         for instance in instances {
-            let nic_config = NicConfig::new(Shape::Instance, instance)
-                .filter(|nic_config| nic_config.state != State::Deleting);
-            let (Some(nic_config), Some(vm)) =
-                (nic_config, Vm::read(instance, &instance["properties"]["instanceView"]))
+            let Some(nic_config) =
+                NicConfig::of_instance(instance).filter(|found| found.state != State::Deleting)
             else {
-                let is_its = |nic: &NicConfig| json::id_of(instance).is_some_and(|id| nic.id.is_within(&id));
-                pool.departing_nics
-                    .extend(nics.iter().filter_map(|nic| NicConfig::new(Shape::Nic, nic)).filter(is_its));
+                let its_own = nics.iter().filter(|nic| nic.id.is_within(&instance.id));
+                pool.departing_nics.extend(its_own.filter_map(NicConfig::of_nic));
                 continue;
             };
-            let nic_id = nic_config.id.child("networkInterfaces", nic_config.nic_name());
-            let nic = nics.iter().find(|nic| json::refers_to(nic, &nic_id)).cloned().unwrap_or_default();
-            let profile_name = text(&instance["properties"]["osProfile"]["computerName"]).to_owned();
-            pool.members.push(Member { nic_config, nic, vm: Some(vm), profile_name });
+            let nic_id = nic_config.id.child("networkInterfaces", &nic_config.name);
+            pool.members.push(Member {
+                nic_config,
+                nic: nics.iter().find(|nic| nic.id == nic_id).and_then(|nic| nic.interface.clone()),
+                vm: Some(Vm::of(instance, &instance.instance_view)),
+                profile_name: instance.computer_name.clone().unwrap_or_default(),
+            });
         }
         pool.members.sort_by_key(|member| member.nic_config.id.name().parse::<u64>().ok());
         pool
     }
 
-    pub fn flexible(set: &Value, vms: &[Value], nics: &[Value]) -> Self {
+    pub fn flexible(set: &Resource<ScaleSet>, vms: &[Listed], nics: &[Resource<Nic>]) -> Self {
         let mut pool = Self::scale_set(set, Shape::FlexibleModel);
-        pool.add_nics(vms.iter().map(|vm| (vm, &vm["properties"]["instanceView"])), nics, |_| false);
+        pool.add_nics(vms.iter().map(|vm| (vm, &vm.instance_view)), nics, |_| false);
         for member in &mut pool.members {
             member.profile_name = member.vm.as_ref().map(|vm| vm.machine.name.clone()).unwrap_or_default();
         }
@@ -124,64 +117,58 @@ impl Pool {
     }
 
     /// `statuses` holds the VMs' instance views, which their own listing lacks.
-    pub fn of_vms(name: &str, vms: &[Value], statuses: &[Value], nics: &[Value]) -> Self {
-        let is_reserved = |nic: &Value| is_tagged(nic, name) && json::tag(nic, GATEWAY_NIC_TAG).is_some();
-        let on_reserved_nic = |vm: &Value| {
-            primary_nic_id(vm)
-                .is_some_and(|id| nics.iter().any(|nic| json::refers_to(nic, &id) && is_reserved(nic)))
-        };
+    pub fn of_vms(name: &str, vms: &[Listed], statuses: &[Listed], nics: &[Resource<Nic>]) -> Self {
+        let is_reserved = |nic: &Resource<Nic>| is_tagged(nic, name) && nic.tag(GATEWAY_NIC_TAG).is_some();
+        let on_reserved_nic =
+            |vm: &Listed| nics.iter().any(|nic| vm.primary_nic.as_ref() == Some(&nic.id) && is_reserved(nic));
         let vms: Vec<_> = vms.iter().filter(|vm| is_tagged(vm, name) || on_reserved_nic(vm)).collect();
-        let view = |vm: &Value| {
-            let status = statuses.iter().find(|status| json::says(&status["id"], text(&vm["id"])));
-            status.map_or(&Value::Null, |status| &status["properties"]["instanceView"])
+        let unknown = InstanceView::default();
+        let view = |vm: &Listed| {
+            statuses.iter().find(|status| status.id == vm.id).map_or(&unknown, |status| &status.instance_view)
         };
         let mut pool = Self::default();
         pool.add_nics(vms.iter().map(|vm| (*vm, view(vm))), nics, is_reserved);
         pool.exists = !pool.members.is_empty();
-        pool.zones = vms.iter().flat_map(|vm| zones(vm)).collect();
-        let tagged = || vms.iter().copied().chain(nics.iter().filter(|nic| is_reserved(nic)));
-        pool.prefix_length = tagged().find_map(prefix_length);
+        pool.zones = vms.iter().flat_map(|vm| vm.zones.clone()).collect();
+        let on_nics = || nics.iter().filter(|nic| is_reserved(nic)).find_map(prefix_length);
+        pool.prefix_length = vms.iter().copied().find_map(prefix_length).or_else(on_nics);
         pool.tagged_for_gateways = pool.prefix_length.is_some() || nics.iter().any(is_reserved);
         pool
     }
 
     /// A pool that no longer exists, or is being deleted.
-    pub fn gone(departing: bool, nics: &[Value]) -> Self {
+    pub fn gone(departing: bool, nics: &[Resource<Nic>]) -> Self {
         let mut pool = Self { departing, ..Self::default() };
         pool.add_nics(std::iter::empty(), nics, |_| false);
         pool
     }
 
-    fn scale_set(set: &Value, shape: Shape) -> Self {
+    fn scale_set(set: &Resource<ScaleSet>, shape: Shape) -> Self {
         Self {
             exists: true,
-            zones: zones(set).collect(),
+            zones: set.zones.iter().cloned().collect(),
             prefix_length: prefix_length(set),
-            capacity: set["sku"]["capacity"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0),
-            tagged_for_gateways: json::tag(set, PREFIX_SIZE_TAG).is_some(),
-            model: NicConfig::new(shape, set),
+            capacity: set.capacity,
+            tagged_for_gateways: set.tag(PREFIX_SIZE_TAG).is_some(),
+            model: NicConfig::of_model(set, shape),
             ..Self::default()
         }
     }
 
     fn add_nics<'a>(
         &mut self,
-        vms: impl Iterator<Item = (&'a Value, &'a Value)>,
-        nics: &[Value],
-        is_reserved: impl Fn(&Value) -> bool,
+        vms: impl Iterator<Item = (&'a Listed, &'a InstanceView)>,
+        nics: &[Resource<Nic>],
+        is_reserved: impl Fn(&Resource<Nic>) -> bool,
     ) {
-        let vms: Vec<_> = vms.filter(|(vm, _)| json::state(vm) != State::Deleting).collect();
+        let vms: Vec<_> = vms.filter(|(vm, _)| vm.state != State::Deleting).collect();
         for nic in nics {
-            let Some(nic_config) = NicConfig::new(Shape::Nic, nic) else { continue };
-            let vm = vms.iter().find(|(vm, _)| primary_nic_id(vm).as_ref() == Some(&nic_config.id));
-            let vm = vm.and_then(|(vm, view)| Vm::read(vm, view));
-            if nic_config.state != State::Deleting && (vm.is_some() || is_reserved(nic)) {
-                self.members.push(Member {
-                    profile_name: nic_config.id.name().to_owned(),
-                    nic_config,
-                    nic: nic.clone(),
-                    vm,
-                });
+            let Some(nic_config) = NicConfig::of_nic(nic) else { continue };
+            let vm = vms.iter().find(|(vm, _)| vm.primary_nic.as_ref() == Some(&nic.id));
+            let vm = vm.map(|(vm, view)| Vm::of(vm, view));
+            if nic.state != State::Deleting && (vm.is_some() || is_reserved(nic)) {
+                let profile_name = nic.id.name().to_owned();
+                self.members.push(Member { profile_name, nic_config, nic: nic.interface.clone(), vm });
             } else {
                 self.other_nics.push(nic_config);
             }
@@ -209,22 +196,16 @@ impl Pool {
 
 impl Member {
     /// One of the NIC's ipConfigurations, as it is.
-    pub fn actual(&self, name: &str) -> Option<&Value> {
-        json::named(items(&self.nic["properties"]["ipConfigurations"]), name)
-            .map(|found| &found["properties"])
-    }
-
-    fn actual_primary(&self) -> Option<&Value> {
-        nic_config::primary(items(&self.nic["properties"]["ipConfigurations"]))
+    pub fn actual(&self, name: &str) -> Option<&IpConfiguration> {
+        self.nic.as_ref()?.get(name)
     }
 
     pub fn primary_ip(&self) -> Option<Ipv4Addr> {
-        json::address(&self.actual_primary()?["properties"]["privateIPAddress"])
+        self.nic.as_ref()?.primary().private_ipv4()
     }
 
     pub fn is_in(&self, backend_pool: &ResourceId) -> bool {
-        self.actual_primary()
-            .is_some_and(|primary| nic_config::backend_pools(primary).any(|id| id == *backend_pool))
+        self.nic.as_ref().is_some_and(|nic| nic.primary().backend_pools.contains(backend_pool))
     }
 
     pub fn is_running(&self) -> bool {
@@ -252,37 +233,22 @@ impl Member {
 }
 
 impl Vm {
-    fn read(vm: &Value, view: &Value) -> Option<Self> {
-        let properties = &vm["properties"];
-        let status = |prefix: &str| {
-            items(&view["statuses"])
-                .iter()
-                .find_map(|status| text(&status["code"]).strip_prefix(prefix))
-                .map(str::to_owned)
-        };
-        let first =
-            |values: [&Value; 2]| values.into_iter().find_map(Value::as_str).unwrap_or_default().to_owned();
-        let fault_domain =
-            view["platformFaultDomain"].as_i64().or(properties["platformFaultDomain"].as_i64());
+    fn of(vm: &Listed, view: &InstanceView) -> Self {
         let machine = Machine {
-            name: first([&properties["osProfile"]["computerName"], &vm["name"]]).to_lowercase(),
-            zone: zones(vm).next().unwrap_or_default(),
-            fault_domain: fault_domain.and_then(|domain| domain.try_into().ok()),
-            vm_size: first([&properties["hardwareProfile"]["vmSize"], &vm["sku"]["name"]]),
-            power_state: status("PowerState/").unwrap_or_default(),
-            provisioning_state: text(&properties["provisioningState"]).to_owned(),
+            name: vm.computer_name.as_ref().unwrap_or(&vm.name).to_lowercase(),
+            zone: vm.zones.first().cloned().unwrap_or_default(),
+            fault_domain: view.fault_domain.or(vm.fault_domain).and_then(|domain| domain.try_into().ok()),
+            vm_size: vm.size.clone(),
+            power_state: view.power_state.clone().unwrap_or_default(),
+            provisioning_state: vm.provisioning_state.clone(),
             ..Machine::default()
         };
-        Some(Self { id: json::id_of(vm)?, machine, failure: status("ProvisioningState/failed/") })
+        Self { id: vm.id.clone(), machine, failure: view.failure.clone() }
     }
 }
 
-fn zones(resource: &Value) -> impl Iterator<Item = String> {
-    items(&resource["zones"]).iter().map(|zone| text(zone).to_owned())
-}
-
-fn prefix_length(resource: &Value) -> Option<u8> {
-    json::tag(resource, PREFIX_SIZE_TAG)?.trim().parse().ok().filter(|length| (1..=31).contains(length))
+fn prefix_length<V>(resource: &Resource<V>) -> Option<u8> {
+    resource.tag(PREFIX_SIZE_TAG)?.trim().parse().ok().filter(|length| (1..=31).contains(length))
 }
 
 #[cfg(test)]

@@ -16,6 +16,7 @@ use async_trait::async_trait;
 use changes::Changes;
 use egress_common::api::{PoolReference, Reason};
 use egress_common::conditions::Condition;
+use egress_common::ids::PlacementId;
 use egress_common::review::{Finding, Plan, Review, Unplanned};
 use roles::Needs;
 use tokio::sync::watch;
@@ -26,11 +27,13 @@ use super::lookups::{Lookups, survey};
 use super::placement::{Placement, Role};
 use super::plan::Planner;
 use super::record::problem;
-use super::report::Reporter;
+use super::reporter::Reporter;
 use super::snapshot::Snapshot;
 use super::store::{PlacementStore, State};
 use super::worker::Worker;
-use super::{Gateway, Intent, Record, Records, Settings, Shared, Stage, balancer, dispatch, retained};
+use super::{
+    Gateway, Intent, Record, Records, Settings, Shared, Stage, balancer, dispatch, rediscovery, retained,
+};
 use crate::azure::{Arm, Error};
 
 const GATEWAY: &str = "gateway";
@@ -47,7 +50,7 @@ impl Records for Unsaved {
         Ok(())
     }
 
-    async fn delete_placement(&self, _: &str) -> anyhow::Result<()> {
+    async fn delete_placement(&self, _: &PlacementId) -> anyhow::Result<()> {
         Ok(())
     }
 
@@ -76,7 +79,7 @@ pub async fn preview(arm: &Arm, settings: Settings, intent: &Intent, records: Ar
     let store = PlacementStore::new(Arc::new(Unsaved(Arc::clone(&records))));
     let shared = Arc::new(Shared { arm: arm.clone(), settings, writer, store });
     // What cannot be read here shows in the checks of the identity and its roles. Nothing is stored, so nothing else fails.
-    let _ = dispatch::rediscover(&shared, &survey(&arm, &shared.settings).await.unwrap_or_default()).await;
+    let _ = rediscovery::rediscover(&shared, &survey(&arm, &shared.settings).await.unwrap_or_default()).await;
     let readings = read_pools(&shared, intent).await;
 
     let (mut pool_checks, mut changes, mut needs) = (Vec::new(), Changes::default(), Needs::default());
@@ -104,8 +107,9 @@ pub async fn preview(arm: &Arm, settings: Settings, intent: &Intent, records: Ar
         needs.add(&arm.config, &shared.settings, snapshot, goals);
         pool_checks.extend(pools::check(pool, snapshot, &intent.nodes, goals));
     }
-    let worlds: Vec<_> = readings.values().filter_map(|reading| reading.snapshot.as_ref().ok()).collect();
-    pool_checks.extend(pools::check_unused(&arm, &shared.settings, &intent.nodes, &worlds, &mut needs).await);
+    let snapshots: Vec<_> = readings.values().filter_map(|reading| reading.snapshot.as_ref().ok()).collect();
+    pool_checks
+        .extend(pools::check_unused(&arm, &shared.settings, &intent.nodes, &snapshots, &mut needs).await);
     let unplaced = retained::round(&shared, &watch::channel(intent.clone()).1, &Attempts::default()).await;
 
     let mut checks = roles::check(&arm, needs).await;
@@ -117,7 +121,7 @@ pub async fn preview(arm: &Arm, settings: Settings, intent: &Intent, records: Ar
     let mut unplanned = Vec::new();
     for gateway in &intent.gateways {
         let Some(record) = state.record(&gateway.uid) else { continue };
-        checks.push(judge(gateway, &records.load(gateway), &record, &state).about(&gateway.key));
+        checks.push(check_gateway(gateway, &records.load(gateway), &record, &state).about(&gateway.key));
         if let Some((Stage::AzureSynced | Stage::Accepted, Condition { reason, message, .. })) =
             problem(&record.conditions)
         {
@@ -156,7 +160,7 @@ async fn read_pools(shared: &Arc<Shared>, intent: &Intent) -> BTreeMap<PoolRefer
     readings
 }
 
-fn judge(gateway: &Gateway, stored: &Record, record: &Record, state: &State) -> Finding {
+fn check_gateway(gateway: &Gateway, stored: &Record, record: &Record, state: &State) -> Finding {
     let bound = state
         .placements
         .bound_to(&gateway.uid)

@@ -6,10 +6,10 @@ use std::net::Ipv4Addr;
 use async_trait::async_trait;
 use egress_common::api::{AzureNames, Machine, PoolReference, Reason, Tunnel, VmProfile};
 use egress_common::conditions::Condition;
-use serde::{Deserialize, Serialize};
+use egress_common::ids::PlacementId;
 
 use super::placement::{Placement, Placements, Role};
-use super::{Gateway, outbound};
+use super::{Gateway, Stage, outbound};
 use crate::azure::ResourceId;
 
 /// Whether it waits for Azure rather than for a person.
@@ -135,7 +135,7 @@ fn serving_profiles(placement: &Placement) -> Vec<VmProfile> {
 fn tunnel(placement: &Placement) -> Option<Tunnel> {
     let site = placement.site.as_ref()?;
     Some(Tunnel {
-        placement: placement.id.clone(),
+        placement: placement.id.to_string(),
         next: placement.role == Role::Next,
         azure_names: site.names.clone(),
         pool_id: site.pool.id.clone(),
@@ -148,42 +148,6 @@ fn tunnel(placement: &Placement) -> Option<Tunnel> {
     })
 }
 
-/// In the order in which a user should look at them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Stage {
-    AzureSynced,
-    Accepted,
-    LoadBalancer,
-    Addresses,
-    Machines,
-    UpToDate,
-    /// Only for a gateway that is to go back to kube-egress-gateway, and so not in [`Self::ALL`].
-    HandedBack,
-}
-
-impl Stage {
-    pub const ALL: [Self; 6] = [
-        Self::AzureSynced,
-        Self::Accepted,
-        Self::LoadBalancer,
-        Self::Addresses,
-        Self::Machines,
-        Self::UpToDate,
-    ];
-
-    pub fn condition_type(self) -> &'static str {
-        match self {
-            Self::AzureSynced => "AzureSynced",
-            Self::Accepted => "Accepted",
-            Self::LoadBalancer => "LoadBalancerReady",
-            Self::Addresses => "AddressesReady",
-            Self::Machines => "MachinesReady",
-            Self::UpToDate => "UpToDate",
-            Self::HandedBack => "HandedBack",
-        }
-    }
-}
-
 /// Where placements and records are kept.
 #[async_trait]
 pub trait Records: Send + Sync {
@@ -192,7 +156,7 @@ pub trait Records: Send + Sync {
 
     async fn save_placement(&self, placement: &Placement) -> anyhow::Result<()>;
 
-    async fn delete_placement(&self, id: &str) -> anyhow::Result<()>;
+    async fn delete_placement(&self, id: &PlacementId) -> anyhow::Result<()>;
 
     /// Read once for each gateway, in case it has no placement.
     fn load(&self, gateway: &Gateway) -> Record;

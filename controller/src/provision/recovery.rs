@@ -1,37 +1,17 @@
 //! Finds placements again in Azure after the cluster has lost its records of them.
-//!
-//! Private addresses cannot be tagged, so each placement leaves a note in the load balancer: a probe that
-//! no rule uses, whose path says what the placement is.
-
-use std::collections::BTreeSet;
 
 use egress_common::api::{AzureNames, PoolReference};
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use egress_common::names;
-use serde_json::Value;
 
 use super::Settings;
-use super::balancer::{self, Note};
+use super::notes::{self, Noted};
 use super::placement::{NAME_START, Placement, Prefix, Role, Site};
 use super::plan::public_ip_name;
 use super::snapshot::Snapshot;
 use super::store::State;
-use crate::azure::json::{self, items, text};
-
-const NOTE_PATH_START: &str = "/static-egress/";
-
-/// The note of a placement.
-pub fn note(placement: &Placement, site: &Site, is_due: bool) -> Note {
-    let is_private = placement.prefix.is_none();
-    let kind = if is_private { "private" } else { "public" };
-    let (pool, names) = (&site.pool.id, &site.names);
-    Note {
-        rule: names.load_balancer_rule.clone(),
-        path: format!("{NOTE_PATH_START}{pool}/{kind}/{}/{}", names.ip_configuration, placement.owner),
-        must_be_right: is_private,
-        must_exist: is_private && is_due,
-    }
-}
+use crate::azure::json;
+use crate::azure::view::named;
 
 /// A placement that this pool holds and the store lacks. It comes back as retained.
 pub fn find(
@@ -42,15 +22,6 @@ pub fn find(
 ) -> Option<Placement> {
     find_configured(snapshot, pool, state, settings)
         .or_else(|| find_half_removed(snapshot, pool, state, settings))
-}
-
-/// The ids of all pools that have a note.
-pub fn noted_pools(snapshot: &Snapshot) -> BTreeSet<String> {
-    probes(snapshot).iter().filter_map(read_note).map(|(pool, _)| pool.to_owned()).collect()
-}
-
-fn probes(snapshot: &Snapshot) -> &[Value] {
-    snapshot.balancer().map_or(&[], |found| items(&found["properties"]["probes"]))
 }
 
 /// One that had left the NICs, but whose public IPs still draw on its prefix.
@@ -65,10 +36,10 @@ fn find_half_removed(
         return None;
     }
     snapshot.public_ips.iter().find_map(|(id, found)| {
-        let prefix = json::id_of(&found["properties"]["publicIPPrefix"])?;
+        let prefix = found.prefix.clone()?;
         let mut nics = snapshot.pool.nic_configs();
-        let is_stray = found["properties"]["ipConfiguration"].is_null()
-            && json::state(found) != json::State::Deleting
+        let is_stray = !found.is_attached
+            && found.state != json::State::Deleting
             && all.holding(&prefix).all(|holder| holder.site.is_none())
             && nics.any(|nic| id.name().eq_ignore_ascii_case(&public_ip_name(&prefix, nic.id.name())));
         if !is_stray {
@@ -96,14 +67,15 @@ fn find_configured(
         let unimported = state.gateways.values().filter_map(|entry| Some(&entry.unimported.as_ref()?.names));
         admitted.chain(unimported).any(|names| names.ip_configuration.eq_ignore_ascii_case(name))
     };
-    let probes = probes(snapshot);
-    let noted = probes.iter().filter_map(read_note).filter(|(id, _)| *id == pool.id).map(|(_, noted)| noted);
+    let probes = snapshot.probes();
+    let noted =
+        probes.iter().filter_map(notes::read).filter(|(id, _)| *id == pool.id).map(|(_, noted)| noted);
     // What kube-egress-gateway made has no note, but it draws on a prefix that is known.
     let configured = snapshot
         .pool
         .nic_configs()
-        .flat_map(|nic_config| nic_config.ip_configurations())
-        .map(|entry| text(&entry["name"]));
+        .flat_map(|nic_config| &nic_config.ip_configurations)
+        .map(|entry| entry.name.as_str());
     let unnoted =
         configured.filter(|name| name.starts_with(NAME_START) && !is_known(name)).filter_map(|name| {
             let prefix = snapshot.prefix_of(name)?;
@@ -128,7 +100,7 @@ fn find_configured(
             _ => Role::Retained,
         };
         let owning = prefix.as_ref().and_then(|id| all.owner_of(id));
-        let probed = json::named(probes, noted.rule).map(|probe| text(&probe["properties"]["requestPath"]));
+        let probed = named(probes, noted.rule).map(|probe| &probe.path);
         let names = AzureNames {
             load_balancer_rule: noted.rule.to_owned(),
             ip_configuration: noted.ip_configuration.to_owned(),
@@ -156,24 +128,5 @@ fn find_configured(
 
 fn private_addresses(snapshot: &Snapshot, ip_configuration: &str) -> String {
     let held = snapshot.pool.members.iter().filter_map(|member| member.actual(ip_configuration));
-    Vec::from_iter(held.filter_map(|found| found["privateIPAddress"].as_str())).join(",")
-}
-
-struct Noted<'a> {
-    rule: &'a str,
-    is_private: bool,
-    ip_configuration: &'a str,
-    owner: Key,
-}
-
-/// With the id of its pool.
-fn read_note(probe: &Value) -> Option<(&str, Noted<'_>)> {
-    let rule = text(&probe["name"]).strip_suffix(balancer::NOTE_NAME_END)?;
-    let path = text(&probe["properties"]["requestPath"]).strip_prefix(NOTE_PATH_START)?;
-    let [in_pool, kind, ip_configuration, namespace, name] = Vec::from_iter(path.split('/'))[..] else {
-        return None;
-    };
-    let owner = Key::new(namespace, name);
-    let noted = Noted { rule, is_private: kind == "private", ip_configuration, owner };
-    ip_configuration.starts_with(NAME_START).then_some((in_pool, noted))
+    Vec::from_iter(held.filter_map(|found| Some(found.private_ip?.to_string()))).join(",")
 }

@@ -4,22 +4,21 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use serde_json::Value;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::attempts::{Attempts, RETRIES};
-use super::dispatch::rediscover;
 use super::lookups::survey;
 use super::owner::{Owner, users_of};
 use super::placement::{Placement, Placements, Role};
 use super::plan::{Action, Change, Phase};
+use super::rediscovery::rediscover;
 use super::snapshot::read_prefixes;
 use super::store::Edit;
 use super::worker::{Order, WATCH_INTERVAL, apply};
 use super::{Intent, Settings, Shared, Stage};
-use crate::azure::json::{self, State, text};
+use crate::azure::view::{PublicIpPrefix, Resource};
 use crate::azure::{Collection, Error, Write};
 
 pub async fn run(
@@ -113,8 +112,7 @@ pub async fn round(
             }
             Some(Err(error)) => failure = Some(error),
             Some(Ok(found)) => {
-                let is_busy = matches!(json::state(found), State::Changing | State::Deleting)
-                    || attempts.is_writing(id);
+                let is_busy = found.state.is_unsettled() || attempts.is_writing(id);
                 let write = reconcile(
                     &mut edited,
                     found,
@@ -151,7 +149,7 @@ pub async fn round(
 /// Brings the placement in line with its prefix, and returns the write that the prefix needs.
 fn reconcile(
     placement: &mut Placement,
-    found: &Value,
+    found: &Resource<PublicIpPrefix>,
     is_busy: bool,
     all: &Placements,
     intent: &Intent,
@@ -162,22 +160,23 @@ fn reconcile(
         return None;
     }
     placement.observed.used_by = users_of(found);
-    if let Some(range) = Some(text(&found["properties"]["ipPrefix"])).filter(|range| !range.is_empty()) {
-        placement.addresses = range.to_owned();
+    if let Some(range) = found.range {
+        placement.addresses = range.to_string();
     }
     if placement.role == Role::Released {
-        let is_wanted = prefix.named || intent.asks_for(placement) || !placement.observed.used_by.is_empty();
+        let is_wanted =
+            !prefix.may_be_deleted() || intent.asks_for(placement) || !placement.observed.used_by.is_empty();
         if is_wanted && !is_busy {
             *placement = placement.with_role(Role::Retained, settings.clock.now());
             return None;
         }
-        return Some(Write::delete(prefix.id, found));
+        return Some(Write::delete(prefix.id, &found.document));
     }
 
-    let owner = Owner::of(placement, all, settings)?;
-    let tags = owner.tags(&prefix, Some(found), &settings.tags);
-    if !tags.are_on(found) {
-        return Some(tags.rewrite(prefix.id, found));
+    let owner = placement.wanted_tags(all, settings)?;
+    let tags = owner.tags(prefix.tagged.as_ref(), Some(found), &settings.tags);
+    if !tags.are_on(&found.document) {
+        return Some(tags.rewrite(prefix.id, &found.document));
     }
     // Ours, or those of a cluster that has taken the prefix on since.
     let tagged = Owner::tagged_on(found)?;

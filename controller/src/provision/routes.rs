@@ -3,9 +3,8 @@
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
-use serde_json::Value;
 
-use crate::azure::json::{items, says, text};
+use crate::azure::view::RouteTable;
 
 /// Routes that take this many public addresses, a quarter of IPv4, are a default route in pieces.
 const DEFAULT_ROUTE_ADDRESSES: u64 = 1 << 30;
@@ -37,14 +36,14 @@ struct Route {
 }
 
 impl Routing {
-    pub fn of(table: &Value) -> Self {
+    pub fn of(table: &RouteTable) -> Self {
         let (mut routes, mut service_tags) = (Vec::new(), Vec::new());
-        for route in items(&table["properties"]["routes"]) {
-            let properties = &route["properties"];
-            let (destination, hop) = (text(&properties["addressPrefix"]).trim(), &properties["nextHopType"]);
-            let diversion = (!says(hop, "Internet")).then(|| format!("{destination} to {}", text(hop)));
+        for route in &table.routes {
+            let (destination, hop) = (&route.destination, &route.next_hop_type);
+            let diversion =
+                (!hop.eq_ignore_ascii_case("Internet")).then(|| format!("{destination} to {hop}"));
             let is_for_pods =
-                text(&route["name"]).contains(POD_ROUTE_SEPARATOR) && says(hop, "VirtualAppliance");
+                route.name.contains(POD_ROUTE_SEPARATOR) && hop.eq_ignore_ascii_case("VirtualAppliance");
             if is_for_pods || destination.contains(':') || destination.eq_ignore_ascii_case("VirtualNetwork")
             {
                 continue;
@@ -99,11 +98,16 @@ fn diverted(routes: &[Route]) -> (u64, Vec<String>) {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::Routing::*;
     use super::*;
     use crate::azure::arbitrary::{misshapen, seeded};
+    use crate::azure::view::View;
+
+    fn routing(table: &Value) -> Routing {
+        Routing::of(&RouteTable::read(table))
+    }
 
     /// Each route as "DESTINATION to HOP".
     fn table(routes: &[&str]) -> Value {
@@ -128,7 +132,7 @@ mod tests {
             &["Internet to VirtualAppliance"],
         ] {
             let beside = [routes, &["203.0.113.0/24 to Internet", "AzureCloud to Internet"]].concat();
-            assert_eq!(Routing::of(&table(&beside)), Diverted(owned(routes)));
+            assert_eq!(routing(&table(&beside)), Diverted(owned(routes)));
         }
     }
 
@@ -140,7 +144,7 @@ mod tests {
             &["0.0.0.0/0 to VirtualAppliance", "0.0.0.0/1 to Internet", "128.0.0.0/1 to Internet"],
             &["10.0.0.0/8 to VirtualAppliance", "100.64.0.0/10 to None", "::/0 to VirtualAppliance"],
         ] {
-            assert_eq!(Routing::of(&table(routes)), Direct, "{routes:?}");
+            assert_eq!(routing(&table(routes)), Direct, "{routes:?}");
         }
     }
 
@@ -150,7 +154,7 @@ mod tests {
             ["198.51.100.0/24 to None", "203.0.113.7/32 to VirtualAppliance", "Storage to VirtualAppliance"];
         let mut table = table(&[&["11.0.1.0/24 to VirtualAppliance"], &routes[..]].concat());
         table["properties"]["routes"][0]["name"] = json!("aks-nodepool1-vmss000000____1101024");
-        assert_eq!(Routing::of(&table), PartlyDiverted(owned(&routes)));
+        assert_eq!(routing(&table), PartlyDiverted(owned(&routes)));
     }
 
     proptest! {
@@ -158,7 +162,7 @@ mod tests {
 
         #[test]
         fn no_reply_causes_a_panic(table in misshapen(table(&["255.255.255.255/32 to None", "Internet to None"]))) {
-            Routing::of(&table);
+            routing(&table);
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use egress_common::conditions::Condition;
+use egress_common::ids::{GatewayUid, PlacementId};
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::placement::{Placement, Placements, Role};
@@ -19,9 +20,9 @@ pub struct State {
     records: Arc<dyn Records>,
     pub placements: Placements,
     /// The ids whose last write failed, and so may or may not have been stored.
-    unsure: BTreeSet<String>,
+    unsure: BTreeSet<PlacementId>,
     /// By UID.
-    pub gateways: BTreeMap<String, Entry>,
+    pub gateways: BTreeMap<GatewayUid, Entry>,
     /// The ids of the pools that had a note when the load balancer was last read, and no placement.
     pub unrecorded_pools: BTreeSet<String>,
 }
@@ -42,7 +43,7 @@ pub struct Entry {
 pub struct Outcome {
     pub generation: Option<i64>,
     /// The placement that it asks for. `None` if it is refused.
-    pub wanted: Option<String>,
+    pub wanted: Option<PlacementId>,
     /// These replace the placements' own.
     pub conditions: BTreeMap<Stage, Condition>,
 }
@@ -50,7 +51,7 @@ pub struct Outcome {
 #[derive(Debug)]
 pub enum Edit {
     Put(Box<Placement>),
-    Forget(String),
+    Forget(PlacementId),
 }
 
 impl From<Placement> for Edit {
@@ -74,7 +75,7 @@ impl PlacementStore {
     }
 
     /// Edits a placement if it still exists, and shows the result on its gateway.
-    pub async fn update(&self, id: &str, edit: impl FnOnce(&mut Placement)) -> anyhow::Result<()> {
+    pub async fn update(&self, id: &PlacementId, edit: impl FnOnce(&mut Placement)) -> anyhow::Result<()> {
         let mut state = self.lock().await;
         let Some(old) = state.placements.0.get(id) else { return Ok(()) };
         let new = old.with(edit);
@@ -126,7 +127,7 @@ impl State {
 
     /// Takes in new gateways, and forgets those that have gone.
     pub fn track(&mut self, intent: &Intent) {
-        let is_there = |uid: &String| intent.gateways.iter().any(|gateway| gateway.uid == *uid);
+        let is_there = |uid: &GatewayUid| intent.gateways.iter().any(|gateway| gateway.uid == *uid);
         self.gateways.retain(|uid, entry| is_there(uid) || intent.declares(&entry.gateway.key, uid));
         for gateway in &intent.gateways {
             if let Some(entry) = self.gateways.get_mut(&gateway.uid) {
@@ -147,7 +148,7 @@ impl State {
     }
 
     /// What a gateway's objects should show. `None` while what they show is all that is known.
-    pub fn record(&self, uid: &str) -> Option<Record> {
+    pub fn record(&self, uid: &GatewayUid) -> Option<Record> {
         let entry = self.gateways.get(uid).filter(|entry| !entry.finished)?;
         let outcome = entry.outcome.as_ref()?;
         let is_unread = |placement: &Placement| {
@@ -171,7 +172,7 @@ impl State {
         Some(record)
     }
 
-    pub async fn publish(&mut self, uid: &str) -> anyhow::Result<()> {
+    pub async fn publish(&mut self, uid: &GatewayUid) -> anyhow::Result<()> {
         let (Some(record), Some(entry)) = (self.record(uid), self.gateways.get_mut(uid)) else {
             return Ok(());
         };
@@ -182,7 +183,7 @@ impl State {
     }
 
     /// Lets a deleted gateway go.
-    pub async fn finish(&mut self, uid: &str) -> anyhow::Result<()> {
+    pub async fn finish(&mut self, uid: &GatewayUid) -> anyhow::Result<()> {
         let Some(entry) = self.gateways.get_mut(uid) else { return Ok(()) };
         self.records.finish(&entry.gateway).await?;
         entry.finished = true;

@@ -5,8 +5,14 @@ use std::str::FromStr;
 
 use serde_json::{Value, json};
 
-use super::owner::OWNER_TAGS;
 use crate::azure::{ResourceId, Write, json};
+
+/// The controller's own tags, which say whose a prefix is.
+pub const CLUSTER_TAG: &str = "static-egress-cluster";
+pub const NAMESPACE_TAG: &str = "static-egress-namespace";
+pub const NAME_TAG: &str = "static-egress-name";
+pub const SERIAL_TAG: &str = "static-egress-serial";
+pub const OWNER_TAGS: [&str; 4] = [CLUSTER_TAG, NAMESPACE_TAG, NAME_TAG, SERIAL_TAG];
 
 /// Azure allows a resource 50.
 const MAX_TAGS: usize = 50 - OWNER_TAGS.len();

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::discovery::FRESH_FOR;
 use super::pool::{self, POOL_NAME_TAG};
-use crate::azure::{Arm, Collection, Error, json};
+use crate::azure::{Arm, Collection, Error};
 
 /// A pool that was not listed has probably been deleted, and its notes stay.
 const PAUSE_AFTER_LISTING: Duration = Duration::from_secs(600);
@@ -47,10 +47,10 @@ async fn list(arm: &Arm) -> Result<Vec<PoolReference>, Error> {
     let group = &arm.config.group;
     let (sets, vms, nics) = tokio::try_join!(
         arm.list(Collection::ScaleSets(group.clone())),
-        arm.list(Collection::Vms(group.clone())),
+        arm.list::<()>(Collection::Vms(group.clone())),
         arm.list(Collection::Nics(group.clone()))
     )?;
-    let tags = vms.iter().chain(&nics).filter_map(|resource| json::tag(resource, POOL_NAME_TAG));
+    let tags = vms.iter().chain(&nics).filter_map(|resource| resource.tag(POOL_NAME_TAG));
     // The id comes from the name as its gateway spelt it.
     let names = BTreeSet::from_iter(tags.flat_map(|tag| [tag.trim().to_owned(), tag.trim().to_lowercase()]));
     let of_vms = names.iter().map(|name| pool::vm_pool_reference(name));

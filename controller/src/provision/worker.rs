@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use egress_common::api::PoolReference;
+use egress_common::ids::PlacementId;
 use egress_common::tasks::TASKS;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -19,9 +20,10 @@ use super::goal::Goal;
 use super::placement::{Observed, Placement, Placements, Role};
 use super::plan::{Action, Change, Planner};
 use super::record::is_passing;
-use super::report::{Report, Reporter};
+use super::report::Report;
+use super::reporter::Reporter;
 use super::snapshot::Snapshot;
-use super::{Node, Shared, Stage, recovery};
+use super::{Node, Shared, Stage, notes, recovery};
 use crate::azure::{Error, ResourceId};
 use crate::metrics::{self, Reconciliation};
 
@@ -74,7 +76,7 @@ pub struct Worker {
     /// The API server refused a record in the last round.
     has_unsaved: bool,
     /// The addresses that the last reading was the first to miss, with the ids of their placements.
-    suspected_losses: BTreeSet<(String, String)>,
+    suspected_losses: BTreeSet<(PlacementId, String)>,
     /// If the last round found the load balancer busy. By polling alone, a pool could always come too late.
     balancer_is_free: Option<watch::Receiver<()>>,
 }
@@ -254,7 +256,7 @@ impl Worker {
             }
         }
 
-        let mut unrecorded = recovery::noted_pools(snapshot);
+        let mut unrecorded = notes::noted_pools(snapshot);
         unrecorded.retain(|id| state.placements.sites().all(|site| site.pool.id != *id));
         if state.unrecorded_pools != unrecorded {
             state.unrecorded_pools = unrecorded;

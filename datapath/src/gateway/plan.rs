@@ -1,6 +1,6 @@
 //! The steps that bring a gateway node to its intent.
 
-pub mod newcomers;
+pub mod peers;
 pub mod reserved;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,11 +8,12 @@ use std::net::Ipv4Addr;
 
 use anyhow::Context;
 use ipnet::Ipv4Net;
+use peers::side_rule;
 
 use super::{HOST_VETH, INNER_VETH, Intent, Tunnel, link_name, port_of, rules, tunnel_name};
 use crate::firewall::Direction;
 use crate::probe;
-use crate::state::{Address, MAIN_TABLE, Observed, PeerConfig, Route, Rule, Step, Sysctl};
+use crate::state::{Address, MAIN_TABLE, Observed, Route, Rule, Step, Sysctl};
 
 const TUNNEL_MTU: u32 = 1420;
 const VETH_MTU: u32 = 1500;
@@ -21,9 +22,6 @@ const MAX_LABEL_LENGTH: usize = 15;
 /// A routing table that no rule looks up. It lists the secondary addresses whose connections are
 /// yet to be forgotten, so that a crash cannot lose that.
 const RETIRING_TABLE: u32 = 8740;
-/// Plus a port: that tunnel's routes to pods whose route in the main table leads into another.
-const SIDE_TABLES: u32 = 100_000;
-const SIDE_RULE_PRIORITY: u32 = 32765;
 /// On the host, ahead of the main table, where the cluster's CNI may route a gateway's address to a pod.
 const REPLY_RULE: Rule =
     Rule { priority: 32765, table: 8739, mark: 0, mask: 0, inverted: false, ipv6: false };
@@ -68,7 +66,7 @@ pub fn serve(intent: &Intent, host: Observed, inner: Observed) -> anyhow::Result
     planner.set_tables();
     planner.join_namespace_to_host();
     planner.place_addresses();
-    let mut main_links = planner.main_links();
+    let mut main_links = peers::main_links(&planner.inner);
     for (port, tunnel) in &intent.tunnels {
         planner.open_tunnel(*port, tunnel, &mut main_links);
     }
@@ -113,23 +111,6 @@ fn mappings(inner: &Observed) -> impl Iterator<Item = (u16, Ipv4Addr)> {
 
 fn flush_conntrack(addresses: BTreeSet<Ipv4Addr>, spared: BTreeSet<(Ipv4Addr, Ipv4Addr)>) -> Option<Step> {
     (!addresses.is_empty()).then_some(Step::FlushConntrack(addresses, spared))
-}
-
-pub fn peer(pod: Ipv4Addr) -> PeerConfig {
-    PeerConfig { allowed: vec![pod.into()], ..PeerConfig::default() }
-}
-
-/// Replies are marked with their tunnel's port.
-fn side_rule(port: u16) -> Rule {
-    let mark = u32::from(port);
-    Rule {
-        priority: SIDE_RULE_PRIORITY,
-        table: SIDE_TABLES + mark,
-        mark,
-        mask: u32::MAX,
-        inverted: false,
-        ipv6: false,
-    }
 }
 
 struct Planner<'a> {
@@ -320,33 +301,6 @@ impl Planner<'_> {
         self.add(Side::Host, None, on_host);
     }
 
-    /// The tunnel to which the main table sends each pod's address.
-    fn main_links(&self) -> BTreeMap<Ipv4Addr, u16> {
-        let main = self.inner.routes.iter().filter(|route| route.table == MAIN_TABLE);
-        main.filter_map(|route| Some((route.host()?, port_of(route.link.as_ref()?)?))).collect()
-    }
-
-    fn route_pods(
-        &mut self,
-        port: u16,
-        tunnel: &Tunnel,
-        main_links: &mut BTreeMap<Ipv4Addr, u16>,
-    ) -> Vec<Step> {
-        let (link, rule, mut steps) = (link_name(port), side_rule(port), Vec::new());
-        for pod in tunnel.pods.values() {
-            let main = Route::to_host(*pod, &link);
-            let side = Route { table: rule.table, ..main.clone() };
-            if *main_links.entry(*pod).or_insert(port) == port {
-                steps.extend(self.inner.set_route(main));
-                steps.extend(self.inner.routes.take(&side).map(Step::RemoveRoute));
-            } else {
-                steps.extend(self.inner.routes.insert(side.clone()).then_some(Step::SetRoute(side)));
-                steps.extend(self.inner.rules.insert(rule).then_some(Step::AddRule(rule)));
-            }
-        }
-        steps
-    }
-
     /// Every packet passes every rule, so none is kept for an empty table.
     fn remove_idle_side_rules(&mut self) {
         let used: BTreeSet<_> = self.inner.routes.iter().map(|route| route.table).collect();
@@ -358,21 +312,12 @@ impl Planner<'_> {
         self.add(Side::Inner, None, steps);
     }
 
-    /// Routes go in before peers, so a pod whose handshake succeeds can be answered.
     fn open_tunnel(&mut self, port: u16, tunnel: &Tunnel, main_links: &mut BTreeMap<Ipv4Addr, u16>) {
         let (name, link) = (tunnel_name(port), link_name(port));
         let mut steps = self.inner.create_tunnel(&name, &tunnel.key, port);
         steps.extend(self.inner.bring_up(&link, TUNNEL_MTU));
         steps.extend(self.inner.add_address(Address::single(&link, probe::ANSWERER)));
-        steps.extend(self.route_pods(port, tunnel, main_links));
-        let device = self.inner.devices.get(&link);
-        let missing: BTreeMap<_, _> = tunnel
-            .pods
-            .iter()
-            .filter(|(key, _)| device.is_none_or(|device| !device.peers.contains_key(key)))
-            .map(|(key, pod)| (*key, peer(*pod)))
-            .collect();
-        steps.extend((!missing.is_empty()).then_some(Step::AddPeers(name, missing)));
+        steps.extend(peers::admit(port, &tunnel.pods, &mut self.inner, main_links));
         self.add(Side::Inner, Some(port), steps);
     }
 }

@@ -7,13 +7,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use egress_model::wireguard::{DATA_ALIGNMENT, INITIATION_BYTES, PublicKey, RESPONSE_BYTES};
 
 use super::{Intent, Node, plan, tunnel_name};
 use crate::Netns;
 use crate::apply::Site;
 use crate::state::Step;
-use egress_model::wireguard::PublicKey;
-use egress_model::wireguard::{DATA_ALIGNMENT, INITIATION_BYTES, RESPONSE_BYTES};
 
 /// A stall needs this many looks that found only handshakes, over at least this time.
 const EVIDENCE: (u32, Duration) = (3, Duration::from_secs(8));
@@ -87,7 +86,7 @@ impl Node {
         let (host, inner) = tokio::try_join!(Site::open(&self.host), Site::open(&namespace))?;
         let steps = [
             Step::RemovePeers(tunnel_name(port), vec![key]),
-            Step::AddPeers(tunnel_name(port), [(key, plan::peer(pod))].into()),
+            Step::AddPeers(tunnel_name(port), [(key, plan::peers::config(pod))].into()),
         ];
         for step in &steps {
             inner.apply(step, &host, &self.wireguard).await?;

@@ -18,8 +18,8 @@ use rtnetlink::packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::attribute::{TABLE, chain, element, elements, expression, object, rule, set, table};
-use super::contents::{self, Contents};
-use super::listing::{ends_a_range, is_anonymous, members, value};
+use super::contents::{self, Contents, is_anonymous, members};
+use super::listing::{ends_a_range, value};
 use super::wire::{self, Attributes, Message, Ruleset};
 use super::{FAMILY, Table, our_table};
 use crate::Netns;

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 
-use nix::libc::{NFT_MSG_GETCHAIN, NFT_MSG_GETRULE, NFT_MSG_GETSET, NFT_MSG_GETTABLE};
+use nix::libc::{
+    NFT_MSG_GETCHAIN, NFT_MSG_GETRULE, NFT_MSG_GETSET, NFT_MSG_GETSETELEM, NFT_MSG_GETTABLE,
+    NFT_SET_ANONYMOUS,
+};
 
-use super::attribute::{TABLE, chain, expression, rule, set, table};
-use super::listing::{is_anonymous, members};
+use super::attribute::{TABLE, chain, elements, expression, rule, set, table};
 use super::wire::{Attributes, Ruleset};
 use super::{FAMILY, NAME, our_table};
 
@@ -64,6 +66,16 @@ pub fn chains(ruleset: &Ruleset) -> io::Result<Vec<Attributes>> {
 
 pub fn named_sets(ruleset: &Ruleset) -> io::Result<Vec<Attributes>> {
     ruleset.dump(NFT_MSG_GETSET, FAMILY, our_table(), |set| (!is_anonymous(&set)).then_some(set))
+}
+
+pub(super) fn members(ruleset: &Ruleset, set: &Attributes) -> io::Result<Vec<Attributes>> {
+    let filter = our_table().with_text(elements::SET, set.text(set::NAME).unwrap_or_default());
+    let read = |some: Attributes| Some(some.elements(elements::LIST));
+    Ok(ruleset.dump(NFT_MSG_GETSETELEM, FAMILY, filter, read)?.concat())
+}
+
+pub(super) fn is_anonymous(set: &Attributes) -> bool {
+    set.number(set::FLAGS).is_some_and(|flags| flags & NFT_SET_ANONYMOUS as u32 != 0)
 }
 
 /// An expression, without its count, and without the name that the kernel gave to a set inside it.

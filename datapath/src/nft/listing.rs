@@ -2,13 +2,12 @@
 //! acts on the thread's namespace.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::net::Ipv4Addr;
 
 use anyhow::Context;
-use nix::libc::{NFT_MSG_GETOBJ, NFT_MSG_GETSETELEM, NFT_SET_ANONYMOUS, NFT_SET_ELEM_INTERVAL_END};
+use nix::libc::{NFT_MSG_GETOBJ, NFT_SET_ELEM_INTERVAL_END};
 
-use super::attribute::{data, element, elements, object, rule, set};
+use super::attribute::{data, element, object, rule, set};
 use super::contents::Contents;
 use super::wire::{self, Attributes, Ruleset};
 use super::{FAMILY, our_table};
@@ -109,19 +108,9 @@ pub fn comment(rule: &Attributes) -> Option<&str> {
     wire::text(text)
 }
 
-pub(super) fn members(ruleset: &Ruleset, set: &Attributes) -> io::Result<Vec<Attributes>> {
-    let filter = our_table().with_text(elements::SET, set.text(set::NAME).unwrap_or_default());
-    let read = |some: Attributes| Some(some.elements(elements::LIST));
-    Ok(ruleset.dump(NFT_MSG_GETSETELEM, FAMILY, filter, read)?.concat())
-}
-
 /// The bytes of an element's key or data.
 pub(super) fn value(member: &Attributes, part: u16) -> Vec<u8> {
     member.nested(part).nested(data::VALUE).0
-}
-
-pub(super) fn is_anonymous(set: &Attributes) -> bool {
-    set.number(set::FLAGS).is_some_and(|flags| flags & NFT_SET_ANONYMOUS as u32 != 0)
 }
 
 /// The kernel keeps a range as two elements.

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
-use crate::state::{MAIN_TABLE, Observed, Route};
 use egress_model::Ranges;
+
+use crate::state::{MAIN_TABLE, Observed, Route};
 
 /// The pod chooses how many it has. Traffic for any further ones enters the tunnel.
 const MOST_ROUTES: usize = 1024;

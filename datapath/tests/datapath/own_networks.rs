@@ -2,10 +2,8 @@
 
 use std::net::Ipv4Addr;
 
-use egress_model::pod::Tunnel;
-use egress_model::pod::TunnelId;
-use egress_model::wireguard::Endpoint;
-use egress_model::wireguard::Peer;
+use egress_model::pod::{Tunnel, TunnelId};
+use egress_model::wireguard::{Endpoint, Peer};
 
 use crate::rig::*;
 

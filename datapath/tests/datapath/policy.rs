@@ -4,9 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::os::fd::AsRawFd;
 
 use egress_datapath::pod::denied_packets;
-use egress_model::Ranges;
-use egress_model::Shared;
 use egress_model::pod::Permit;
+use egress_model::{Ranges, Shared};
 use ipnet::Ipv4Net;
 use nix::errno::Errno;
 use nix::sys::socket::{

@@ -36,11 +36,9 @@ fn a_newcomer_gets_through_without_a_pass_and_wakes_nobody() {
         // The kernel reports a new link's carrier up to a second late, so the first try may not do.
         eventually("a newcomer wakes nobody", async || {
             let pod = rig.pod(PORT_B).await;
-            let old = rig.intent.borrow().clone();
             rig.enrol(&pod);
-            let new = rig.intent.borrow().clone();
-            assert!(!rig.gateway.admit_newcomers(&new, &old).await.unwrap());
-            assert!(rig.gateway.admit_newcomers(&old, &new).await.unwrap());
+            let new = [(pod.spec.key.public_key(), pod.spec.address)].into();
+            rig.gateway.admit(&[(PORT_B, new)].into()).await.unwrap();
             pod.converge().await;
             assert_eq!(pod.seen_from(OUTSIDE).await.unwrap(), SECONDARY_B);
             assert_eq!(rig.converge_gateway().await.steps, 0);

@@ -10,9 +10,7 @@ use egress_datapath::probe::{self, Target};
 use egress_datapath::{Backend, Netns};
 use egress_model::liveness::Health;
 use egress_model::pod::TunnelStatus;
-use egress_model::wireguard::Endpoint;
-use egress_model::wireguard::PrivateKey;
-use egress_model::wireguard::PublicKey;
+use egress_model::wireguard::{Endpoint, PrivateKey, PublicKey};
 use tokio::sync::watch;
 use tokio::time::sleep;
 

@@ -6,9 +6,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, Mutex};
 
-use egress_common::cache::Key;
 use egress_common::conditions::Condition;
 use egress_common::coverage::{REPORT_PATH, Report};
+use egress_common::key::Key;
 use egress_common::names::GATEWAY_ANNOTATION;
 use egress_e2e::cloud::{Effect, Fault, items, text};
 use egress_e2e::seed;

@@ -1,8 +1,8 @@
 //! The webhook that gives gateways' pods their guard, and the policies that refuse them without it.
 
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use egress_common::names::{CNI_READY_LABEL, GATEWAY_ANNOTATION, GUARD_CONTAINER, SELECTED_ANNOTATION};
-use egress_common::selector_records::{Record, State};
+use egress_common::selection::selector_records::{Record, State};
 use egress_e2e::cloud::items;
 use http::Method;
 use serde_json::{Value, json};

@@ -14,7 +14,7 @@ fn two_gateways() -> (Objects<Gateway>, Objects<Vec<Part>>) {
         gateways.valid.insert(
             name(uid),
             Gateway {
-                uid: uid.to_owned(),
+                uid: GatewayUid::new(uid),
                 endpoint,
                 public_key: None,
                 probe: uid.to_owned(),
@@ -103,7 +103,7 @@ fn assign_afresh(
     addresses: &Objects<Vec<Part>>,
     key_of: impl Fn(&str) -> Option<PrivateKey>,
 ) -> Assignment {
-    assign(gateways, addresses, key_of, |_| false)
+    assign(gateways, addresses, |uid| key_of(uid.as_str()), |_| false)
 }
 
 #[test]

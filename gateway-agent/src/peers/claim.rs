@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 
 use egress_common::api::PodEndpoint;
-use egress_common::cache::Key;
+use egress_common::ids::PodUid;
+use egress_common::key::Key;
 use egress_common::selection::parse_reference;
 use egress_datapath::probe;
 use egress_model::wireguard::PublicKey;
@@ -22,16 +23,9 @@ pub struct Claim {
     pub key: PublicKey,
     pub created: Option<Timestamp>,
     pub node: Option<String>,
-    pub pod_uid: Option<String>,
+    pub pod_uid: Option<PodUid>,
     /// The key of its node's probes, and that node's address.
     pub probe: Option<(PublicKey, Ipv4Addr)>,
-}
-
-impl Claim {
-    /// No two pods can have one of these.
-    pub fn seats(&self) -> impl Iterator<Item = (&Key, PublicKey)> {
-        self.gateways.iter().map(|gateway| (gateway, self.key))
-    }
 }
 
 /// In rising order of right to a contested address or key.
@@ -77,12 +71,13 @@ pub fn read_claim(endpoint: PodEndpoint) -> Option<Claim> {
             .probe
             .as_ref()
             .and_then(|probe| Some((probe.public_key.parse().ok()?, probe.node_address.parse().ok()?))),
-        pod_uid: endpoint.owner_references().first().map(|owner| owner.uid.clone()),
+        pod_uid: endpoint.owner_references().first().map(|owner| PodUid::new(&owner.uid)),
         node: Some(endpoint.spec.node_name).filter(|node| !node.is_empty()),
     })
 }
 
-pub fn judge(claim: &Claim, pod: Option<&Pod>) -> Standing {
+/// What the pod shows of the claim.
+pub fn check(claim: &Claim, pod: Option<&Pod>) -> Standing {
     let Some((pod, spec)) = pod.and_then(|pod| Some((pod, pod.spec.as_ref()?))) else {
         return Standing::Baseless;
     };
@@ -90,7 +85,7 @@ pub fn judge(claim: &Claim, pod: Option<&Pod>) -> Standing {
     let hosts = status.into_iter().flat_map(|status| status.host_ips.iter().flatten());
     let host: Option<Ipv4Addr> = hosts.into_iter().find_map(|entry| entry.ip.parse().ok());
     let is_its_pod = claim.probe.zip(host).is_none_or(|((_, claimed), host)| claimed == host)
-        && (claim.pod_uid.is_none() || claim.pod_uid == pod.metadata.uid)
+        && (claim.pod_uid.is_none() || claim.pod_uid == PodUid::of(&pod.metadata))
         && (claim.node.is_none() || claim.node == spec.node_name)
         && spec.host_network != Some(true)
         && !matches!(status.and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"));

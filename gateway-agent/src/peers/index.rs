@@ -1,12 +1,17 @@
-//! Which claims are served, and who wins where they clash.
+//! The claims that are known, and which of them must be checked against their pods.
+//!
+//! Each step works on the claims that have changed and on their rivals, so a new pod costs little however many
+//! there are. A whole pass is the same step, given all claims.
 
-mod newcomers;
+mod ranking;
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::hash::Hash;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
 
-use egress_common::cache::Key;
-use egress_datapath::probe;
+use egress_common::key::Key;
+use egress_datapath::gateway::PeersByPort;
+use egress_model::wireguard::PublicKey;
 
 use super::claim::{Claim, Standing};
 use crate::intent::Assignment;
@@ -19,125 +24,234 @@ type Doubts = Vec<(Key, Claim)>;
 /// The endpoints that may be served, by name.
 #[derive(Default)]
 pub struct PeerIndex {
-    entries: BTreeMap<Key, (Claim, Standing)>,
-    contested: BTreeSet<Key>,
-    /// Deleted, but served while their pod runs. Foreground deletion takes them before it has ended.
-    vanished: BTreeSet<Key>,
+    entries: BTreeMap<Arc<Key>, Entry>,
+    by_address: Holders<Ipv4Addr>,
+    by_key: Holders<PublicKey>,
+    /// What has happened since the last admission: these got their first standing, and perhaps more.
+    newcomers: BTreeSet<Key>,
+    has_other_changes: bool,
+    /// The addresses of the workers' probes that are served.
+    probe_addresses: HashSet<Ipv4Addr>,
+}
+
+struct Entry {
+    claim: Claim,
+    /// `None` until it has been checked, and then it is not served.
+    standing: Option<Standing>,
+    /// It is served while its pod runs. Foreground deletion takes an endpoint before its pod has ended.
+    is_deleted: bool,
+}
+
+/// The names of the claims that have each value.
+struct Holders<T>(BTreeSet<(T, Option<Arc<Key>>)>);
+
+/// What an admission has changed.
+#[derive(Debug, PartialEq)]
+pub enum Admitted {
+    /// It has added these peers, whose addresses are new to the node, and nothing else.
+    Only(PeersByPort),
+    Anything,
+}
+
+impl<T> Default for Holders<T> {
+    fn default() -> Self {
+        Self(BTreeSet::new())
+    }
+}
+
+impl<T: Copy + Ord> Holders<T> {
+    fn of(&self, value: T) -> impl Iterator<Item = &Arc<Key>> {
+        self.0
+            .range((value, None)..)
+            .take_while(move |(other, _)| *other == value)
+            .filter_map(|(_, name)| name.as_ref())
+    }
 }
 
 impl PeerIndex {
     pub fn presuming(claims: &BTreeMap<Key, Claim>) -> Self {
-        let presume = |(name, claim): (&Key, &Claim)| (name.clone(), (claim.clone(), Standing::Presumed));
-        Self { entries: claims.iter().map(presume).collect(), ..Self::default() }
+        let mut index = Self::default();
+        claims.iter().for_each(|(name, claim)| index.insert(name, claim, Some(Standing::Presumed)));
+        index
     }
 
-    /// Returns the claims whose pod must be looked at: now, and when there is time.
-    pub fn follow(&mut self, claims: &BTreeMap<Key, Claim>) -> (Doubts, Doubts) {
-        // Both are sorted by name, and walking them side by side is far cheaper than looking names up.
-        let (mut ahead, mut urgent) = (claims.iter().peekable(), Vec::new());
-        self.entries.retain(|name, (old, standing)| {
-            while ahead.next_if(|(other, _)| *other < name).is_some() {}
-            let Some((_, new)) = ahead.next_if(|(other, _)| *other == name) else {
-                let stays = old.node.is_some() && !old.is_leaving && *standing != Standing::Baseless;
-                urgent.extend(stays.then(|| (name.clone(), old.clone())));
-                return stays;
-            };
-            (old.created, old.is_leaving) = (new.created, new.is_leaving);
-            if old.gateways != new.gateways {
-                old.gateways.clone_from(&new.gateways);
-            }
-            // The pod goes on being served while its node's new probe, or its takeover, is checked.
-            let is_taken_over = old.node.is_none() && new.node.is_some();
-            if (old.probe != new.probe || is_taken_over) && *standing != Standing::Baseless {
-                (old.probe, *standing) = (new.probe, Standing::Presumed);
-                if is_taken_over {
-                    (old.node, old.pod_uid) = (new.node.clone(), new.pod_uid.clone());
+    /// Catches up with the claims of these names, or of all. Returns those whose pod must be looked at: now, and
+    /// when there is time.
+    pub fn follow(
+        &mut self,
+        changed: Option<BTreeSet<Key>>,
+        claims: &BTreeMap<Key, Claim>,
+    ) -> (Doubts, Doubts) {
+        let changed = changed.unwrap_or_else(|| self.unsettled(claims));
+        let mut affected = BTreeSet::new();
+        for name in &changed {
+            affected.extend(self.rivals(name).cloned());
+            self.update(name, claims.get(name));
+            affected.extend(
+                self.rivals(name).chain(self.entries.get_key_value(name).map(|(name, _)| name)).cloned(),
+            );
+        }
+
+        let (mut urgent, mut backlog) = (Vec::new(), Vec::new());
+        for name in affected {
+            let is_contested = self.is_contested(&name);
+            let Some(Entry { claim, standing, is_deleted }) = self.entries.get_mut(&name) else { continue };
+            let doubt = || (Key::clone(&name), claim.clone());
+            match standing {
+                _ if *is_deleted => urgent.push(doubt()),
+                None if is_contested || claim.node.is_some() => urgent.push(doubt()),
+                None => {
+                    *standing = Some(Standing::Presumed);
+                    self.newcomers.insert(Key::clone(&name));
                 }
-            }
-            old == new
-        });
-        let addresses = repeated(claims.values().map(|claim| claim.address), claims.len());
-        let keys = repeated(claims.values().flat_map(Claim::seats), claims.len());
-        self.contested.clear();
-        self.vanished = urgent.iter().map(|(name, _)| name.clone()).collect();
-        let (mut backlog, mut presumed) = (Vec::new(), Vec::new());
-        let mut known = self.entries.iter().filter(|(name, _)| !self.vanished.contains(name)).peekable();
-        for (name, claim) in claims {
-            let is_contested =
-                addresses.contains(&claim.address) || claim.seats().any(|seat| keys.contains(&seat));
-            self.contested.extend(is_contested.then(|| name.clone()));
-            let entry = || (name.clone(), claim.clone());
-            match known.next_if(|(other, _)| *other == name).map(|(_, (_, standing))| standing) {
-                None if is_contested || claim.node.is_some() => urgent.push(entry()),
-                None => presumed.push((name.clone(), (claim.clone(), Standing::Presumed))),
                 Some(Standing::Baseless) => {}
-                Some(_) if is_contested => urgent.push(entry()),
+                Some(_) if is_contested => urgent.push(doubt()),
                 Some(Standing::Presumed) if claim.node.is_some() && backlog.len() < BACKLOG_PER_PASS => {
-                    backlog.push(entry());
+                    backlog.push(doubt());
                 }
                 Some(_) => {}
             }
         }
-        self.entries.extend(presumed);
         (urgent, backlog)
     }
 
-    pub fn record(&mut self, name: Key, claim: Claim, standing: Standing) {
-        if self.vanished.contains(&name) && standing != Standing::Confirmed {
-            self.entries.remove(&name);
-            return;
+    /// The names of all claims that differ from their entries, or that may be in doubt.
+    fn unsettled(&self, claims: &BTreeMap<Key, Claim>) -> BTreeSet<Key> {
+        // Both are sorted by name, and walking them side by side is far cheaper than looking names up.
+        let (mut names, mut ahead, mut backlog) =
+            (BTreeSet::new(), claims.iter().peekable(), 0..BACKLOG_PER_PASS);
+        for (name, entry) in &self.entries {
+            while let Some((new, _)) = ahead.next_if(|(other, _)| *other < &**name) {
+                names.insert(new.clone());
+            }
+            let is_same =
+                ahead.next_if(|(other, _)| *other == &**name).is_some_and(|(_, claim)| *claim == entry.claim);
+            let is_unchecked = match entry.standing {
+                Some(Standing::Presumed) => entry.claim.node.is_some() && backlog.next().is_some(),
+                standing => standing.is_none(),
+            };
+            if !is_same || is_unchecked || entry.is_deleted {
+                names.insert(Key::clone(name));
+            }
         }
-        let is_unopposed = standing == Standing::Starting && !self.contested.contains(&name);
-        self.entries.insert(name, (claim, if is_unopposed { Standing::Unopposed } else { standing }));
+        names.extend(ahead.map(|(name, _)| name.clone()));
+        names.extend(shared(&self.by_address).chain(shared(&self.by_key)).cloned());
+        names
     }
 
-    /// Between equals, a key stays with its first holder, and an address goes to its latest, because
-    /// addresses are reused.
-    pub fn admit(&self, assignment: &mut Assignment) {
-        let mut claims = Vec::new();
-        for (name, (claim, standing)) in &self.entries {
-            if claim.node.is_none() || *standing > Standing::Baseless {
-                let ports =
-                    claim.gateways.iter().flat_map(|gateway| assignment.ports_for(gateway, &name.namespace));
-                claims.push((claim, *standing, ports.collect::<Vec<_>>()));
-            }
-        }
-        claims.sort_by_key(|(claim, standing, _)| (std::cmp::Reverse(*standing), claim.created));
-        let mut keys = HashSet::with_capacity(claims.len());
-        claims.iter_mut().for_each(|(claim, _, ports)| ports.retain(|port| keys.insert((*port, claim.key))));
-        claims.retain(|(.., ports)| !ports.is_empty());
-        claims.sort_by_key(|(claim, standing, _)| (*standing, claim.created));
-
-        let tunnels = &mut assignment.intent.tunnels;
-        let mut taken: HashSet<_> =
-            tunnels.values().flat_map(|tunnel| [tunnel.primary, tunnel.frontend, tunnel.secondary]).collect();
-        taken.reserve(claims.len());
-        let mut pods = BTreeMap::<_, Vec<_>>::new();
-        for (claim, _, ports) in claims.iter().rev().filter(|(claim, ..)| taken.insert(claim.address)) {
-            ports.iter().for_each(|port| pods.entry(port).or_default().push((claim.key, claim.address)));
-        }
-        for (port, tunnel) in tunnels.iter_mut() {
-            tunnel.pods = pods.remove(port).into_iter().flatten().collect();
-        }
-        let probes = claims.iter().rev().filter_map(|(claim, _, ports)| Some((claim.probe?, ports)));
-        for ((key, node), ports) in probes {
-            for port in ports {
-                let address = probe::address(node, *port);
-                if !taken.contains(&address)
-                    && let Some(tunnel) =
-                        tunnels.get_mut(port).filter(|tunnel| !tunnel.pods.contains_key(&key))
-                {
-                    taken.insert(address);
-                    tunnel.pods.insert(key, address);
+    /// Carries a claim's standing over to its new version, if that is of the same pod.
+    fn update(&mut self, name: &Key, new: Option<&Claim>) {
+        if let Some(Entry { claim: old, standing, is_deleted }) = self.entries.get_mut(name) {
+            let has_basis = standing.is_some_and(|standing| standing != Standing::Baseless);
+            *is_deleted = new.is_none();
+            let stays = match new {
+                None => has_basis && old.node.is_some() && !old.is_leaving,
+                Some(new) if old == new => true,
+                Some(new) => {
+                    self.has_other_changes |= standing.is_some();
+                    (old.created, old.is_leaving) = (new.created, new.is_leaving);
+                    old.gateways.clone_from(&new.gateways);
+                    // The pod goes on being served while its node's new probe, or its takeover, is checked.
+                    let is_taken_over = old.node.is_none() && new.node.is_some();
+                    if (old.probe != new.probe || is_taken_over) && has_basis {
+                        (old.probe, *standing) = (new.probe, Some(Standing::Presumed));
+                        if is_taken_over {
+                            (old.node, old.pod_uid) = (new.node.clone(), new.pod_uid.clone());
+                        }
+                    }
+                    old == new
                 }
+            };
+            if stays {
+                return;
             }
+            self.remove(name);
+        }
+        if let Some(new) = new {
+            self.insert(name, new, None);
+        }
+    }
+
+    /// Takes in what a look at the claim's pod has shown.
+    pub fn record(&mut self, name: &Key, standing: Standing) {
+        let is_unopposed = standing == Standing::Starting && !self.is_contested(name);
+        let standing = if is_unopposed { Standing::Unopposed } else { standing };
+        let Some(entry) = self.entries.get_mut(name) else { return };
+        if entry.is_deleted && standing != Standing::Confirmed {
+            return self.remove(name);
+        }
+        match entry.standing.replace(standing) {
+            None => drop(self.newcomers.insert(name.clone())),
+            Some(old) => self.has_other_changes |= old != standing,
+        }
+    }
+
+    /// Brings up to date an assignment that was given its peers by the last admission.
+    pub fn admit(&mut self, assignment: &mut Assignment) -> Admitted {
+        let newcomers = std::mem::take(&mut self.newcomers);
+        if !self.has_other_changes && newcomers.iter().all(|name| self.rivals(name).next().is_none()) {
+            let entries = newcomers.iter().filter_map(|name| self.entries.get_key_value(name));
+            let ranked = ranking::rank(entries, assignment, &mut self.probe_addresses);
+            if ranked.is_plain {
+                for (port, tunnel) in &mut assignment.intent.tunnels {
+                    tunnel.pods.extend(ranked.peers.get(port).into_iter().flatten());
+                }
+                return Admitted::Only(ranked.peers);
+            }
+        }
+        self.admit_all(assignment);
+        Admitted::Anything
+    }
+
+    /// Replaces the peers of the assignment's tunnels.
+    pub fn admit_all(&mut self, assignment: &mut Assignment) {
+        (self.newcomers, self.has_other_changes) = Default::default();
+        self.probe_addresses.clear();
+        assignment.intent.tunnels.values_mut().for_each(|tunnel| tunnel.pods.clear());
+        let mut ranked = ranking::rank(self.entries.iter(), assignment, &mut self.probe_addresses);
+        for (port, tunnel) in &mut assignment.intent.tunnels {
+            tunnel.pods = ranked.peers.remove(port).unwrap_or_default();
+        }
+    }
+
+    /// The other claims that have this one's address or key.
+    fn rivals<'a>(&'a self, name: &'a Key) -> impl Iterator<Item = &'a Arc<Key>> {
+        let holders =
+            |entry: &'a Entry| self.by_address.of(entry.claim.address).chain(self.by_key.of(entry.claim.key));
+        self.entries.get(name).into_iter().flat_map(holders).filter(move |other| ***other != *name)
+    }
+
+    /// Whether another endpoint has its address, or its key in one of its gateways.
+    fn is_contested(&self, name: &Key) -> bool {
+        let Some(Entry { claim, .. }) = self.entries.get(name) else { return false };
+        let mut rivals = self.rivals(name).filter_map(|other| self.entries.get(other));
+        rivals.any(|Entry { claim: other, is_deleted, .. }| {
+            !is_deleted
+                && (other.address == claim.address
+                    || other.gateways.iter().any(|gateway| claim.gateways.contains(gateway)))
+        })
+    }
+
+    fn insert(&mut self, name: &Key, claim: &Claim, standing: Option<Standing>) {
+        let name = Arc::new(name.clone());
+        self.by_address.0.insert((claim.address, Some(Arc::clone(&name))));
+        self.by_key.0.insert((claim.key, Some(Arc::clone(&name))));
+        self.entries.insert(name, Entry { claim: claim.clone(), standing, is_deleted: false });
+    }
+
+    fn remove(&mut self, name: &Key) {
+        if let Some((name, entry)) = self.entries.remove_entry(name) {
+            self.by_address.0.remove(&(entry.claim.address, Some(Arc::clone(&name))));
+            self.by_key.0.remove(&(entry.claim.key, Some(name)));
+            self.has_other_changes |= entry.standing.is_some();
         }
     }
 }
 
-fn repeated<T: Hash + Ord + Copy>(all: impl Iterator<Item = T>, expected: usize) -> BTreeSet<T> {
-    let mut seen = HashSet::with_capacity(expected);
-    all.filter(|item| !seen.insert(*item)).collect()
+/// At least one holder of each value that has several.
+fn shared<T: PartialEq>(holders: &Holders<T>) -> impl Iterator<Item = &Key> {
+    let neighbours = holders.0.iter().zip(holders.0.iter().skip(1));
+    neighbours.filter(|(one, next)| one.0 == next.0).filter_map(|(one, _)| one.1.as_deref())
 }
 
 #[cfg(test)]

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use egress_common::cache::Key;
 use egress_common::ids::PodUid;
+use egress_common::key::Key;
 use egress_datapath::pod::NetworkSpec;
 use egress_model::pod::EgressPlan;
 use serde::{Deserialize, Serialize};

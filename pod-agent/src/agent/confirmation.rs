@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use egress_common::cache::Key;
 use egress_common::ids::{PodUid, RuntimePodUid};
+use egress_common::key::Key;
 use egress_common::listing;
 use egress_common::selection::{Current, PodInfo};
 use egress_common::turns::Turns;
@@ -17,9 +17,8 @@ use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, timeout_at};
 
 use super::desired_egress::{Allowance, DesiredEgress, DesiredEgressWatch};
-use super::local_pods;
 use super::policies::Versions;
-use super::with_api_deadline;
+use super::{local_pods, with_api_deadline};
 use crate::protocol::Sandbox;
 
 /// How long a starting pod waits for the watches to catch up, and how often it asks again.

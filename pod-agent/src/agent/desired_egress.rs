@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use egress_common::cache::{Cache, Key, Objects};
+use egress_common::cache::{Cache, Objects};
 use egress_common::coverage::Stage;
 use egress_common::ids::PodUid;
+use egress_common::key::Key;
 use egress_common::policy::{self, Restriction};
 use egress_common::selection::{Choice, PodInfo};
 use egress_common::tasks::TASKS;

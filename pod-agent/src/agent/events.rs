@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use egress_common::api::Reason;
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::Cache;
 use egress_common::coverage::Stage;
 use egress_common::ids::PodUid;
+use egress_common::key::Key;
 use egress_common::selection::{HOW_TO_LET_GO, Source};
 use egress_model::backoff::Backoff;
 use k8s_openapi::api::core::v1::ObjectReference;

@@ -10,9 +10,8 @@ use egress_common::cluster_ranges::Direct;
 use egress_common::conditions::{Condition, READY};
 use egress_common::quota::Quota;
 use egress_common::selection::GatewaySelectors;
-use egress_model::NodeState;
-use egress_model::Ranges;
 use egress_model::wireguard::Peer;
+use egress_model::{NodeState, Ranges};
 use ipnet::IpNet;
 use kube::{Api, Client};
 

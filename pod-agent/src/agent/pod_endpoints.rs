@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::Context;
 use egress_common::api::{NodeProbe, PodEndpoint, PodEndpointSpec};
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::Cache;
 use egress_common::conditions::{Condition, READY};
 use egress_common::ids::PodUid;
+use egress_common::key::Key;
 use egress_common::selection::{parse_reference, write_reference};
 use egress_datapath::Backend;
 use egress_model::backoff::Backoff;

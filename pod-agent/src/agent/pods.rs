@@ -14,8 +14,8 @@ use std::time::Duration;
 
 use anyhow::{Context as _, anyhow, bail, ensure};
 pub use context::Context;
-use egress_common::cache::Key;
 use egress_common::ids::PodUid;
+use egress_common::key::Key;
 use egress_common::selection::{Choice, HOW_TO_LET_GO, Source};
 use egress_common::turns::Turns;
 use egress_datapath::pod::{self, Driver, NetworkSpec, PodNetns};

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use egress_common::cache::Key;
 use egress_common::ids::RuntimePodUid;
+use egress_common::key::Key;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -114,7 +114,7 @@ mod tests {
             let result = json!({"interfaces": [{"sandbox": ""}, {"sandbox": (!is_recent).then_some("/n")}], "ips": [{"address": "10.0.0.5/24"}]});
             let mut record = record(&id, &link, result);
             (record["netns"], record["other"]) = (json!(if is_recent { "/n" } else { "" }), noise.clone());
-            let found = found_in(&[record, noise]).into_iter().map(|found| (found.netns, found.pod_uid, found.address));
+            let found = found_in(&[record, noise]).into_iter().map(|found| (found.netns, found.pod_uid.map(|uid| uid.to_string()), found.address));
             let expected = ("/n".into(), Some("u".to_owned()), "10.0.0.5".parse().ok());
             prop_assert_eq!(Vec::from_iter(found), Vec::from_iter((link == "eth0" && id == "abc").then_some(expected)));
         }

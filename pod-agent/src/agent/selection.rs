@@ -3,10 +3,12 @@
 use std::collections::BTreeSet;
 
 use egress_common::api::Reason;
-use egress_common::cache::{Cache, Key};
+use egress_common::cache::Cache;
+use egress_common::key::Key;
 use egress_common::names::GATEWAY_ANNOTATION;
-use egress_common::selection::{Choice, GatewaySelectors, NamespaceInfo, PodInfo, is_well_formed};
-use egress_common::selector_records;
+use egress_common::selection::{
+    Choice, GatewaySelectors, NamespaceInfo, PodInfo, is_well_formed, selector_records,
+};
 use egress_model::Lookup;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use egress_common::api::{GatewayNode, Reason, StaticGatewayConfigurationStatus};
-use egress_common::cache::Key;
+use egress_common::key::Key;
 
 use crate::cluster::status::{Nodes, is_changing_key};
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{PAUSE, Reading, Source, latest, send_if_new};
 use crate::azure::{self, Arm};
-use crate::cluster::NodeFacts;
+use crate::cluster::nodes::NodeFacts;
 
 const READ_DEADLINE: Duration = Duration::from_secs(120);
 /// Each reading lists whole scale sets, so nodes that join together share one.

@@ -70,7 +70,7 @@ pub fn plan(services: &Objects<Exposure>) -> Vec<ExternalPort> {
 
 #[cfg(test)]
 mod tests {
-    use egress_common::cache::Key;
+    use egress_common::key::Key;
     use serde_json::{Value, json};
 
     use super::*;

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::{PAUSE, Reading, send_if_new};
-use crate::cluster::with_deadline;
+use crate::cluster::api::with_deadline;
 
 /// How often a kind is asked for while it is not installed, or cannot be listed.
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use egress_common::api::{Drain, GatewayNode, Reason};
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 

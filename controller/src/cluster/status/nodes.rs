@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use egress_common::api::{Drain, GatewayNode, GatewayStatusSpec, Machine, ReadyGateway, Reason, Tunnel};
-use egress_common::cache::Key;
 use egress_common::conditions::Condition;
+use egress_common::key::Key;
 use egress_common::names::TRUSTED_NODE_LABEL;
 
-use crate::cluster::node_keys;
+use crate::cluster::nodes::is_machine;
 
 /// The gateway nodes, by name.
 pub type Nodes = BTreeMap<String, NodeView>;
@@ -97,7 +97,7 @@ fn node_condition(
             "The VM has not joined the cluster, or its node lacks the label kubeegressgateway.azure.com/mode=true.",
         );
     };
-    if !node_keys::is_machine(machine, &machine.name, state.is_trusted) {
+    if !is_machine(machine, &machine.name, state.is_trusted) {
         let message = format!(
             "The node gets no key, because Azure calls its machine {}. If it is that machine, give it the label {TRUSTED_NODE_LABEL}=true.",
             machine.computer_name

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use egress_common::api::{GatewayNode, Reason};
-use egress_common::cache::Key;
 use egress_common::conditions::Condition;
+use egress_common::key::Key;
+use tokio::sync::watch;
 
 const ADD_ON_MESSAGE: &str = "AKS's Static Egress Gateway add-on manages the same objects and CNI file. Uninstall \
     this chart, or turn the add-on off: az aks update --disable-static-egress-gateway";
@@ -49,5 +50,23 @@ impl Warnings {
         .into_iter()
         .filter_map(|(kind, condition)| Some((kind, condition?)))
         .collect()
+    }
+}
+
+/// How a loop changes what the gateways' statuses warn of.
+#[derive(Clone, Default)]
+pub struct Warner(watch::Sender<Warnings>);
+
+impl Warner {
+    pub fn warn(&self, change: impl FnOnce(&mut Warnings)) {
+        self.0.send_if_modified(|warnings| {
+            let before = warnings.clone();
+            change(warnings);
+            *warnings != before
+        });
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Warnings> {
+        self.0.subscribe()
     }
 }

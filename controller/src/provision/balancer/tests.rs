@@ -1,7 +1,11 @@
+use std::collections::BTreeSet;
+
 use proptest::prelude::*;
 
+use super::draft::*;
 use super::*;
 use crate::azure::arbitrary::{misshapen, seeded};
+use crate::azure::json::items;
 
 fn config() -> Config {
     let file = "{location: l, subscriptionId: s, resourceGroup: g, vnetName: v, subnetName: n, useManagedIdentityExtension: true}";

@@ -7,7 +7,6 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{sleep, timeout};
 
 use super::{PoolSpec, PortScope, plan};
-use crate::azure::json::{self, State};
 use crate::azure::{Arm, Error};
 
 type Request = (PoolSpec, oneshot::Sender<Result<(), Error>>);
@@ -75,15 +74,14 @@ impl Writer {
 }
 
 async fn write(arm: &Arm, pool_specs: &[&PoolSpec]) -> Result<(), Error> {
-    let existing = arm.get(&arm.config.balancer).await?;
-    if existing.as_ref().is_some_and(|found| matches!(json::state(found), State::Changing | State::Deleting))
-    {
+    let existing = arm.get::<()>(&arm.config.balancer).await?;
+    if existing.as_ref().is_some_and(|found| found.state.is_unsettled()) {
         return Err(Error::new(
             Reason::AnotherOperationInProgress,
             "someone else is changing the load balancer",
         ));
     }
-    let plan = |scope| plan(&arm.config, existing.as_ref(), pool_specs, scope);
+    let plan = |scope| plan(&arm.config, existing.as_ref().map(|found| &*found.document), pool_specs, scope);
     let Some(write) = plan(PortScope::Frontend) else { return Ok(()) };
     match arm.write(&write).await {
         // Azure's specification says that ports are unique in a balancer; its docs, in a frontend.

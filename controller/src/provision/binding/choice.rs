@@ -1,19 +1,19 @@
 //! The pool and the source that a gateway's spec comes to.
 
 use egress_common::api::{PoolReference, Reason};
-use egress_common::cache::Key;
 use egress_common::conditions::Condition;
-use serde_json::Value;
+use egress_common::key::Key;
 
 use super::{Binder, Choice, Flow, Step, put, refuse, unknown};
 use crate::azure::ResourceId;
-use crate::azure::json::{self, State};
+use crate::azure::json::State;
+use crate::azure::view::{PublicIpPrefix, Resource};
 use crate::provision::discovery::Found;
-use crate::provision::intent::{Request, Selector, Source};
 use crate::provision::lookups::Question;
 use crate::provision::owner::{self, CONSENT_TAG, Owner};
 use crate::provision::placement::{Placement, Prefix, Role, first_free};
-use crate::provision::{Gateway, Stage};
+use crate::provision::request::{Request, Selector, Source};
+use crate::provision::{Gateway, Stage, rediscovery};
 
 impl<'a> Binder<'a> {
     pub(super) fn choose(&self, gateway: &'a Gateway) -> Flow<Choice<'a>> {
@@ -57,10 +57,10 @@ impl<'a> Binder<'a> {
         }
     }
 
-    pub(super) fn find_prefix(&self, id: &ResourceId) -> Flow<Option<&'a Value>> {
+    pub(super) fn find_prefix(&self, id: &ResourceId) -> Flow<Option<&'a Resource<PublicIpPrefix>>> {
         match self.lookups.prefixes.get(id) {
             None => Err(Step::Ask(vec![Question::Prefix(id.clone())])),
-            Some((Ok(found), _)) => Ok(found.as_ref().filter(|found| json::state(found) != State::Deleting)),
+            Some((Ok(found), _)) => Ok(found.as_ref().filter(|found| found.state != State::Deleting)),
             Some((Err(error), _)) if error.status == Some(403) => refuse(error.condition()),
             Some((Err(error), _)) => Err(unknown(error)),
         }
@@ -100,7 +100,7 @@ impl<'a> Binder<'a> {
         let tagged = Owner::tagged_on(found);
         let is_ours = tagged.as_ref().is_some_and(|owner| self.settings.cluster.is(&owner.cluster));
         let owning = self.placements.owner_of(id);
-        if let Some(placement) = owner::rediscovered(found, self.placements, self.settings) {
+        if let Some(placement) = rediscovery::placement_of(found, self.placements, self.settings) {
             return put(placement);
         }
         let owner = owning.map(|owning| &owning.owner).or(tagged.as_ref().map(|owner| &owner.gateway));

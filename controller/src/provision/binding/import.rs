@@ -5,11 +5,10 @@ use std::collections::BTreeSet;
 
 use egress_common::api::{PoolReference, Reason};
 use egress_common::conditions::Condition;
-use serde_json::Value;
 
 use super::{Binder, Flow, Step, forget, put, refuse};
 use crate::azure::ResourceId;
-use crate::azure::json::text;
+use crate::azure::view::{PublicIpPrefix, Resource};
 use crate::provision::lookups::Question;
 use crate::provision::owner::Owner;
 use crate::provision::placement::{Observed, Placement, Prefix, Role, Site};
@@ -49,8 +48,9 @@ impl<'a> Binder<'a> {
             gateway.named_prefix().filter(|id| id.subscription().eq_ignore_ascii_case(own.subscription()));
         let ids: BTreeSet<_> = record.claimed_prefixes.iter().chain(&named).chain([&own]).collect();
         let found = self.read_all(&ids)?;
-        let has_range =
-            |(_, prefix): &&(&ResourceId, &Value)| prefix["properties"]["ipPrefix"] == record.addresses;
+        let has_range = |(_, prefix): &&(&ResourceId, &Resource<PublicIpPrefix>)| {
+            prefix.range.is_some() && prefix.addresses() == record.addresses
+        };
         let source = match found.iter().find(has_range) {
             Some((id, _)) => Some(*id),
             None if !record.addresses.is_empty() && !record.addresses.contains('/') => None,
@@ -83,8 +83,13 @@ impl<'a> Binder<'a> {
             let placement = Placement {
                 serial: tagged.as_ref().map_or(0, |owner| owner.serial),
                 prefix: Some(prefix),
-                addresses: document.map_or("", |prefix| text(&prefix["properties"]["ipPrefix"])).to_owned(),
-                ..Placement::new(self.placements.new_id(&gateway.uid), gateway.key.clone(), role, self.now)
+                addresses: document.map(|prefix| prefix.addresses()).unwrap_or_default(),
+                ..Placement::new(
+                    self.placements.new_id(gateway.uid.as_str()),
+                    gateway.key.clone(),
+                    role,
+                    self.now,
+                )
             };
             (placement, tagged.filter(|_| !managed))
         };
@@ -100,7 +105,7 @@ impl<'a> Binder<'a> {
         }
 
         let blank = Placement::new(
-            self.placements.new_id(&gateway.uid),
+            self.placements.new_id(gateway.uid.as_str()),
             gateway.key.clone(),
             Role::Current,
             self.now,
@@ -157,7 +162,10 @@ impl<'a> Binder<'a> {
     }
 
     /// Those that exist and may be read. A role may be for the user's own prefix alone.
-    fn read_all<'i>(&self, ids: &BTreeSet<&'i ResourceId>) -> Flow<Vec<(&'i ResourceId, &'a Value)>> {
+    fn read_all<'i>(
+        &self,
+        ids: &BTreeSet<&'i ResourceId>,
+    ) -> Flow<Vec<(&'i ResourceId, &'a Resource<PublicIpPrefix>)>> {
         if ids.iter().any(|id| !self.lookups.prefixes.contains_key(id)) {
             return Err(Step::Ask(ids.iter().map(|id| Question::Prefix((*id).clone())).collect()));
         }

@@ -45,7 +45,7 @@ impl<'a> Nodes<'a> {
         self.carrying().all(|report| report.ready || report.cordoned)
     }
 
-    fn nic_config(&self, primary_ip: &str) -> Option<&'a NodeReport> {
+    fn report(&self, primary_ip: &str) -> Option<&'a NodeReport> {
         self.carrying().find(|report| report.primary_ip == primary_ip)
     }
 }
@@ -114,12 +114,12 @@ impl<'a> Binder<'a> {
         let (old, new) = (from.placement, to.placement);
         let others_serve = |address: &str| {
             to.ready() + from.ready()
-                > usize::from(from.nic_config(address).is_some_and(|node| node.ready && !node.cordoned))
+                > usize::from(from.report(address).is_some_and(|node| node.ready && !node.cordoned))
         };
         if let Some(index) = old.drains().iter().position(|drain| {
             !drain.done
                 && self.is_over(from, drain)
-                && (others_serve(&drain.primary_ip) || from.nic_config(&drain.primary_ip).is_none())
+                && (others_serve(&drain.primary_ip) || from.report(&drain.primary_ip).is_none())
         }) {
             return put(old.with_site(|site| {
                 site.drains.iter_mut().skip(index).take(1).for_each(|drain| drain.done = true)
@@ -138,8 +138,8 @@ impl<'a> Binder<'a> {
         if !is_short(from, to) || !is_promising || old.drains().iter().any(is_under_way) {
             return Ok(());
         }
-        let spare = holders().filter(|address| from.nic_config(address).is_none() || others_serve(address));
-        match spare.min_by_key(|address| from.nic_config(address).map(|node| node.ready && !node.cordoned)) {
+        let spare = holders().filter(|address| from.report(address).is_none() || others_serve(address));
+        match spare.min_by_key(|address| from.report(address).map(|node| node.ready && !node.cordoned)) {
             Some(address) => put(old.with_site(|site| site.drains.push(self.begin_drain(address)))),
             None => Ok(()),
         }
@@ -154,7 +154,7 @@ impl<'a> Binder<'a> {
     fn is_over(&self, nodes: &Nodes, drain: &TunnelDrain) -> bool {
         let has_passed = |wait| self.now >= after(drain.started_at.0, wait);
         nodes
-            .nic_config(&drain.primary_ip)
+            .report(&drain.primary_ip)
             .is_none_or(|node| (node.idle && has_passed(NOTICE)) || has_passed(self.settings.drain_deadline))
     }
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::{Action, Allocation, Change, Phase, Planner, is_unsettled};
-use crate::azure::json::{self, State, items, reference};
+use super::{Action, Allocation, Change, Phase, Planner};
+use crate::azure::json::{self, State, reference};
+use crate::azure::view::{PublicIp, Resource};
 use crate::azure::{Kind, ResourceId, Write};
 use crate::provision::Tags;
 use crate::provision::admission::Admission;
@@ -17,8 +18,7 @@ const SHORTEST_CERTAIN_HASH: usize = 12;
 
 /// FNV-1a 64, unpadded.
 fn hash(text: &str) -> String {
-    let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x0100_0000_01b3);
-    format!("{:x}", text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
+    format!("{:x}", egress_model::hash::fnv1a(text.bytes()))
 }
 
 /// kube-egress-gateway's name for the public IP that a NIC gets from a prefix.
@@ -35,7 +35,7 @@ impl Planner<'_> {
         };
         let (usual, other) =
             (id(nic.name()), id(&format!("{}{}", nic.name(), prefix.group_name().to_lowercase())));
-        let is_anothers = |found: &Value| !json::refers_to(&found["properties"]["publicIPPrefix"], prefix);
+        let is_anothers = |found: &Resource<PublicIp>| found.prefix.as_ref() != Some(prefix);
         let public_ips = &self.snapshot.public_ips;
         if public_ips.contains_key(&other) || public_ips.get(&usual).is_some_and(is_anothers) {
             other
@@ -45,7 +45,7 @@ impl Planner<'_> {
     }
 
     /// That public IP, if it exists.
-    pub(super) fn public_ip(&self, prefix: &ResourceId, nic: &ResourceId) -> Option<&Value> {
+    pub(super) fn public_ip(&self, prefix: &ResourceId, nic: &ResourceId) -> Option<&Resource<PublicIp>> {
         self.snapshot.public_ips.get(&self.public_ip_id(prefix, nic))
     }
 
@@ -59,23 +59,6 @@ impl Planner<'_> {
 
     pub(super) fn address_changes(&self, goal: &Goal, allocation: &Allocation) -> Vec<Change> {
         let Some(prefix) = goal.prefix() else { return Vec::new() };
-        let change = |phase, write: Write, existing: Option<&Value>| Change {
-            target: write.id.clone(),
-            phase,
-            action: Action::Write(write),
-            blocked: existing.is_some_and(|found| is_unsettled(json::state(found))),
-            placements: [goal.id().clone()].into(),
-        };
-        let ensure = |id: ResourceId, existing: Option<&Value>, tags: &Tags, mut body: Value| match existing {
-            None if goal.admission == Admission::Serve => {
-                tags.put_on(&mut body);
-                Some(change(Phase::Prepare, Write::create(id, body), None))
-            }
-            Some(found) if json::state(found) == State::Failed || !tags.are_on(found) => {
-                Some(change(Phase::Prepare, tags.rewrite(id, found), Some(found)))
-            }
-            _ => None,
-        };
         let mut changes = Vec::new();
 
         let existing = self.snapshot.prefixes.get(&prefix.id);
@@ -83,14 +66,9 @@ impl Planner<'_> {
             let pool = &self.snapshot.pool;
             let length = goal.asked_length().or(pool.prefix_length).unwrap_or(pool.fitting_prefix_length());
             let properties = json!({"prefixLength": length, "publicIPAddressVersion": "IPv4"});
-            let tags = owner.tags(prefix, existing, &self.settings.tags);
+            let tags = owner.tags(prefix.tagged.as_ref(), existing, &self.settings.tags);
             // Without zones it is zone-redundant, and kube-egress-gateway can write its addresses again.
-            changes.extend(ensure(
-                prefix.id.clone(),
-                existing,
-                &tags,
-                self.standard(Value::Null, properties),
-            ));
+            changes.extend(ensure(goal, prefix.id.clone(), existing, &tags, self.standard(&[], properties)));
         }
         if let Some(found) =
             existing.filter(|_| allocation.capacity.is_some() && goal.admission == Admission::Serve)
@@ -99,25 +77,24 @@ impl Planner<'_> {
                 "publicIPAllocationMethod": "Static", "publicIPAddressVersion": "IPv4", "publicIPPrefix": reference(&prefix.id),
             });
             for id in self.wanted_public_ips(goal, allocation) {
-                let (existing, body) = (
-                    self.snapshot.public_ips.get(&id),
-                    self.standard(found["zones"].clone(), properties.clone()),
-                );
-                changes.extend(ensure(id, existing, &self.settings.tags, body));
+                let (existing, body) =
+                    (self.snapshot.public_ips.get(&id), self.standard(&found.zones, properties.clone()));
+                changes.extend(ensure(goal, id, existing, &self.settings.tags, body));
             }
         }
-        for (id, found) in self.unwanted_public_ips(goal, allocation) {
-            if found["properties"]["ipConfiguration"].is_null() && self.snapshot.pool.unclear.is_empty() {
-                changes.push(change(Phase::Discard, Write::delete(id.clone(), found), Some(found)));
+        for found in self.unwanted_public_ips(goal, allocation) {
+            if !found.is_attached && self.snapshot.pool.unclear.is_empty() {
+                let write = Write::delete(found.id.clone(), &found.document);
+                changes.push(change(goal, Phase::Discard, write, found.state.is_unsettled()));
             }
         }
         changes
     }
 
-    fn standard(&self, zones: Value, properties: Value) -> Value {
+    fn standard(&self, zones: &[String], properties: Value) -> Value {
         let mut body = json!({"location": self.config.location, "sku": {"name": "Standard", "tier": "Regional"}, "properties": properties});
-        if !items(&zones).is_empty() {
-            json::set(&mut body, &["zones"], zones);
+        if !zones.is_empty() {
+            json::set(&mut body, &["zones"], json!(zones));
         }
         body
     }
@@ -141,20 +118,52 @@ impl Planner<'_> {
         &self,
         goal: &Goal,
         allocation: &Allocation,
-    ) -> Vec<(&ResourceId, &Value)> {
+    ) -> Vec<&Resource<PublicIp>> {
         let Some(prefix) = goal.prefix_id().filter(|_| goal.admission != Admission::Keep) else {
             return Vec::new();
         };
         let mut wanted = self.wanted_public_ips(goal, allocation);
         wanted.extend(goal.siblings.iter().flat_map(|sibling| sibling.observed.public_ips.clone()));
-        let is_unwanted = |(id, found): &(&ResourceId, &Value)| {
-            let holder = json::id_of(&found["properties"]["ipConfiguration"]);
-            json::refers_to(&found["properties"]["publicIPPrefix"], prefix)
-                && self.is_cut_by_us(prefix, id)
-                && !wanted.contains(id)
-                && holder.is_none_or(|holder| holder.name().eq_ignore_ascii_case(goal.ip_configuration()))
+        let is_unwanted = |found: &&Resource<PublicIp>| {
+            found.prefix.as_ref() == Some(prefix)
+                && self.is_cut_by_us(prefix, &found.id)
+                && !wanted.contains(&found.id)
+                && found
+                    .holder
+                    .as_ref()
+                    .is_none_or(|holder| holder.name().eq_ignore_ascii_case(goal.ip_configuration()))
         };
-        self.snapshot.public_ips.iter().filter(is_unwanted).collect()
+        self.snapshot.public_ips.values().filter(is_unwanted).collect()
+    }
+}
+
+/// Creates a prefix or public IP from `body`, or writes one again that has failed or lacks its tags.
+fn ensure<V>(
+    goal: &Goal,
+    id: ResourceId,
+    existing: Option<&Resource<V>>,
+    tags: &Tags,
+    mut body: Value,
+) -> Option<Change> {
+    match existing {
+        None if goal.admission == Admission::Serve => {
+            tags.put_on(&mut body);
+            Some(change(goal, Phase::Prepare, Write::create(id, body), false))
+        }
+        Some(found) if found.state == State::Failed || !tags.are_on(&found.document) => {
+            Some(change(goal, Phase::Prepare, tags.rewrite(id, &found.document), found.state.is_unsettled()))
+        }
+        _ => None,
+    }
+}
+
+fn change(goal: &Goal, phase: Phase, write: Write, blocked: bool) -> Change {
+    Change {
+        target: write.id.clone(),
+        phase,
+        action: Action::Write(write),
+        blocked,
+        placements: [goal.id().clone()].into(),
     }
 }
 

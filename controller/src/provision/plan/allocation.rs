@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::Planner;
 use crate::azure::ResourceId;
-use crate::azure::json::{self, State, items};
+use crate::azure::json::State;
 use crate::provision::admission::Admission;
 use crate::provision::goal::Goal;
 use crate::provision::placement::Role;
@@ -42,7 +42,7 @@ impl Planner<'_> {
                 members.iter().map(|member| &member.nic_config).any(|nic_config| {
                     let configuration = nic_config
                         .id
-                        .child("networkInterfaces", nic_config.nic_name())
+                        .child("networkInterfaces", &nic_config.name)
                         .child("ipConfigurations", name);
                     id.is_within(&configuration) || *id == self.public_ip_id(prefix, &nic_config.id)
                 })
@@ -51,7 +51,7 @@ impl Planner<'_> {
             let sets = Vec::from_iter(pools.filter_map(|pool| pool.scale_set_id.parse::<ResourceId>().ok()));
             let is_ours =
                 |id: &ResourceId| sets.iter().any(|set| id.is_within(set)) || self.is_cut_by_us(prefix, id);
-            let used = items(&found["properties"]["publicIPAddresses"]).iter().filter_map(json::id_of);
+            let used = found.public_ips.iter().cloned();
             let (ours, foreign): (Vec<_>, Vec<_>) = used.filter(|id| !is_own(id)).partition(is_ours);
 
             // A prefix may not list the addresses of scale sets, and a vacated one is the successor's.
@@ -60,9 +60,9 @@ impl Planner<'_> {
             let capacity = (1usize << (32 - range.prefix_len())).saturating_sub(foreign.len());
             let is_addressed = |member: &Member| {
                 self.snapshot.public_ip(member, name).is_some_and(|address| range.contains(&address))
-                    || self.public_ip(prefix, &member.nic_config.id).is_some_and(|found| {
-                        json::state(found) != State::Failed || found["properties"]["ipAddress"].is_string()
-                    })
+                    || self
+                        .public_ip(prefix, &member.nic_config.id)
+                        .is_some_and(|found| found.state != State::Failed || found.address.is_some())
             };
             members.sort_by_key(|member| {
                 (

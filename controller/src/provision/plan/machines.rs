@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use egress_common::ids::PlacementId;
 use serde_json::{Value, json};
 
-use super::{Action, Allocation, Change, Phase, Planner, is_unsettled};
+use super::{Action, Allocation, Change, Phase, Planner};
 use crate::azure::ResourceId;
 use crate::azure::json::{self, State, items, reference, says};
 use crate::provision::admission::{Admission, has_rule};
@@ -16,8 +17,8 @@ const BACKEND_POOLS: &str = "loadBalancerBackendAddressPools";
 /// What should become of one placement's ipConfiguration on one NIC configuration.
 #[derive(Debug, PartialEq)]
 enum Desire {
-    /// Its source is not ready.
-    Untouched,
+    /// Left as it is, until its source is ready.
+    Later,
     Absent,
     Private,
     /// From this prefix in a Uniform set; this public IP on a NIC.
@@ -33,13 +34,28 @@ enum Position<'a> {
 impl Planner<'_> {
     /// At most one write for each NIC configuration, whatever the number of placements.
     pub(super) fn machine_changes(&self, allocations: &[(&Goal, Allocation)]) -> Vec<Change> {
+        let all = self.nic_configs();
+        all.filter_map(|(nic_config, position)| self.nic_config_change(nic_config, &position, allocations))
+            .collect()
+    }
+
+    /// Those that get the placement's ipConfiguration once its source is ready.
+    pub(super) fn awaiting_source(
+        &self,
+        goal: &Goal,
+        allocation: &Allocation,
+    ) -> impl Iterator<Item = &NicConfig> {
+        let waiting = self.nic_configs().filter(move |(nic_config, position)| {
+            self.desire(goal, allocation, nic_config, position) == Desire::Later
+        });
+        waiting.map(|(nic_config, _)| nic_config)
+    }
+
+    fn nic_configs(&self) -> impl Iterator<Item = (&NicConfig, Position<'_>)> {
         let pool = &self.snapshot.pool;
         let model = pool.model.iter().map(|nic_config| (nic_config, Position::Model));
         let members = pool.members.iter().map(|member| (&member.nic_config, Position::Member(member)));
-        let others = pool.other_nics.iter().map(|nic_config| (nic_config, Position::Outside));
-        let all = model.chain(members).chain(others);
-        all.filter_map(|(nic_config, position)| self.nic_config_change(nic_config, &position, allocations))
-            .collect()
+        model.chain(members).chain(pool.other_nics.iter().map(|nic_config| (nic_config, Position::Outside)))
     }
 
     fn nic_config_change(
@@ -66,18 +82,18 @@ impl Planner<'_> {
         }
         // Azure refuses a second ipConfiguration unless the first is marked.
         if list.len() > 1
-            && let Some(primary) = list.iter_mut().find(|entry| entry["name"] == nic_config.primary()["name"])
+            && let Some(primary) = primary_in(&mut list, nic_config)
         {
             json::set(primary, &["properties", "primary"], json!(true));
         }
         // Writing an instance now could cancel the operation on its scale set.
         let set_is_changing =
-            self.snapshot.pool.model.as_ref().is_some_and(|model| is_unsettled(model.state));
+            self.snapshot.pool.model.as_ref().is_some_and(|model| model.state.is_unsettled());
         Some(Change {
             target: nic_config.id.clone(),
             phase: if nic_config.shape == Shape::UniformModel { Phase::Model } else { Phase::Machine },
             action: Action::Write(nic_config.rewrite(list)),
-            blocked: is_unsettled(nic_config.state)
+            blocked: nic_config.state.is_unsettled()
                 || (nic_config.shape == Shape::Instance && set_is_changing),
             placements,
         })
@@ -89,8 +105,8 @@ impl Planner<'_> {
         nic_config: &NicConfig,
         position: &Position,
         allocations: &[(&Goal, Allocation)],
-    ) -> (Vec<Value>, BTreeSet<String>) {
-        let mut list = nic_config.ip_configurations().to_vec();
+    ) -> (Vec<Value>, BTreeSet<PlacementId>) {
+        let mut list = nic_config.raw_ip_configurations().to_vec();
         let mut placements = BTreeSet::new();
         if let Some(wanted) = self.membership(position) {
             let is_in = match position {
@@ -123,7 +139,7 @@ impl Planner<'_> {
 
     /// Whether the NIC configuration should be in the backend pool. `None` leaves it as it is.
     fn membership(&self, position: &Position) -> Option<bool> {
-        let backend = json::named(self.balancer_children("backendAddressPools"), self.pool_id);
+        let backend = self.snapshot.backend_members();
         match position {
             Position::Outside => Some(false).filter(|_| !self.pool_id.is_empty()),
             _ if !self.needs_backend_pool() => Some(false),
@@ -153,15 +169,15 @@ impl Planner<'_> {
             && !has_rule(self.snapshot, &goal.site);
         match goal.prefix_id() {
             _ if !included => Desire::Absent,
-            _ if is_unrecorded => Desire::Untouched,
+            _ if is_unrecorded => Desire::Later,
             None => Desire::Private,
-            Some(_) if allocation.capacity.is_none() => Desire::Untouched,
+            Some(_) if allocation.capacity.is_none() => Desire::Later,
             Some(prefix) if nic_config.shape != Shape::Nic => Desire::Public(prefix.clone()),
             Some(prefix) => match self.public_ip(prefix, &nic_config.id) {
-                Some(found) if json::state(found) == State::Succeeded => {
+                Some(found) if found.state == State::Succeeded => {
                     Desire::Public(self.public_ip_id(prefix, &nic_config.id))
                 }
-                _ => Desire::Untouched,
+                _ => Desire::Later,
             },
         }
     }
@@ -179,15 +195,15 @@ impl Planner<'_> {
             let id = nic_config.id.child("ipConfigurations", name);
             let mut public_ips = self.snapshot.public_ips.values();
             return nic_config.state == State::Failed
-                && public_ips.any(|found| json::refers_to(&found["properties"]["ipConfiguration"], &id));
+                && public_ips.any(|found| found.holder.as_ref() == Some(&id));
         };
         let actual = member.actual(name);
         nic_config.state == State::Failed
             && match desire {
-                Desire::Untouched => false,
+                Desire::Later => false,
                 _ if nic_config.shape == Shape::Nic => true,
                 Desire::Absent => actual.is_some(),
-                Desire::Private => actual.is_none_or(|found| found["publicIPAddress"].is_object()),
+                Desire::Private => actual.is_none_or(|found| found.has_public_ip),
                 Desire::Public(prefix) => {
                     let range = self.snapshot.range(prefix);
                     !self
@@ -199,9 +215,13 @@ impl Planner<'_> {
     }
 }
 
+fn primary_in<'l>(list: &'l mut [Value], nic_config: &NicConfig) -> Option<&'l mut Value> {
+    list.iter_mut().find(|entry| says(&entry["name"], &nic_config.primary().name))
+}
+
 /// Says whether that changed the list.
 fn set_membership(list: &mut [Value], nic_config: &NicConfig, backend: &ResourceId, wanted: bool) -> bool {
-    let Some(primary) = list.iter_mut().find(|entry| *entry == nic_config.primary()) else {
+    let Some(primary) = primary_in(list, nic_config) else {
         return false;
     };
     let mut pools = items(&primary["properties"][BACKEND_POOLS]).to_vec();
@@ -218,7 +238,7 @@ fn set_membership(list: &mut [Value], nic_config: &NicConfig, backend: &Resource
 fn fulfil(list: &mut Vec<Value>, nic_config: &NicConfig, name: &str, desire: &Desire) -> bool {
     let position = list.iter().position(|entry| says(&entry["name"], name));
     let source = match (desire, position) {
-        (Desire::Untouched, _) | (Desire::Absent, None) => return false,
+        (Desire::Later, _) | (Desire::Absent, None) => return false,
         (Desire::Absent, Some(position)) => {
             list.remove(position);
             return true;
@@ -231,14 +251,13 @@ fn fulfil(list: &mut Vec<Value>, nic_config: &NicConfig, name: &str, desire: &De
         list.push(ip_configuration(nic_config, name, source));
         return true;
     };
-    let properties = &entry["properties"];
-    let current = match nic_config.shape {
-        Shape::Nic => json::id_of(&properties["publicIPAddress"]),
-        _ => json::id_of(&properties["publicIPAddressConfiguration"]["properties"]["publicIPPrefix"]),
-    };
+    let found = nic_config.get(name);
+    let current = found.and_then(|found| {
+        if nic_config.shape == Shape::Nic { &found.public_ip } else { &found.prefix }.as_ref()
+    });
     // A public IP configuration that has lost its prefix gives addresses from anywhere.
-    let is_loose = current.is_none() && properties["publicIPAddressConfiguration"].is_object();
-    if current.as_ref() == source && !is_loose {
+    let is_loose = current.is_none() && found.is_some_and(|found| found.asks_for_public_ip);
+    if current == source && !is_loose {
         return false;
     }
     if nic_config.shape == Shape::Nic {
@@ -255,7 +274,8 @@ fn ip_configuration(nic_config: &NicConfig, name: &str, source: Option<&Resource
     let mut entry = json!({"name": name, "properties": {"primary": false, "privateIPAddressVersion": "IPv4", "subnet": subnet}});
     let mut set = |key, value| json::set(&mut entry, &["properties", key], value);
     // Azure wants the same groups on all of a NIC's ipConfigurations.
-    if let Some(groups) = nic_config.primary()["properties"].get("applicationSecurityGroups") {
+    let primary = json::named(nic_config.raw_ip_configurations(), &nic_config.primary().name);
+    if let Some(groups) = primary.and_then(|primary| primary["properties"].get("applicationSecurityGroups")) {
         set("applicationSecurityGroups", groups.clone());
     }
     if nic_config.shape == Shape::Nic {

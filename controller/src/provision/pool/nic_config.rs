@@ -1,121 +1,98 @@
 //! Anything that has a list of ipConfigurations for us to edit.
 
+use std::ops::Deref;
+use std::sync::Arc;
+
 use serde_json::{Value, json};
 
-use crate::azure::json::{self, State, items, text};
+use crate::azure::json::{self, State, items};
+use crate::azure::view::{Interface, Machine, Nic, Resource, ScaleSet, Shape};
 use crate::azure::{ResourceId, Write};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
-    UniformModel,
-    FlexibleModel,
-    Instance,
-    Nic,
-}
-
+/// A scale set's model, an instance or a NIC. It dereferences to its primary NIC, or that NIC's configuration.
 #[derive(Clone, Debug)]
 pub struct NicConfig {
     pub id: ResourceId,
     pub shape: Shape,
     pub state: State,
-    document: Value,
-    /// The primary NIC, or its configuration.
-    nic: Value,
+    document: Arc<Value>,
+    interface: Arc<Interface>,
 }
 
-impl Shape {
-    /// Where a Compute resource keeps its NICs' configurations.
-    fn network_profile(self) -> &'static [&'static str] {
-        match self {
-            Self::UniformModel | Self::FlexibleModel => {
-                &["properties", "virtualMachineProfile", "networkProfile"]
-            }
-            Self::Instance => &["properties", "networkProfileConfiguration"],
-            Self::Nic => &[],
-        }
+impl Deref for NicConfig {
+    type Target = Interface;
+
+    fn deref(&self) -> &Interface {
+        &self.interface
     }
-}
-
-/// The entry marked primary. A lone one often has no mark.
-pub fn primary(list: &[Value]) -> Option<&Value> {
-    let marked = |value: bool| move |entry: &&Value| entry["properties"]["primary"] == value;
-    list.iter()
-        .find(marked(true))
-        .or_else(|| list.iter().find(|entry| !marked(false)(entry)))
-        .or(list.first())
-}
-
-pub fn backend_pools(ip_configuration: &Value) -> impl Iterator<Item = ResourceId> {
-    items(&ip_configuration["properties"]["loadBalancerBackendAddressPools"]).iter().filter_map(json::id_of)
 }
 
 impl NicConfig {
-    /// `None` if it has no ipConfiguration, as with a Flexible set without a VM profile.
-    pub fn new(shape: Shape, document: &Value) -> Option<Self> {
-        let profile = shape.network_profile().iter().fold(document, |value, key| &value[*key]);
-        let nic = match shape {
-            Shape::Nic => document,
-            _ => primary(items(&profile["networkInterfaceConfigurations"]))?,
-        };
-        let nic_config = Self {
-            id: json::id_of(document)?,
-            shape,
-            state: json::state(document),
-            document: document.clone(),
-            nic: nic.clone(),
-        };
-        (!nic_config.ip_configurations().is_empty()).then_some(nic_config)
+    pub fn of_model(set: &Resource<ScaleSet>, shape: Shape) -> Option<Self> {
+        Self::new(set, shape, set.interface.as_ref())
     }
 
-    pub fn nic_name(&self) -> &str {
-        text(&self.nic["name"])
+    pub fn of_instance(instance: &Resource<Machine>) -> Option<Self> {
+        Self::new(instance, Shape::Instance, instance.interface.as_ref())
     }
 
-    pub fn ip_configurations(&self) -> &[Value] {
-        items(&self.nic["properties"]["ipConfigurations"])
+    pub fn of_nic(nic: &Resource<Nic>) -> Option<Self> {
+        Self::new(nic, Shape::Nic, nic.interface.as_ref())
+    }
+
+    fn new<V>(resource: &Resource<V>, shape: Shape, interface: Option<&Arc<Interface>>) -> Option<Self> {
+        let (id, document) = (resource.id.clone(), Arc::clone(&resource.document));
+        Some(Self { id, shape, state: resource.state, document, interface: Arc::clone(interface?) })
     }
 
     pub fn has(&self, name: &str) -> bool {
-        json::named(self.ip_configurations(), name).is_some()
-    }
-
-    pub fn primary(&self) -> &Value {
-        primary(self.ip_configurations()).unwrap_or(&Value::Null)
+        self.get(name).is_some()
     }
 
     pub fn subnet(&self) -> Option<ResourceId> {
-        json::id_of(&self.primary()["properties"]["subnet"])
+        self.primary().subnet.clone()
     }
 
-    pub fn backend_pools(&self) -> impl Iterator<Item = ResourceId> {
-        self.ip_configurations().iter().flat_map(backend_pools)
+    fn raw_interface(&self) -> &Value {
+        self.shape.interface_in(&self.document).unwrap_or(&Value::Null)
+    }
+
+    /// Its ipConfigurations as Azure sent them, to be edited and given to [`Self::rewrite`].
+    pub fn raw_ip_configurations(&self) -> &[Value] {
+        items(&self.raw_interface()["properties"]["ipConfigurations"])
+    }
+
+    /// What a write that changes nothing would send.
+    pub fn unchanged_body(&self) -> Option<Value> {
+        self.rewrite(self.raw_ip_configurations().to_vec()).body
     }
 
     /// A Network PUT replaces, so a NIC goes back whole. A Compute PUT merges, so only the network
     /// profile is sent: a stale `sku` would resize the set, and an AKS image would be refused.
     /// A scale set's tags go along, for a policy that demands them of every write.
     pub fn rewrite(&self, ip_configurations: Vec<Value>) -> Write {
-        let mut nic = self.nic.clone();
+        let (document, old) = (&*self.document, self.raw_interface());
+        let mut nic = old.clone();
         json::set(&mut nic, &["properties", "ipConfigurations"], ip_configurations.into());
         if self.shape == Shape::Nic {
-            return Write::update(self.id.clone(), &self.document, nic);
+            return Write::update(self.id.clone(), document, nic);
         }
         let path = self.shape.network_profile();
-        let mut profile = path.iter().fold(&self.document, |value, key| &value[*key]).clone();
+        let mut profile = path.iter().fold(document, |value, key| &value[*key]).clone();
         let nics = items(&profile["networkInterfaceConfigurations"]).iter();
-        let nics = nics.map(|other| if *other == self.nic { nic.clone() } else { other.clone() }).collect();
+        let nics = nics.map(|other| if other == old { nic.clone() } else { other.clone() }).collect();
         json::set(&mut profile, &["networkInterfaceConfigurations"], nics);
         if self.shape == Shape::FlexibleModel && profile["networkApiVersion"].is_null() {
             json::set(&mut profile, &["networkApiVersion"], json!("2020-11-01"));
         }
-        let mut body = json!({"location": self.document["location"]});
+        let mut body = json!({"location": document["location"]});
         json::set(&mut body, path, profile);
-        if let Some(tags) = self.document["tags"].as_object()
+        if let Some(tags) = document["tags"].as_object()
             && !tags.is_empty()
             && self.shape != Shape::Instance
         {
             json::set(&mut body, &["tags"], tags.clone().into());
         }
-        Write::update(self.id.clone(), &self.document, body)
+        Write::update(self.id.clone(), document, body)
     }
 }

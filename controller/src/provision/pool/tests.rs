@@ -1,10 +1,16 @@
 //! The controller's reading of replies recorded from real Azure, and of replies of any shape.
 
 use proptest::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::*;
 use crate::azure::arbitrary::{damaged, misshapen, seeded, spelling};
+use crate::azure::json::{items, text};
+use crate::azure::view::View;
+
+fn read<V: View>(documents: &[Value]) -> Vec<Resource<V>> {
+    documents.iter().cloned().filter_map(Resource::read).collect()
+}
 
 /// `None`, with a notice, where the recordings are not beside the checkout.
 fn sample(name: &str) -> Option<Value> {
@@ -29,7 +35,7 @@ fn reads_a_recorded_uniform_set() {
         return;
     };
     instances["value"][0]["properties"]["instanceView"] = view;
-    let pool = Pool::uniform(&set, items(&instances["value"]), &[]);
+    let pool = Pool::uniform(&Resource::read(set.clone()).unwrap(), &read(items(&instances["value"])), &[]);
     let model = pool.model.unwrap();
     assert_eq!(model.subnet().unwrap().name(), "subnet1");
     let machine = &pool.members[0].vm.as_ref().unwrap().machine;
@@ -43,7 +49,7 @@ fn reads_a_recorded_uniform_set() {
     };
     assert_eq!(*machine, expected);
 
-    let body = model.rewrite(model.ip_configurations().to_vec()).body.unwrap();
+    let body = model.unchanged_body().unwrap();
     let profile = &set["properties"]["virtualMachineProfile"]["networkProfile"];
     assert_eq!(
         body,
@@ -59,7 +65,13 @@ fn finds_addresses_and_pools_on_a_recorded_instance_nic() {
         "id": text(&nic["properties"]["virtualMachine"]["id"]).to_uppercase(),
         "properties": {"networkProfileConfiguration": {"networkInterfaceConfigurations": [nic]}},
     });
-    let member = Pool::uniform(&Value::Null, &[instance], items(&nics["value"])).members.remove(0);
+    let member = Pool::uniform(
+        &Resource::read(json!({"id": VM})).unwrap(),
+        &read(&[instance]),
+        &read(items(&nics["value"])),
+    )
+    .members
+    .remove(0);
     assert_eq!(member.primary_ip(), Some(Ipv4Addr::new(10, 0, 0, 5)));
     assert_eq!(member.nic_config.backend_pools().filter(|pool| member.is_in(pool)).count(), 4);
 }
@@ -69,12 +81,13 @@ fn a_recorded_nic_goes_back_with_every_field() {
     let (Some(mut vm), Some(nic)) = (sample("vm-get"), sample("nic-get-two-ipconfigs")) else { return };
     vm["tags"] = json!({"AKS-managed-poolName": "GwPool"});
     vm["properties"]["networkProfile"]["networkInterfaces"][0]["id"] = nic["id"].clone();
-    let member = Pool::of_vms("gwpool", &[vm], &[], std::slice::from_ref(&nic)).members.remove(0);
+    let member =
+        Pool::of_vms("gwpool", &read(&[vm]), &[], &read(std::slice::from_ref(&nic))).members.remove(0);
     assert_eq!(
         (member.profile_name.as_str(), member.primary_ip()),
         ("nic0d31894433", Some(Ipv4Addr::new(10, 0, 0, 4)))
     );
-    assert_eq!(member.nic_config.rewrite(member.nic_config.ip_configurations().to_vec()).body, Some(nic));
+    assert_eq!(member.nic_config.unchanged_body(), Some(nic));
 }
 
 const VM: &str = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/virtualMachines/vm";
@@ -107,7 +120,7 @@ proptest! {
         let mut resource = any_resource();
         resource["tags"] = json!({keys.0.trim(): name, keys.1.trim(): size});
         let all = [resource];
-        let pool = Pool::of_vms("pool", &all, &all, &all);
+        let pool = Pool::of_vms("pool", &read(&all), &read(&all), &read(&all));
         prop_assert_eq!(pool.prefix_length, Some(30));
         let nodes = [node(&format!("azure://{}", id.trim_start()))];
         prop_assert!(pool.members[0].node(&nodes).is_some());
@@ -116,10 +129,11 @@ proptest! {
     #[test]
     fn no_reply_or_provider_id_causes_a_panic(resource in misshapen(any_resource()), provider_id in damaged(&format!("azure://{VM}"))) {
         let all = [resource];
-        for pool in [Pool::uniform(&all[0], &all, &all), Pool::flexible(&all[0], &all, &all), Pool::of_vms("pool", &all, &all, &all)] {
+        let (Some(set), vms, nics) = (read(&all).pop(), read(&all), read(&all)) else { return Ok(()) };
+        for pool in [Pool::uniform(&set, &vms, &nics), Pool::flexible(&set, &vms, &nics), Pool::of_vms("pool", &vms, &vms, &nics)] {
             prop_assert!(pool.prefix_length.is_none_or(|length| (1..=31).contains(&length)));
             for nic_config in pool.nic_configs() {
-                nic_config.rewrite(nic_config.ip_configurations().to_vec());
+                nic_config.unchanged_body();
             }
             for member in &pool.members {
                 member.primary_ip();

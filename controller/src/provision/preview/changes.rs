@@ -1,18 +1,14 @@
 //! The planner's changes, as a person reads them.
 
-use std::collections::BTreeSet;
-
 use egress_common::review::{self, Verb};
 use serde_json::Value;
 
 use super::difference;
 use crate::azure::{Config, ResourceId, Write};
-use crate::provision::admission::{self, Admission};
 use crate::provision::balancer::{self, PoolSpec, PortScope};
 use crate::provision::goal::Goal;
-use crate::provision::placement::{Placements, Role};
-use crate::provision::plan::{Action, Change, Phase, Planner};
-use crate::provision::pool::Shape;
+use crate::provision::placement::Placements;
+use crate::provision::plan::{Action, Change, Deferred, Phase, Planner};
 use crate::provision::snapshot::Snapshot;
 
 #[derive(Default)]
@@ -33,7 +29,7 @@ impl Changes {
             match &change.action {
                 Action::Balance(pool_spec) => {
                     self.pool_specs.push(pool_spec.clone());
-                    self.balancer = planner.snapshot.balancer().cloned();
+                    self.balancer = planner.snapshot.balancer().map(|found| (*found.document).clone());
                     self.balancer_gateways.extend(gateways);
                 }
                 Action::Write(write) => {
@@ -48,9 +44,10 @@ impl Changes {
             let is_planned = |id: &ResourceId| {
                 changes.iter().any(|change| change.target == *id && change.placements.contains(goal.id()))
             };
-            for (verb, id, detail) in foresee(planner, goal).into_iter().filter(|(_, id, _)| !is_planned(id))
+            for deferred in
+                planner.deferred(goal).into_iter().filter(|deferred| !is_planned(&deferred.target))
             {
-                self.add_later(verb, &id, goal, detail);
+                self.add_later(deferred, goal);
             }
         }
     }
@@ -72,7 +69,7 @@ impl Changes {
         }
     }
 
-    fn add_later(&mut self, verb: Verb, id: &ResourceId, goal: &Goal, detail: Option<String>) {
+    fn add_later(&mut self, Deferred { verb, target: id, detail }: Deferred, goal: &Goal) {
         let gateway = goal.placement.owner.to_string();
         match self.listed.iter_mut().find(|change| change.waits && change.resource == id.as_str()) {
             Some(change) => {
@@ -103,8 +100,11 @@ impl Changes {
 fn present(snapshot: &Snapshot, id: &ResourceId) -> Option<Value> {
     match snapshot.pool.nic_configs().chain(&snapshot.pool.other_nics).find(|nic_config| nic_config.id == *id)
     {
-        Some(nic_config) => nic_config.rewrite(nic_config.ip_configurations().to_vec()).body,
-        None => snapshot.prefixes.get(id).or(snapshot.public_ips.get(id)).cloned(),
+        Some(nic_config) => nic_config.unchanged_body(),
+        None => {
+            let prefix = snapshot.prefixes.get(id).map(|found| &*found.document);
+            prefix.or(snapshot.public_ips.get(id).map(|found| &*found.document)).cloned()
+        }
     }
 }
 
@@ -120,40 +120,4 @@ fn describe(write: &Write, before: Option<&Value>, gateways: Vec<String>) -> rev
         },
     };
     review::Change { verb, resource: write.id.to_string(), gateways, details, waits: false }
-}
-
-/// The planner leaves out a change until its prerequisites exist. These are sure to follow.
-fn foresee(planner: &Planner, goal: &Goal) -> Vec<(Verb, ResourceId, Option<String>)> {
-    let (snapshot, name) = (planner.snapshot, goal.ip_configuration());
-    let mut later = Vec::new();
-    if goal.admission == Admission::Serve {
-        let members: BTreeSet<_> = planner.allocate(goal).members;
-        let nic_configs = snapshot.pool.nic_configs();
-        for nic_config in
-            nic_configs.filter(|found| found.shape == Shape::UniformModel || members.contains(&found.id))
-        {
-            let public_ip = goal.prefix_id().map(|prefix| planner.public_ip_id(prefix, &nic_config.id));
-            let new_ip = public_ip
-                .filter(|id| nic_config.shape == Shape::Nic && !snapshot.public_ips.contains_key(id));
-            let awaits_source =
-                new_ip.is_some() || goal.prefix_id().is_some_and(|prefix| snapshot.range(prefix).is_none());
-            later.extend(new_ip.map(|id| (Verb::Create, id, None)));
-            if awaits_source || !nic_config.has(name) {
-                let sign = if nic_config.has(name) { '~' } else { '+' };
-                later.push((
-                    Verb::Update,
-                    nic_config.id.clone(),
-                    Some(format!("{sign} ipConfigurations {name}")),
-                ));
-            }
-        }
-    } else if goal.admission == Admission::Release && admission::has_rule(snapshot, &goal.site) {
-        let detail = format!("- loadBalancingRules {}", goal.rule());
-        later.push((Verb::Update, planner.config.balancer.clone(), Some(detail)));
-    }
-    let doomed = goal
-        .prefix()
-        .filter(|prefix| goal.placement.role == Role::Released && prefix.managed && !prefix.named);
-    later.extend(doomed.map(|prefix| (Verb::Delete, prefix.id.clone(), None)));
-    later
 }

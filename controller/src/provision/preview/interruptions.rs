@@ -3,9 +3,8 @@
 use egress_common::api::{Reason, VmProfile};
 use egress_common::conditions::Condition;
 use egress_common::review::Finding;
-use serde_json::json;
 
-use crate::azure::json;
+use crate::azure::view::Interface;
 use crate::provision::goal::Goal;
 use crate::provision::placement::{Observed, Role};
 use crate::provision::plan::{Action, Change};
@@ -20,8 +19,8 @@ pub fn check(snapshot: &Snapshot, goal: &Goal, after: &Observed, changes: &[Chan
     let lists = |profiles: &[VmProfile], member: &Member| {
         profiles.iter().any(|profile| profile.node_name.eq_ignore_ascii_case(&member.profile_name))
     };
-    let carries = |nic_config: &NicConfig| {
-        nic_config.has(name) && nic_config.backend_pools().any(|id| id == snapshot.backend_pool)
+    let carries = |interface: &Interface| {
+        interface.get(name).is_some() && interface.backend_pools().any(|id| *id == snapshot.backend_pool)
     };
     let is_stopped = |member: &&Member| {
         lists(&goal.placement.observed.profiles, member)
@@ -43,10 +42,8 @@ pub fn check(snapshot: &Snapshot, goal: &Goal, after: &Observed, changes: &[Chan
 }
 
 /// The NIC configuration as its planned write would leave it, if it has one.
-fn as_written(nic_config: &NicConfig, changes: &[Change]) -> Option<NicConfig> {
+fn as_written(nic_config: &NicConfig, changes: &[Change]) -> Option<Interface> {
     let change = changes.iter().find(|change| change.target == nic_config.id)?;
     let Action::Write(write) = &change.action else { return None };
-    let mut document = write.body.clone()?;
-    json::set(&mut document, &["id"], json!(nic_config.id.as_str()));
-    NicConfig::new(nic_config.shape, &document)
+    Interface::read(nic_config.shape, write.body.as_ref()?)
 }

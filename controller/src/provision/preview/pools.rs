@@ -7,11 +7,11 @@ use egress_common::conditions::Condition;
 use egress_common::review::Finding;
 
 use super::roles::Needs;
-use crate::azure::{Arm, Collection, Error, Kind, ResourceId, json};
+use crate::azure::{Arm, Collection, Error, Kind, ResourceId, view};
 use crate::provision::discovery::{Discovery, Found};
 use crate::provision::goal::Goal;
-use crate::provision::intent::Selector;
 use crate::provision::pool::POOL_NAME_TAG;
+use crate::provision::request::Selector;
 use crate::provision::snapshot::Snapshot;
 use crate::provision::{Node, Settings, admission, outbound};
 
@@ -136,12 +136,11 @@ async fn select(
             Some(id) if id.kind() == Some(Kind::Instance) => Some(Selector::ScaleSet(id.root())),
             Some(id) => {
                 if vms.is_none() {
-                    vms = Some(arm.list(Collection::Vms(arm.config.group.clone())).await?);
+                    vms = Some(arm.list::<view::Machine>(Collection::Vms(arm.config.group.clone())).await?);
                 }
-                vms.iter().flatten().find(|vm| json::refers_to(vm, &id)).and_then(|vm| {
-                    let set =
-                        json::id_of(&vm["properties"]["virtualMachineScaleSet"]).map(Selector::ScaleSet);
-                    set.or(json::tag(vm, POOL_NAME_TAG).map(|name| Selector::Name(name.trim().to_owned())))
+                vms.iter().flatten().find(|vm| vm.id == id).and_then(|vm| {
+                    let set = vm.scale_set.clone().map(Selector::ScaleSet);
+                    set.or(vm.tag(POOL_NAME_TAG).map(|name| Selector::Name(name.trim().to_owned())))
                 })
             }
             None => None,

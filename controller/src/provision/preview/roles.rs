@@ -88,9 +88,7 @@ impl Needs {
                 self.need(&nic_config.id.group(), "Microsoft.Network/networkInterfaces", &["write"])
             }
         }
-        self.add_references(
-            &nic_config.rewrite(nic_config.ip_configurations().to_vec()).body.unwrap_or_default(),
-        );
+        self.add_references(&nic_config.unchanged_body().unwrap_or_default());
     }
 
     fn add_references(&mut self, document: &Value) {
@@ -108,7 +106,8 @@ impl Needs {
 pub async fn check(arm: &Arm, mut needs: Needs) -> Vec<Finding> {
     let (config, identity) = (&arm.config, arm.identity());
     // Any answer about the load balancer, a refusal too, shows that the token was accepted.
-    if let Some(error) = arm.get(&config.balancer).await.err().filter(|error| error.status != Some(403)) {
+    if let Some(error) = arm.get::<()>(&config.balancer).await.err().filter(|error| error.status != Some(403))
+    {
         let skipped = Finding::unknown(ROLES, "Not checked, because Azure cannot be read.");
         return vec![Finding::failed(IDENTITY, error.condition()), skipped];
     }
@@ -119,7 +118,7 @@ pub async fn check(arm: &Arm, mut needs: Needs) -> Vec<Finding> {
         subnets.extend(config.frontend_subnet(None));
     }
     for subnet in subnets {
-        findings.push(match arm.get(&subnet).await {
+        findings.push(match arm.get::<()>(&subnet).await {
             Ok(Some(_)) => Finding::ok(SUBNET, format!("{} exists.", subnet.name())),
             Ok(None) => Finding::failed(
                 SUBNET,

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use egress_common::api::PoolReference;
 use futures::future::try_join_all;
-use serde_json::Value;
 
 use super::{Resources, Snapshot};
-use crate::azure::json::{self, State};
+use crate::azure::json::State;
+use crate::azure::view::{
+    self, LoadBalancer, Nic, PublicIp, PublicIpPrefix, Resource, RouteTable, ScaleSet, Subnet, View,
+};
 use crate::azure::{Arm, Collection, Error, ResourceId};
-use crate::provision::pool::{self, Pool};
+use crate::provision::pool::{self, Listed, Pool};
 use crate::provision::routes::Routing;
 
 impl Snapshot {
@@ -58,25 +60,24 @@ impl Snapshot {
     }
 }
 
-fn by_id(resources: impl IntoIterator<Item = Value>) -> Resources {
-    resources.into_iter().filter_map(|resource| Some((json::id_of(&resource)?, resource))).collect()
+fn by_id<V>(resources: impl IntoIterator<Item = Resource<V>>) -> Resources<V> {
+    resources.into_iter().map(|resource| (resource.id.clone(), resource)).collect()
 }
 
-async fn get_each(arm: &Arm, ids: BTreeSet<ResourceId>) -> Result<Resources, Error> {
+async fn get_each<V: View>(arm: &Arm, ids: BTreeSet<ResourceId>) -> Result<Resources<V>, Error> {
     Ok(by_id(try_join_all(ids.iter().map(|id| arm.get(id))).await?.into_iter().flatten()))
 }
 
 /// A table that is forbidden is no reason to stop reconciling the pool.
 async fn read_route_tables(
     arm: &Arm,
-    subnets: &Resources,
+    subnets: &Resources<Subnet>,
 ) -> Result<BTreeMap<ResourceId, Result<Routing, Error>>, Error> {
-    let ids: BTreeSet<_> =
-        subnets.values().filter_map(|subnet| json::id_of(&subnet["properties"]["routeTable"])).collect();
+    let ids: BTreeSet<_> = subnets.values().filter_map(|subnet| subnet.route_table.clone()).collect();
     let each = ids.into_iter().map(|id| async move {
-        match arm.get(&id).await {
+        match arm.get::<RouteTable>(&id).await {
             Err(error) if error.status != Some(403) => Err(error),
-            read => Ok((id, read.map(|table| Routing::of(&table.unwrap_or_default())))),
+            read => Ok((id, read.map(|table| table.map_or(Routing::Direct, |table| Routing::of(&table))))),
         }
     });
     Ok(try_join_all(each).await?.into_iter().collect())
@@ -84,12 +85,12 @@ async fn read_route_tables(
 
 /// Those that exist or are forbidden, by one listing for each group that has several of them.
 /// An identity may be allowed to read a resource but not its group, so a lone one is read by its id.
-async fn read_grouped(
+async fn read_grouped<V: View>(
     arm: &Arm,
     ids: BTreeSet<ResourceId>,
     expected: &BTreeSet<ResourceId>,
     collection: fn(ResourceId) -> Collection,
-) -> Result<BTreeMap<ResourceId, Result<Value, Error>>, Error> {
+) -> Result<BTreeMap<ResourceId, Result<Resource<V>, Error>>, Error> {
     let mut groups: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for id in ids {
         groups.entry(id.group()).or_default().insert(id);
@@ -124,7 +125,7 @@ async fn read_balancers(
     arm: &Arm,
     ids: BTreeSet<ResourceId>,
     expected: &BTreeSet<ResourceId>,
-) -> Result<Resources, Error> {
+) -> Result<Resources<LoadBalancer>, Error> {
     let read = read_grouped(arm, ids, expected, Collection::LoadBalancers).await?;
     read.into_iter().map(|(id, balancer)| Ok((id, balancer?))).collect()
 }
@@ -134,20 +135,23 @@ pub async fn read_prefixes(
     arm: &Arm,
     ids: BTreeSet<ResourceId>,
     expected: &BTreeSet<ResourceId>,
-) -> Result<BTreeMap<ResourceId, Result<Value, Error>>, Error> {
+) -> Result<BTreeMap<ResourceId, Result<Resource<PublicIpPrefix>, Error>>, Error> {
     read_grouped(arm, ids, expected, Collection::Prefixes).await
 }
 
 /// The pool, and the public IPs that its NICs refer to.
-async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Value>), Error> {
+async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Resource<PublicIp>>), Error> {
     let group = &arm.config.group;
-    let public_ips = arm.list(Collection::PublicIps(group.clone()));
+    let public_ips = arm.list::<PublicIp>(Collection::PublicIps(group.clone()));
     if !reference.name.is_empty() {
         // Power states are only for show, and need a role on more than the group.
         let statuses =
             async { Ok(arm.list(Collection::VmStatuses(group.clone())).await.unwrap_or_default()) };
-        let (vms, statuses, public_ips) =
-            tokio::try_join!(arm.list(Collection::Vms(group.clone())), statuses, public_ips)?;
+        let (vms, statuses, public_ips) = tokio::try_join!(
+            arm.list::<view::Machine>(Collection::Vms(group.clone())),
+            statuses,
+            public_ips
+        )?;
         let tagged = || vms.iter().filter(|vm| pool::is_tagged(vm, &reference.name));
         let nics = read_nics(arm, group, tagged()).await?;
         let mut pool = Pool::of_vms(&reference.name, &vms, &statuses, &nics);
@@ -157,14 +161,14 @@ async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Va
     }
 
     let id = reference.scale_set_id.parse::<ResourceId>().ok();
-    let set = match &id {
+    let set: Option<Resource<ScaleSet>> = match &id {
         Some(id) => arm.get(id).await?,
         None => None,
     };
     // A scale set that was made again under its old name is another pool.
     let set = set.filter(|set| pool::scale_set_reference(set).id.eq_ignore_ascii_case(&reference.id));
     match (id, set) {
-        (Some(id), Some(set)) if json::state(&set) != State::Deleting && pool::is_flexible(&set) => {
+        (Some(id), Some(set)) if set.state != State::Deleting && set.is_flexible => {
             let (vms, public_ips) =
                 tokio::try_join!(arm.list(Collection::ScaleSetVms(id.clone())), public_ips)?;
             let nics = read_nics(arm, &id.group(), vms.iter()).await?;
@@ -175,7 +179,7 @@ async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Va
             pool.set_aside_unlisted_nics(vms.iter(), &nics);
             Ok((pool, public_ips))
         }
-        (Some(id), Some(set)) if json::state(&set) != State::Deleting => {
+        (Some(id), Some(set)) if set.state != State::Deleting => {
             let (instances, nics, public_ips) = tokio::try_join!(
                 arm.list(Collection::ScaleSetInstances(id.clone())),
                 arm.list(Collection::ScaleSetNics(id.clone())),
@@ -190,8 +194,7 @@ async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Va
             // A Flexible set's NICs can outlive it. Only public IPs show that there were any in
             // its own group, where the identity may have no right to look.
             let public_ips = public_ips.await?;
-            let mut holders =
-                public_ips.iter().filter_map(|ip| json::id_of(&ip["properties"]["ipConfiguration"]));
+            let mut holders = public_ips.iter().filter_map(|ip| ip.holder.as_ref());
             let home = id.map(|id| id.group()).filter(|home| holders.any(|holder| holder.is_within(home)));
             let nics = read_nics(arm, home.as_ref().unwrap_or(group), std::iter::empty()).await?;
             Ok((Pool::gone(set.is_some(), &nics), public_ips))
@@ -200,12 +203,10 @@ async fn read_pool(arm: &Arm, reference: &PoolReference) -> Result<(Pool, Vec<Va
 }
 
 /// The NICs that are in the backend pool of this name.
-fn nics_of(nics: &[Value], pool_id: &str) -> Vec<Value> {
-    let is_member = |nic: &&Value| {
-        let nic_config = pool::NicConfig::new(pool::Shape::Nic, nic);
-        nic_config.is_some_and(|nic_config| {
-            nic_config.backend_pools().any(|id| id.name().eq_ignore_ascii_case(pool_id))
-        })
+fn nics_of(nics: &[Resource<Nic>], pool_id: &str) -> Vec<Resource<Nic>> {
+    let is_member = |nic: &&Resource<Nic>| {
+        let mut pools = nic.interface.iter().flat_map(|interface| interface.backend_pools());
+        pools.any(|id| id.name().eq_ignore_ascii_case(pool_id))
     };
     nics.iter().filter(is_member).cloned().collect()
 }
@@ -214,9 +215,9 @@ fn nics_of(nics: &[Value], pool_id: &str) -> Vec<Value> {
 async fn read_nics(
     arm: &Arm,
     group: &ResourceId,
-    vms: impl Iterator<Item = &Value>,
-) -> Result<Vec<Value>, Error> {
+    vms: impl Iterator<Item = &Listed>,
+) -> Result<Vec<Resource<Nic>>, Error> {
     let groups: BTreeSet<_> =
-        vms.filter_map(pool::primary_nic_id).map(|id| id.group()).chain([group.clone()]).collect();
+        vms.filter_map(|vm| Some(vm.primary_nic.as_ref()?.group())).chain([group.clone()]).collect();
     Ok(try_join_all(groups.into_iter().map(|group| arm.list(Collection::Nics(group)))).await?.concat())
 }

@@ -1,10 +1,9 @@
+use egress_model::wireguard::{PrivateKey, PublicKey};
 use proptest::prelude::*;
 
 use super::*;
 use crate::firewall::{ChainName, Family, ForwardChain, Place};
 use crate::testing;
-use egress_model::wireguard::PrivateKey;
-use egress_model::wireguard::PublicKey;
 
 const PRIMARY: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 4);
 
@@ -118,34 +117,19 @@ proptest! {
         prop_assert_eq!(world, fresh);
     }
 
-    /// `kept` chooses the pods that were there before, and `shared` puts a pod in a second tunnel.
+    /// `kept` chooses the pods that were there before.
     #[test]
-    fn newcomers_are_admitted_only_where_a_whole_pass_would_do_the_same(
-        mut new in intent(), other in intent(), kept in any::<[bool; 8]>(), shared: bool, change in 0u8..6,
-    ) {
-        let shared = shared && new.tunnels.len() > 1;
-        if shared {
-            let pod = new.tunnels.values().next().and_then(|tunnel| tunnel.pods.first_key_value());
-            let pod = pod.map(|(key, address)| (*key, *address));
-            new.tunnels.values_mut().last().unwrap().pods.extend(pod);
+    fn admitting_new_peers_leaves_nothing_for_a_whole_pass(new in intent(), kept in any::<[bool; 8]>()) {
+        let (mut old, mut kept, mut added) = (new.clone(), kept.into_iter(), BTreeMap::new());
+        for (port, tunnel) in &mut old.tunnels {
+            added.insert(*port, tunnel.pods.extract_if(.., |_, _| !kept.next().unwrap()).collect());
         }
-        let (mut old, mut kept) = (new.clone(), kept.into_iter());
-        old.tunnels.values_mut().for_each(|tunnel| tunnel.pods.retain(|_, _| kept.next().unwrap()));
-        let first = old.tunnels.values_mut().next().unwrap();
-        match change {
-            0 => old = other,
-            1 => drop(first.pods.insert(PublicKey([9; 32]), Ipv4Addr::new(10, 244, 0, 9))),
-            2 => first.secondary = Ipv4Addr::new(10, 0, 2, 9),
-            _ => {}
+        let mut world = World::new();
+        world.converge(&old);
+        for step in peers::admit_new(&added) {
+            world.apply(&Planned { side: Side::Inner, port: None, step });
         }
-        let steps = newcomers::admit(&old, &new);
-        prop_assert!(steps.is_some() || shared || change < 3);
-        if let Some(steps) = steps {
-            let mut world = World::new();
-            world.converge(&old);
-            steps.into_iter().for_each(|step| world.apply(&Planned { side: Side::Inner, port: None, step }));
-            prop_assert_eq!(world.plan(&new), vec![]);
-        }
+        prop_assert_eq!(world.plan(&new), vec![]);
     }
 
     #[test]

@@ -1,8 +1,8 @@
 use std::net::Ipv4Addr;
 
 use egress_datapath::gateway::Tunnel;
-use egress_model::wireguard::PrivateKey;
-use egress_model::wireguard::PublicKey;
+use egress_datapath::probe;
+use egress_model::wireguard::{PrivateKey, PublicKey};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use proptest::prelude::*;
@@ -10,7 +10,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::peers::claim::{judge, read_claim};
+use crate::peers::claim::{check, read_claim};
 
 const VICTIM: Ipv4Addr = Ipv4Addr::new(10, 244, 0, 7);
 
@@ -18,11 +18,11 @@ fn key(number: u8) -> PublicKey {
     format!("{}{}=", char::from(b'A' + number), "A".repeat(42)).parse().unwrap()
 }
 
-fn claim(namespace_info: &str, address: &str, key: PublicKey, node: &str, second: i64) -> Option<Claim> {
+fn claim(namespace: &str, address: &str, key: PublicKey, node: &str, second: i64) -> Option<Claim> {
     let owner = json!({"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": "uid"});
     let created = Timestamp::from_second(second).unwrap().to_string();
     let endpoint = json!({
-        "metadata": {"namespace": namespace_info, "name": "p", "creationTimestamp": created, "ownerReferences": [owner]},
+        "metadata": {"namespace": namespace, "name": "p", "creationTimestamp": created, "ownerReferences": [owner]},
         "spec": {"staticGatewayConfiguration": "gw", "podIpAddress": address, "podPublicKey": key, "nodeName": node},
     });
     read_claim(serde_json::from_value(endpoint).unwrap())
@@ -54,17 +54,17 @@ impl World {
 
     /// The peers of the tenants `a` and `b`, after a pass in which only some pods could be read.
     fn pass(&mut self, mut answers: impl FnMut() -> bool) -> [BTreeMap<PublicKey, Ipv4Addr>; 2] {
-        let (urgent, backlog) = self.index.follow(&self.claims);
+        let (urgent, backlog) = self.index.follow(None, &self.claims);
         for (name, claim) in urgent.into_iter().chain(backlog).filter(|_| answers()) {
-            let standing = judge(&claim, self.pods.get(&name));
-            self.index.record(name, claim, standing);
+            let standing = check(&claim, self.pods.get(&name));
+            self.index.record(&name, standing);
         }
         pods_of(&self.admitted())
     }
 
-    fn admitted(&self) -> Assignment {
+    fn admitted(&mut self) -> Assignment {
         let mut assignment = Assignment { guests: self.guests.clone(), ..Assignment::default() };
-        for (port, namespace_info) in [(0, "a"), (1, "b")] {
+        for (port, namespace) in [(0, "a"), (1, "b")] {
             let own = Ipv4Addr::new(10, 0, 0, 4);
             let tunnel = Tunnel {
                 key: PrivateKey::generate(),
@@ -74,11 +74,9 @@ impl World {
                 pods: BTreeMap::new(),
             };
             assignment.intent.tunnels.insert(port, tunnel);
-            assignment
-                .gateways
-                .insert(Key::new(namespace_info, "gw"), [(port, namespace_info.to_owned())].into());
+            assignment.gateways.insert(Key::new(namespace, "gw"), [(port, namespace.to_owned())].into());
         }
-        self.index.admit(&mut assignment);
+        self.index.admit_all(&mut assignment);
         assignment
     }
 }
@@ -150,51 +148,51 @@ proptest! {
 
     /// Names, addresses and keys are few, so that many clash. A claim without an address is deleted.
     #[test]
-    fn the_short_way_for_newcomers_serves_the_same_pods(
+    fn following_only_what_changed_serves_the_same_pods_as_a_whole_pass(
         changes in prop::collection::vec(
             (0u8..8, "a|b", prop::option::weighted(0.9, 1u8..12), 0u8..16, (0u8..16, 1u8..4), 0usize..3),
             1..12,
         ),
     ) {
-        let (mut long, mut short) = (World::default(), World::default());
-        let mut assignment = short.admitted();
-        for (second, (name, namespace_info, host, number, (probe, worker), fate)) in changes.into_iter().enumerate() {
-            let name = Key::new(&namespace_info, &name.to_string());
-            for world in [&mut long, &mut short] {
+        let (mut whole, mut partial) = (World::default(), World::default());
+        let mut assignment = partial.admitted();
+        for (second, (name, namespace, host, number, (probe, worker), state)) in changes.into_iter().enumerate() {
+            let name = Key::new(&namespace, &name.to_string());
+            for world in [&mut whole, &mut partial] {
                 world.claims.remove(&name);
                 let Some(address) = host.map(|host| Ipv4Addr::new(10, 0, 0, host)) else { continue };
-                let own = claim(&namespace_info, &format!("{address}/32"), key(number), "node", second as i64).unwrap();
+                let own = claim(&namespace, &format!("{address}/32"), key(number), "node", second as i64).unwrap();
                 let probe = Some((key(probe), Ipv4Addr::new(10, 0, 1, worker)));
                 let pods = [running(address), pod("node", json!({})), pod("elsewhere", json!({}))];
-                world.add(&name.name, Claim { probe, ..own }, Some(pods[fate].clone()));
+                world.add(&name.name, Claim { probe, ..own }, Some(pods[state].clone()));
             }
-            let changed = BTreeSet::from([name]);
-            let newcomers = short.index.newcomers(&changed, &short.claims);
-            for (name, claim) in newcomers.iter().flatten() {
-                short.index.record(name.clone(), claim.clone(), judge(claim, short.pods.get(name)));
+            let (urgent, backlog) = partial.index.follow(Some([name].into()), &partial.claims);
+            for (name, claim) in urgent.into_iter().chain(backlog) {
+                partial.index.record(&name, check(&claim, partial.pods.get(&name)));
             }
-            if newcomers.is_none() || !short.index.admit_newcomers(&changed, &mut assignment) {
-                short.pass(|| true);
-                assignment = short.admitted();
+            let mut before = pods_of(&assignment);
+            if let Admitted::Only(added) = partial.index.admit(&mut assignment) {
+                added.into_iter().for_each(|(port, peers)| before[usize::from(port)].extend(peers));
+                prop_assert_eq!(before, pods_of(&assignment));
             }
-            prop_assert_eq!(pods_of(&assignment), long.pass(|| true));
+            prop_assert_eq!(pods_of(&assignment), whole.pass(|| true));
             // As the agent does a second later.
-            short.pass(|| true);
-            long.pass(|| true);
-            assignment = short.admitted();
+            partial.pass(|| true);
+            whole.pass(|| true);
+            assignment = partial.admitted();
         }
     }
 }
 
 #[test]
-fn an_ordinary_new_pod_takes_the_short_way() {
+fn an_ordinary_new_pod_needs_no_whole_pass() {
     let (mut world, names) = (World::default(), BTreeSet::from([Key::new("a", "p")]));
     let mut assignment = world.admitted();
     world.add("p", claim("a", "10.244.0.7/32", key(1), "node", 1).unwrap(), None);
-    for (name, claim) in world.index.newcomers(&names, &world.claims).unwrap() {
-        world.index.record(name, claim, Standing::Starting);
+    for (name, _) in world.index.follow(Some(names), &world.claims).0 {
+        world.index.record(&name, Standing::Starting);
     }
-    assert!(world.index.admit_newcomers(&names, &mut assignment));
+    assert_eq!(world.index.admit(&mut assignment), Admitted::Only([(0, [(key(1), VICTIM)].into())].into()));
     assert_eq!(pods_of(&assignment)[0], [(key(1), VICTIM)].into());
 }
 

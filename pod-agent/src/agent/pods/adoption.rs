@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
-use egress_common::cache::Key;
 use egress_common::coverage::Stage;
 use egress_common::ids::{PodUid, RuntimePodUid};
+use egress_common::key::Key;
 use egress_common::tasks::TASKS;
 use egress_datapath::pod::{FIRST_LINK, NetworkSpec, PodNetns};
 use egress_model::backoff::Backoff;

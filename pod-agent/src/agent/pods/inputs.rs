@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use egress_common::cache::Key;
+use egress_common::key::Key;
 use egress_common::tasks::TASKS;
 use egress_datapath::pod::{Agent, NetworkSpec};
 use egress_model::Lookup;

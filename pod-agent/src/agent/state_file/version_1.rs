@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 
-use egress_common::cache::Key;
 use egress_common::ids::PodUid;
+use egress_common::key::Key;
 use egress_common::selection::parse_reference;
 use egress_datapath::pod::NetworkSpec;
 use egress_model::Ranges;

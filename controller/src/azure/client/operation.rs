@@ -8,9 +8,9 @@ use http::Method;
 use reqwest::Url;
 use tokio::time::{sleep, timeout};
 
-use super::client::Reply;
-use super::json::{self, State};
-use super::{Arm, Error, ResourceId};
+use super::{Arm, Reply};
+use crate::azure::json::{self, State};
+use crate::azure::{Error, ResourceId};
 
 const DEADLINE: Duration = Duration::from_secs(30 * 60);
 const FIRST_INTERVAL: Duration = Duration::from_millis(250);

@@ -1,4 +1,5 @@
 use egress_common::api::{GatewayNode, Reason};
+use egress_common::key::Key;
 use k8s_openapi::jiff::Timestamp;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

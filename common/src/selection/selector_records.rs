@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::jiff::Timestamp;
-use kube::ResourceExt;
 use kube::runtime::watcher::Config;
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 
-use crate::cache::{Cache, Key};
+use crate::cache::Cache;
+use crate::key::Key;
 use crate::listing::SMALL_PAGE;
 use crate::selection::GatewaySelectors;
 

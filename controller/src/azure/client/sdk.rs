@@ -19,8 +19,8 @@ use egress_common::api::Reason;
 use futures::{Stream, StreamExt};
 use serde_json::json;
 
-use super::client::Reply;
-use super::{Arm, Collection, Error, Kind, ResourceId, Write};
+use super::{Arm, Collection, Reply, Write};
+use crate::azure::{Error, Kind, ResourceId};
 
 /// Stops a `nextLink` that leads in a circle.
 const MAX_PAGES: usize = 1000;

@@ -1,0 +1,25 @@
+//! What a gateway's spec asks for, once it is known to be valid.
+
+use crate::azure::ResourceId;
+
+/// A valid spec.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub pool: Selector,
+    pub source: Source,
+    pub prefix_length: Option<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Selector {
+    Name(String),
+    ScaleSet(ResourceId),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Source {
+    Private,
+    /// A prefix of ours.
+    Managed,
+    Named(ResourceId),
+}
