@@ -1,6 +1,11 @@
 //! The webhook that gives each pod of a gateway its guard: an init container that ends once the pod has its tunnel.
 //!
-//! The API server ignores its failures, but for the pods of a deleted gateway. It is the chart's admission policies that refuse such a pod without a guard.
+//! [`choosers`] watches the gateways and namespaces that can choose a pod. From those, [`configuration`] keeps the
+//! webhook's registration narrow, with a key from [`certificate`]. [`review`] answers the API server, and [`guard`]
+//! makes the patch.
+//!
+//! The API server ignores its failures, but for the pods of a deleted gateway. It is the chart's admission policies
+//! that refuse a gateway's pod without a guard.
 
 mod certificate;
 mod choosers;

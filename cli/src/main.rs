@@ -1,4 +1,8 @@
 //! `kubectl egress`. Only `release` writes, and it knows of Azure only what the controller tells it.
+//!
+//! Each command has a module of its name. [`cluster`] reads the gateways and pods, [`installation`] finds the chart's
+//! own pods, and [`controller`] asks the controller for what concerns Azure. A command works its answer out with the same
+//! rules as the agents, from `egress-common`, and [`output`] prints it as a table or as JSON.
 
 mod check;
 mod cluster;

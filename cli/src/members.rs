@@ -56,12 +56,12 @@ pub async fn find(cluster: &Cluster, home: &str, namespace: Option<&str>) -> any
         Ok(())
     };
     for_each(&cluster.within(namespace), ListParams::default().limit(PAGE), keep).await?;
-    let judge = |(member, uid, stage): (Member, String, Stage)| {
+    let assess = |(member, uid, stage): (Member, String, Stage)| {
         let endpoint = endpoints.get(&member.key);
         let gap = Gap::by_endpoint((&uid, stage), &member.gateway, endpoint);
         Member { gap, has_endpoint: endpoint.is_some(), ..member }
     };
-    Ok(pods.into_iter().map(judge).collect())
+    Ok(pods.into_iter().map(assess).collect())
 }
 
 /// One for each gateway that some pod bypasses.

@@ -84,7 +84,7 @@ pub async fn run(cluster: &Cluster, name: Option<&str>) -> anyhow::Result<Report
 
     let mut summaries = Vec::new();
     for (key, gateway) in gateways {
-        let (health, problem) = judge(&gateway);
+        let (health, problem) = assess(&gateway);
         findings.extend(problem.map(|finding| finding.about(&key)));
         let status = gateway.ok().and_then(|gateway| gateway.status).unwrap_or_default();
         let pods = endpoints.as_ref().map(|endpoints| count(&key, endpoints, agents.as_ref()));
@@ -165,7 +165,7 @@ async fn components(
     installation.ready_on(cluster, POD_AGENT).await.map(|nodes| Some((installation.namespace, nodes)))
 }
 
-fn judge(gateway: &Result<StaticGatewayConfiguration, String>) -> (Health, Option<Finding>) {
+fn assess(gateway: &Result<StaticGatewayConfiguration, String>) -> (Health, Option<Finding>) {
     let not_ready = |why| (Health::NotReady, Some(Finding::failed("gateway", why)));
     let conditions = match gateway {
         Ok(gateway) => gateway.status.as_ref().map_or(&[][..], |status| &status.conditions),

@@ -1,7 +1,8 @@
 //! Namespaces, links, routes, WireGuard and nftables for both agents. It knows no Kubernetes.
 //!
 //! [`gateway`] and [`pod`] each observe the kernel, plan steps with a pure function, and apply
-//! them. [`Monitor`] says when to look again, and [`probe`] which gateway nodes answer.
+//! them: `state` has what is observed and the steps, and `apply` carries those out. Only `netns` enters a namespace.
+//! [`Monitor`] says when to look again, and [`probe`] which gateway nodes answer.
 //! [`engine`] is WireGuard for kernels that lack it.
 
 mod apply;

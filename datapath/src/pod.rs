@@ -5,11 +5,11 @@
 //! Either one alone prevents a leak.
 //!
 //! ```text
-//! Agent ──inputs──> Driver ──events──> PodMachine (egress-model)
-//!   ^                │  ^                  │
-//!   └───── save ─────┤  └───── effects ────┘
-//!                    v
-//!                 PodNetns ── observe, `plan`, apply ──> the kernel
+//! Environment ──inputs──> Driver ──events──> PodMachine (egress-model)
+//!       ^                  │  ^                  │
+//!       └────── save ──────┤  └───── effects ────┘
+//!                          v
+//!                       PodNetns ── observe, `plan`, apply ──> the kernel
 //! ```
 //!
 //! A [`NetworkSpec`] says what a pod's netns should hold, and [`PodNetns::converge`] makes it so. The [`Driver`] is
@@ -30,7 +30,7 @@ mod sockets;
 mod spec;
 mod takeover;
 
-pub use driver::{Agent, Driver};
+pub use driver::{Driver, Environment};
 pub use layout::{FIRST_LINK, link};
 pub use netns::{MAY_START, PodNetns, discard};
 pub use policy::denied_packets;

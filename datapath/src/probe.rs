@@ -11,8 +11,7 @@ use std::time::{Duration, Instant};
 
 use egress_model::liveness::{Health, Liveness};
 use egress_model::pod::Reports;
-use egress_model::wireguard::Endpoint;
-use egress_model::wireguard::{PrivateKey, PublicKey};
+use egress_model::wireguard::{Endpoint, PrivateKey, PublicKey};
 use gotatun::noise::index_table::IndexTable;
 use gotatun::noise::rate_limiter::RateLimiter;
 use gotatun::noise::{Tunn, TunnResult};

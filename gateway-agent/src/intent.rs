@@ -48,7 +48,7 @@ impl Assignment {
     }
 }
 
-/// The probe names of the tunnels that are leaving this node.
+/// The health-probe names of the tunnels that are leaving this node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Drains {
     pub running: BTreeSet<String>,
@@ -64,7 +64,7 @@ impl Drains {
 #[derive(Debug, PartialEq)]
 struct Gateway {
     uid: GatewayUid,
-    /// The probe name and the endpoint of the tunnel for new connections.
+    /// The health-probe name and the endpoint of the tunnel for new connections.
     probe: String,
     endpoint: SocketAddrV4,
     /// The key that pods have been told.
@@ -79,7 +79,7 @@ struct Gateway {
 struct Part {
     primary: Ipv4Addr,
     secondary: Ipv4Addr,
-    /// The probe name and the endpoint. `None` where kube-egress-gateway or format 1 stored the status,
+    /// The health-probe name and the endpoint. `None` where kube-egress-gateway or format 1 stored the status,
     /// which leaves them to the gateway's.
     server: Option<(String, SocketAddrV4)>,
     draining: bool,
@@ -152,7 +152,7 @@ impl Inputs {
         }
     }
 
-    /// With no pods yet. `is_served` says whether the node has been serving the tunnel with this probe name.
+    /// With no pods yet. `is_served` says whether the node has been serving the tunnel with this health-probe name.
     pub fn assignment(&mut self, is_served: impl Fn(&str) -> bool) -> Assignment {
         if let Some(ranges) = self.cluster.read().valid.values().next() {
             self.cluster_ranges = Some(ranges.clone());

@@ -1,7 +1,8 @@
 //! The agent on each gateway node.
 //!
-//! The node has one *tunnel*, a WireGuard link with its own UDP port and SNAT address, for each placement of
-//! each gateway. A tunnel's *peers* are the pods that use it, and the workers that probe it.
+//! The node has one *tunnel*, a WireGuard link with its own UDP port and SNAT address, for each source of addresses
+//! that a gateway has: one, or two while it changes them. All the gateway's pods share that link. Its *peers* are
+//! those pods, and the workers that probe it.
 //!
 //! Each pass of the loop in [`run`] goes through these modules:
 //!
@@ -42,7 +43,7 @@ use tokio::time::{Instant, sleep};
 
 use intent::Inputs;
 use node_status::NodeStatus;
-use peers::{Admitted, Peers};
+use peers::{PeerChange, Peers};
 
 /// Finds what raises no event: a changed WireGuard peer, or a rule in iptables-legacy.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(5);
@@ -179,7 +180,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
             if !(succeeded && only_peers_changed) {
                 break;
             }
-            let Admitted::Only(new) = peers.admit(&mut assignment) else { break };
+            let PeerChange::Added(new) = peers.admit(&mut assignment) else { break };
             if let Err(error) = datapath.admit(&new).await {
                 tracing::debug!("looking again: {error:#}");
                 break;

@@ -1,6 +1,6 @@
 //! Which PodEndpoints to believe.
 //!
-//! An endpoint that a node wrote counts only if its Pod is on that node. One that names no node
+//! A PodEndpoint that a node wrote counts only if its Pod is on that node. One that names no node
 //! came from an administrator or from kube-egress-gateway, and is checked only if it clashes.
 
 mod claim;
@@ -20,8 +20,8 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::intent::Assignment;
 use claim::{Claim, read_claim};
-pub use index::Admitted;
-use index::PeerIndex;
+pub use index::PeerChange;
+use index::{PeerIndex, PodChecks};
 
 const PARALLEL_CHECKS: usize = 16;
 /// The kernel's state is not repaired meanwhile.
@@ -54,12 +54,13 @@ impl Peers {
         }
     }
 
-    /// Looks at the pods of the endpoints that are in doubt.
+    /// Takes in the PodEndpoints that have changed, and checks new or contested ones against their Pods.
     pub async fn check(&mut self) {
         // The backlog has its own turns, so that a new pod does not wait for it.
         let is_due = self.next_check.take_if(|time| *time <= Instant::now()).is_some();
         let changed = self.journal.take().filter(|_| !is_due);
-        let (mut doubtful, backlog) = self.index.follow(changed, &self.claims.read().valid);
+        let PodChecks { urgent: mut doubtful, backlog } =
+            self.index.follow(changed, &self.claims.read().valid);
         let any = !(doubtful.is_empty() && backlog.is_empty());
         doubtful.extend(backlog.into_iter().filter(|_| is_due));
         let read_pod = async |(name, claim): (Key, Claim)| {
@@ -87,7 +88,7 @@ impl Peers {
     }
 
     /// Brings that assignment's peers up to date.
-    pub fn admit(&mut self, assignment: &mut Assignment) -> Admitted {
+    pub fn admit(&mut self, assignment: &mut Assignment) -> PeerChange {
         self.index.admit(assignment)
     }
 }

@@ -15,6 +15,9 @@
 //!      └───────────── failover ────────────────────────────^
 //! ```
 //!
+//! A Connecting tunnel that is no longer wanted drains, a Draining one can be chosen again, and one whose node is given
+//! up closes at once. Between the load balancer and a node's own address, the Active tunnel itself gets another peer.
+//!
 //! Each step first edits the [`Egress`]: `plan_change` follows the plan, `failover` picks each gateway's endpoint,
 //! and `standby` keeps spare links. If the netns is behind, the effect is [`Effect::Converge`]. Otherwise it is
 //! whatever a tunnel's `session` needs, to see its handshake through and to notice that it has stopped working.
@@ -51,7 +54,7 @@ pub enum Mode {
     Starting,
     /// To keep a running pod connected.
     Running,
-    /// The same, but a tunnel that stops working is left to WireGuard's own timers.
+    /// The same, but once a tunnel has had its handshake, it is left to WireGuard's own timers.
     RunningWithoutPings,
 }
 

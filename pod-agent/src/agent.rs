@@ -9,14 +9,19 @@
 //! | `Attachment` | [`store`] | What each pod has now: its gateway, key and tunnels. A file keeps it over a restart |
 //!
 //! **A pod starts.** The CNI plugin calls [`server`], which calls `Pods::add`. That confirms the pod's gateway with the
-//! API server, stores an attachment, and publishes the pod's key in [`pod_endpoints`]. It then sets up the pod's netns,
-//! and returns once a gateway node has answered the handshake.
+//! API server, stores an attachment, and publishes the pod's key in [`pod_endpoints`]. The data path's `Driver::connect`
+//! then sets up the pod's netns, and returns once a gateway node has answered the handshake. A node does so when its
+//! agent has checked the PodEndpoint against its Pod, and added the key as a peer. Last, `let_start` lets the pod's
+//! `egress-guard` init container exit.
 //!
-//! **A pod runs.** It has a task in `pods::reconciler`, which wakes when its netns, its desired egress or its gateway
-//! changes. A running pod that has no attachment gets one in `pods::adoption`.
+//! **A pod runs.** It has a task in `pods::reconciler`, which runs a `Driver` around the state machine of
+//! `egress_model::pod`. `pods::inputs` gives that the pod's plan and its gateway's endpoints. A running pod that has no
+//! attachment gets one in `pods::adoption`.
 //!
-//! **A gateway node dies.** Its probes go unanswered, and `Routing` wakes each pod's task. That has the data path's
-//! `Failover` choose another endpoint, give it to the pod's standby tunnel, and route new connections there.
+//! **A gateway node dies.** Its probes go unanswered, and `Routing` wakes each pod's task with new inputs. The state
+//! machine gives another node to the pod's standby tunnel and makes that the active one, and the driver routes new
+//! connections there. The old tunnel drains. After 10 s of silence its node is given up: it closes, and its TCP
+//! connections are reset.
 
 mod attachment;
 mod confirmation;
@@ -170,14 +175,18 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     TASKS.spawn("state files", store.clone().keep_files());
     let host = Netns::current()?;
     let (aim, targets) = watch::channel(Default::default());
-    let direct = options.tunnel_path == TunnelPath::Direct;
-    let probes_nodes = direct && options.tunnel_probing;
+    let may_bypass_balancer = options.tunnel_path == TunnelPath::Direct;
+    let probes_nodes = may_bypass_balancer && options.tunnel_probing;
     let read_cluster = async {
         let (address, node_info) = node_info::watch(&client, &options.node_name).await;
         let key = probing::key(&options.socket.with_file_name("probe.key"));
         let identity =
             NodeProbe { public_key: key.public_key().to_string(), node_address: address.to_string() };
-        let paths = Paths { direct, node_info, reports: probe::start(&host, (key, address), targets).await? };
+        let paths = Paths {
+            may_bypass_balancer,
+            node_info,
+            reports: probe::start(&host, (key, address), targets).await?,
+        };
         anyhow::Ok(tokio::join!(
             Routing::watch(&client, &options.namespace, exceptions, paths),
             PodEndpoints::watch(&client, &options.node_name, probes_nodes.then_some(identity)),

@@ -185,7 +185,7 @@ fn previous_result(configuration: &Configuration) -> Result<&Value, Failure> {
 #[derive(Clone, Copy, PartialEq)]
 enum Need {
     Nothing,
-    /// It was plain when it was created. It waits for the agent only if that says otherwise.
+    /// No selector matched it at its creation. It waits only if the agent says that it now has a gateway.
     SecondOpinion,
     Agent,
 }

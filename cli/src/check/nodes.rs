@@ -100,7 +100,7 @@ pub async fn kernels(cluster: &Cluster, nodes: &[Node]) -> Findings {
         let info = node.status.as_ref().and_then(|status| status.node_info.clone()).unwrap_or_default();
         builds.entry((info.os_image, info.kernel_version)).or_default().push(node.name_any());
     }
-    let judge = |((image, version), names): ((String, String), Vec<String>)| {
+    let assess = |((image, version), names): ((String, String), Vec<String>)| {
         let uses =
             |backend: &str| names.iter().any(|name| backends.contains(&(name.clone(), backend.to_owned())));
         let finding = if uses("kernel") && !version.is_empty() {
@@ -119,7 +119,7 @@ pub async fn kernels(cluster: &Cluster, nodes: &[Node]) -> Findings {
         };
         finding.about(format!("{image} {version} on {}", some_of(&names)).trim())
     };
-    Ok(builds.into_iter().map(judge).collect())
+    Ok(builds.into_iter().map(assess).collect())
 }
 
 async fn list_if_defined<K: Object>(cluster: &Cluster) -> anyhow::Result<Vec<K>> {

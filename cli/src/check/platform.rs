@@ -93,7 +93,7 @@ pub async fn admission(cluster: &Cluster, installation: Option<&Installation>) -
 /// Only a Lease in a shared namespace keeps the two controllers from writing at once.
 pub async fn takeover(cluster: &Cluster, installation: Option<&Installation>) -> Findings {
     let which = ListParams::default().fields("metadata.name=kube-egress-gateway-controller-manager");
-    let judge = |theirs: &Deployment| {
+    let assess = |theirs: &Deployment| {
         let (home, spec) = (theirs.namespace().unwrap_or_default(), theirs.spec.as_ref()?);
         let elects =
             spec.template.spec.as_ref().and_then(|pod| argument(pod, "--leader-elect")) == Some("true");
@@ -115,5 +115,5 @@ pub async fn takeover(cluster: &Cluster, installation: Option<&Installation>) ->
             _ => Finding::warning(TAKEOVER, why),
         })
     };
-    Ok(list::<Deployment>(cluster.all(), which).await?.iter().filter_map(judge).collect())
+    Ok(list::<Deployment>(cluster.all(), which).await?.iter().filter_map(assess).collect())
 }

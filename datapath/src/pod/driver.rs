@@ -19,8 +19,8 @@ const REPAIR_PAUSE: Duration = Duration::from_millis(50);
 /// The netlink sockets stay open over a shorter wait.
 const SHORT_WAIT: Duration = Duration::from_millis(200);
 
-/// What a [`Driver`] needs from the program that it runs in.
-pub trait Agent {
+/// What a [`Driver`] needs from the program that it runs in: the pod agent, or a test.
+pub trait Environment {
     /// What the cluster and the probes now say, for a pod that has `egress`.
     fn inputs(&mut self, egress: &Egress) -> Inputs;
 
@@ -82,11 +82,11 @@ impl Driver {
     pub async fn connect(
         netns: PodNetns,
         spec: NetworkSpec,
-        agent: &mut impl Agent,
+        environment: &mut impl Environment,
     ) -> anyhow::Result<PodNetns> {
         let mut driver = Self::new(netns, spec, Mode::Starting).await?;
         loop {
-            driver.reconcile(agent).await;
+            driver.reconcile(environment).await;
             if let Some((error, _)) = driver.failure() {
                 anyhow::bail!("{error}");
             }
@@ -99,21 +99,21 @@ impl Driver {
             {
                 return Ok(driver.netns);
             }
-            driver.wait(agent).await;
+            driver.wait(environment).await;
         }
     }
 
     /// Does what is due. The machine itself repeats what fails.
-    pub async fn reconcile(&mut self, agent: &mut impl Agent) {
+    pub async fn reconcile(&mut self, environment: &mut impl Environment) {
         if std::mem::take(&mut self.has_new_inputs) {
-            self.step(Event::Inputs(agent.inputs(self.machine.egress())));
+            self.step(Event::Inputs(environment.inputs(self.machine.egress())));
         }
         let event =
             if std::mem::take(&mut self.has_netns_changed) { Event::NetnsChanged } else { Event::Timer };
         self.step(event);
         for _ in 0..MOST_EFFECTS_PER_PASS {
             let Next::Do(effect) = self.next.clone() else { return };
-            let event = match self.perform(&effect, agent).await {
+            let event = match self.perform(&effect, environment).await {
                 Ok(event) => event.unwrap_or(Event::Done(effect)),
                 Err(error) => {
                     self.note_failure(&effect, format!("{error:#}"));
@@ -125,7 +125,7 @@ impl Driver {
     }
 
     /// Resolves when there may be something to do. Safe to cancel.
-    pub async fn wait(&mut self, agent: &mut impl Agent) {
+    pub async fn wait(&mut self, environment: &mut impl Environment) {
         let deadline = match self.next {
             Next::Do(_) => Instant::now(),
             Next::WaitUntil(deadline) => deadline,
@@ -139,7 +139,7 @@ impl Driver {
             sensors.monitor.changed().await;
         });
         tokio::select! {
-            () = agent.changed() => self.has_new_inputs = true,
+            () = environment.changed() => self.has_new_inputs = true,
             Some(()) = OptionFuture::from(netns_changed) => self.has_netns_changed = true,
             () = sleep_until(deadline.into()) => {}
         }
@@ -177,10 +177,14 @@ impl Driver {
     }
 
     /// Returns the effect's own event, if it has one.
-    async fn perform(&mut self, effect: &Effect, agent: &mut impl Agent) -> anyhow::Result<Option<Event>> {
+    async fn perform(
+        &mut self,
+        effect: &Effect,
+        environment: &mut impl Environment,
+    ) -> anyhow::Result<Option<Event>> {
         let netns = &self.netns;
         match *effect {
-            Effect::Converge(ref egress) => self.converge(egress, agent).await.map(Some),
+            Effect::Converge(ref egress) => self.converge(egress, environment).await.map(Some),
             Effect::ForceHandshake(tunnel, peer, port) => {
                 tracing::debug!(endpoint = %peer.endpoint, ?port, "forcing a handshake");
                 netns.force_handshake(tunnel, peer, port).await.map(|()| None)
@@ -207,12 +211,16 @@ impl Driver {
         }
     }
 
-    async fn converge(&mut self, egress: &Egress, agent: &mut impl Agent) -> anyhow::Result<Event> {
+    async fn converge(
+        &mut self,
+        egress: &Egress,
+        environment: &mut impl Environment,
+    ) -> anyhow::Result<Event> {
         let old = std::mem::replace(&mut self.spec.egress, egress.clone());
         if self.sensors.is_some() {
             log_moves(&old, egress);
         }
-        agent.save(&self.spec).await;
+        environment.save(&self.spec).await;
         let steps = self.netns.converge(&self.spec).await;
         self.last_converged = Instant::now();
         let has_changed_netns = steps? > 0;

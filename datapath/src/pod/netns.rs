@@ -156,7 +156,7 @@ impl PodNetns {
         with_retries(|| async { plan::converge(spec, &self.sandbox_id, &self.observe().await?) }).await
     }
 
-    /// Tells the pod's guard that its traffic now goes as it should.
+    /// Lets the pod's `egress-guard` init container exit, since its traffic now goes as it should.
     pub async fn let_start(&self) -> anyhow::Result<()> {
         self.site().await?.set_alias("lo", MAY_START).await.context("cannot let the pod start")
     }

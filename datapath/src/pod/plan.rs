@@ -127,7 +127,7 @@ pub fn tunnels_in(observed: &Observed) -> BTreeSet<TunnelId> {
     with_link.chain(observed.rules.iter().filter_map(layout::tunnel_with_rule)).collect()
 }
 
-/// The leak guard goes last, for the same reason.
+/// The leak guard goes last, so that a failure drops traffic rather than leaks it.
 pub fn remove(sandbox_id: &str, observed: &Observed) -> Vec<Step> {
     let mut steps = remove_tunnels(sandbox_id, observed);
     steps.extend(observed.table.is_some().then_some(Step::DeleteTable));

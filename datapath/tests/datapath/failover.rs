@@ -43,7 +43,7 @@ struct Pair<'a> {
 /// What the pod's agent is told of the gateway. The pod is in the first node's zone.
 struct View<'a> {
     rig: &'a Rig,
-    direct: bool,
+    may_bypass_balancer: bool,
     states: RefCell<[NodeState; 2]>,
     /// The worst that it is told of a node.
     worst_health: RefCell<Health>,
@@ -55,9 +55,13 @@ fn at(address: Ipv4Addr) -> Endpoint {
 }
 
 /// `firewall` is in force from the start.
-fn with_pair(direct: bool, firewall: &'static str, test: impl AsyncFnOnce(&Pair) + Send + 'static) {
+fn with_pair(
+    may_bypass_balancer: bool,
+    firewall: &'static str,
+    test: impl AsyncFnOnce(&Pair) + Send + 'static,
+) {
     run(async move |rig| {
-        let pair = Pair::new(rig, direct).await;
+        let pair = Pair::new(rig, may_bypass_balancer).await;
         pair.rig.block(firewall).await;
         pair.converge().await;
         pair.agent.connect().await;
@@ -93,14 +97,14 @@ impl View<'_> {
             public_key: self.rig.gateway_at(PORT_A).public_key,
             balancer: at(FRONTEND),
             nodes: vec![node(0), node(1)],
-            direct: self.direct,
+            may_bypass_balancer: self.may_bypass_balancer,
             reports,
         }
     }
 }
 
 impl<'a> Pair<'a> {
-    async fn new(rig: &'a Rig, direct: bool) -> Self {
+    async fn new(rig: &'a Rig, may_bypass_balancer: bool) -> Self {
         let host = namespace("second").await;
         let link =
             "link add to-second up type veth peer uplink netns second\naddress add 10.0.4.1/24 dev to-second";
@@ -123,7 +127,7 @@ impl<'a> Pair<'a> {
         let reports = probe::start(&rig.worker, (key, WORKER), aimed).await.unwrap();
         let prober_port = only_udp_port(&rig.worker).await;
         let (states, worst_health) = (RefCell::new([NodeState::Serving; 2]), RefCell::new(Health::GivenUp));
-        let view = Rc::new(View { rig, direct, states, worst_health, reports });
+        let view = Rc::new(View { rig, may_bypass_balancer, states, worst_health, reports });
         let (seen, plan) = (Rc::clone(&view), pod.spec.egress.plan.clone());
         let inputs = move || Inputs {
             plan: plan.clone(),
@@ -148,7 +152,7 @@ impl<'a> Pair<'a> {
         self.rig.converge_gateway().await;
         assert!(self.second.converge(&intent).await.unwrap().failed.is_empty());
         let gateway = self.rig.gateway_at(PORT_A).public_key;
-        let all = PRIMARIES.into_iter().chain([FRONTEND]).filter(|_| self.view.direct);
+        let all = PRIMARIES.into_iter().chain([FRONTEND]).filter(|_| self.view.may_bypass_balancer);
         self.targets.send_replace(
             all.map(|address| (at(address), Target { gateway, is_balancer: address == FRONTEND })).collect(),
         );

@@ -31,7 +31,7 @@ async fn repair_gateway(rig: &Rig) {
 #[test]
 fn a_newcomer_gets_through_without_a_pass_and_wakes_nobody() {
     run(async |rig| {
-        let resident = rig.steered_pod(PORT_A).await;
+        let earlier = rig.steered_pod(PORT_A).await;
         let mut monitor = Monitor::open(&rig.inner()).await.unwrap().ignoring_new_host_routes();
         // The kernel reports a new link's carrier up to a second late, so the first try may not do.
         eventually("a newcomer wakes nobody", async || {
@@ -46,7 +46,7 @@ fn a_newcomer_gets_through_without_a_pass_and_wakes_nobody() {
         })
         .await;
         for verb in ["replace", "delete"] {
-            ip(&rig.inner(), &format!("route {verb} {} dev host0", resident.spec.address)).await;
+            ip(&rig.inner(), &format!("route {verb} {} dev host0", earlier.spec.address)).await;
             assert!(has_fired(&mut monitor), "{verb}");
         }
     });

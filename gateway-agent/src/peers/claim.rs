@@ -42,7 +42,8 @@ pub enum Standing {
     Confirmed,
 }
 
-/// Anything wider than one address would take other pods' traffic.
+/// Reads a PodEndpoint. `None` unless it has a valid key and one usable address: a wider range would take other
+/// pods' traffic.
 pub fn read_claim(endpoint: PodEndpoint) -> Option<Claim> {
     let name = Key::of(&endpoint.metadata);
     let range = endpoint.spec.pod_ip_address.parse::<Ipv4Net>().ok();

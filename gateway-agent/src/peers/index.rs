@@ -16,12 +16,18 @@ use egress_model::wireguard::PublicKey;
 use super::claim::{Claim, Standing};
 use crate::intent::Assignment;
 
-/// How many of the endpoints that were there when the agent started are checked in one pass.
+/// How many of the PodEndpoints that were there when the agent started are checked in one pass.
 const BACKLOG_PER_PASS: usize = 128;
 
-type Doubts = Vec<(Key, Claim)>;
+/// The claims whose Pods must be read.
+#[derive(Default)]
+pub struct PodChecks {
+    pub urgent: Vec<(Key, Claim)>,
+    /// These are served meanwhile.
+    pub backlog: Vec<(Key, Claim)>,
+}
 
-/// The endpoints that may be served, by name.
+/// The PodEndpoints that may be served, by name.
 #[derive(Default)]
 pub struct PeerIndex {
     entries: BTreeMap<Arc<Key>, Entry>,
@@ -38,7 +44,7 @@ struct Entry {
     claim: Claim,
     /// `None` until it has been checked, and then it is not served.
     standing: Option<Standing>,
-    /// It is served while its pod runs. Foreground deletion takes an endpoint before its pod has ended.
+    /// It is served while its pod runs. Foreground deletion takes a PodEndpoint before its pod has ended.
     is_deleted: bool,
 }
 
@@ -47,10 +53,11 @@ struct Holders<T>(BTreeSet<(T, Option<Arc<Key>>)>);
 
 /// What an admission has changed.
 #[derive(Debug, PartialEq)]
-pub enum Admitted {
+pub enum PeerChange {
     /// It has added these peers, whose addresses are new to the node, and nothing else.
-    Only(PeersByPort),
-    Anything,
+    Added(PeersByPort),
+    /// It may have removed or moved some.
+    NeedsWholePass,
 }
 
 impl<T> Default for Holders<T> {
@@ -75,13 +82,8 @@ impl PeerIndex {
         index
     }
 
-    /// Catches up with the claims of these names, or of all. Returns those whose pod must be looked at: now, and
-    /// when there is time.
-    pub fn follow(
-        &mut self,
-        changed: Option<BTreeSet<Key>>,
-        claims: &BTreeMap<Key, Claim>,
-    ) -> (Doubts, Doubts) {
+    /// Catches up with the claims of these names, or of all.
+    pub fn follow(&mut self, changed: Option<BTreeSet<Key>>, claims: &BTreeMap<Key, Claim>) -> PodChecks {
         let changed = changed.unwrap_or_else(|| self.unsettled(claims));
         let mut affected = BTreeSet::new();
         for name in &changed {
@@ -112,7 +114,7 @@ impl PeerIndex {
                 Some(_) => {}
             }
         }
-        (urgent, backlog)
+        PodChecks { urgent, backlog }
     }
 
     /// The names of all claims that differ from their entries, or that may be in doubt.
@@ -187,7 +189,7 @@ impl PeerIndex {
     }
 
     /// Brings up to date an assignment that was given its peers by the last admission.
-    pub fn admit(&mut self, assignment: &mut Assignment) -> Admitted {
+    pub fn admit(&mut self, assignment: &mut Assignment) -> PeerChange {
         let newcomers = std::mem::take(&mut self.newcomers);
         if !self.has_other_changes && newcomers.iter().all(|name| self.rivals(name).next().is_none()) {
             let entries = newcomers.iter().filter_map(|name| self.entries.get_key_value(name));
@@ -196,11 +198,11 @@ impl PeerIndex {
                 for (port, tunnel) in &mut assignment.intent.tunnels {
                     tunnel.pods.extend(ranked.peers.get(port).into_iter().flatten());
                 }
-                return Admitted::Only(ranked.peers);
+                return PeerChange::Added(ranked.peers);
             }
         }
         self.admit_all(assignment);
-        Admitted::Anything
+        PeerChange::NeedsWholePass
     }
 
     /// Replaces the peers of the assignment's tunnels.
@@ -221,7 +223,7 @@ impl PeerIndex {
         self.entries.get(name).into_iter().flat_map(holders).filter(move |other| ***other != *name)
     }
 
-    /// Whether another endpoint has its address, or its key in one of its gateways.
+    /// Whether another PodEndpoint has its address, or its key in one of its gateways.
     fn is_contested(&self, name: &Key) -> bool {
         let Some(Entry { claim, .. }) = self.entries.get(name) else { return false };
         let mut rivals = self.rivals(name).filter_map(|other| self.entries.get(other));

@@ -16,7 +16,7 @@ pub struct GatewayEndpoints {
     pub balancer: Endpoint,
     pub nodes: Vec<NodeEndpoint>,
     /// Whether nodes may be reached at their own addresses.
-    pub direct: bool,
+    pub may_bypass_balancer: bool,
     pub reports: Reports,
 }
 
@@ -33,7 +33,7 @@ pub struct NodeEndpoint {
 pub(super) struct Position<'a> {
     pub pod: PublicKey,
     pub current: Option<Endpoint>,
-    /// The endpoints that did not answer this pod's own handshake.
+    /// The endpoints that have failed this pod's own handshakes or pings.
     pub ejected: &'a BTreeSet<Endpoint>,
     /// It has no open connection.
     pub idle: bool,
@@ -60,13 +60,13 @@ impl GatewayEndpoints {
         one == other || (one.port() == other.port() && [one, other].contains(&self.balancer))
     }
 
-    /// Whether the endpoint is of no use to any pod.
-    pub(super) fn has_failed(&self, endpoint: Endpoint) -> bool {
-        self.health(endpoint).is_silent() || self.is_over(endpoint)
+    /// Whether the endpoint is silent or given up, and so of no use to any pod.
+    pub(super) fn is_down(&self, endpoint: Endpoint) -> bool {
+        self.health(endpoint).is_silent() || self.is_given_up(endpoint)
     }
 
     /// Whether nothing more will come back from this endpoint.
-    pub fn is_over(&self, endpoint: Endpoint) -> bool {
+    pub fn is_given_up(&self, endpoint: Endpoint) -> bool {
         self.health(endpoint) == Health::GivenUp
             || self.node(endpoint).is_some_and(|node| node.state == NodeState::OutOfService)
     }
@@ -80,7 +80,7 @@ impl GatewayEndpoints {
     /// The load balancer leads to an unknown node, and two tunnels to one node would end each other's
     /// sessions. So a pod changes between it and the direct path only while it has no working connection.
     pub(super) fn choose(&self, position: &Position) -> Option<Endpoint> {
-        let is_lost = |endpoint| position.ejected.contains(&endpoint) || self.has_failed(endpoint);
+        let is_lost = |endpoint| position.ejected.contains(&endpoint) || self.is_down(endpoint);
         let preference =
             |node: &NodeEndpoint| (node.nearby, hash::rendezvous(&position.pod.0, node.endpoint.ip()));
         let best = |state: NodeState, health: Health| {
@@ -93,7 +93,7 @@ impl GatewayEndpoints {
         let none_answers = || self.nodes.iter().all(|node| !self.health(node.endpoint).answers());
 
         let Some(current) = position.current else {
-            if !self.direct || (self.health(self.balancer).answers() && none_answers()) {
+            if !self.may_bypass_balancer || (self.health(self.balancer).answers() && none_answers()) {
                 return Some(self.balancer);
             }
             let is_up =
@@ -101,12 +101,12 @@ impl GatewayEndpoints {
             let fallback = (is_up && none_answers() && !is_lost(self.balancer)).then_some(self.balancer);
             return best(NodeState::Draining, Health::Unknown).map(endpoint).or(fallback);
         };
-        let chosen = if !self.direct {
+        let chosen = if !self.may_bypass_balancer {
             (position.idle || is_lost(current) || self.node(current).is_none()).then_some(self.balancer)
         } else if is_lost(current) {
-            let all_over = self.nodes.iter().all(|node| self.is_over(node.endpoint));
+            let are_all_given_up = self.nodes.iter().all(|node| self.is_given_up(node.endpoint));
             let fallback =
-                (all_over && self.health(self.balancer) >= Health::Steady).then_some(self.balancer);
+                (are_all_given_up && self.health(self.balancer) >= Health::Steady).then_some(self.balancer);
             let untried = || {
                 best(NodeState::Draining, Health::Unknown).filter(|_| self.health(current) != Health::Silent)
             };

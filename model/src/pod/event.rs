@@ -60,8 +60,8 @@ pub enum Effect {
     ForceHandshake(TunnelId, Peer, Port),
     /// Reset the tunnel's TCP connections, and let its other flows take the active tunnel.
     ResetConnections(TunnelId),
-    /// Mark each flow that has had no reply with the tunnel that this gives it. If the pod's next gateway is on
-    /// the same node, that would know the flow by the old gateway's address, and drop it.
+    /// Pin the flows that have had no reply to their current tunnel, before a change of gateway. A node that has
+    /// both gateways would know such a flow by the old one's address, and drop it in the new tunnel.
     PinUnansweredFlows(Egress),
     /// Look whether the tunnel's peer has had a handshake.
     CheckHandshake(TunnelId),

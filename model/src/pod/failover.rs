@@ -1,4 +1,10 @@
 //! Moves each gateway's new connections to its best endpoint, and closes the tunnels that they have left.
+//!
+//! | An endpoint is | When | New connections | Open connections |
+//! |---|---|---|---|
+//! | Ejected | It has failed this pod's own handshakes or pings | Move once another has passed a trial | Stay |
+//! | Silent | The worker's probes have had no answer for half a second | Move at once | Stay |
+//! | Given up | It has been silent for 10 s, or its node is out of service | Move at once | Are reset |
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -79,7 +85,7 @@ impl PodMachine {
                     *tunnel = Tunnel::Active { gateway: gateway.clone(), peer: None };
                     self.resets.insert(id);
                 }
-                Some(Lookup::Found(endpoints)) if is_active || !endpoints.is_over(peer.endpoint) => {
+                Some(Lookup::Found(endpoints)) if is_active || !endpoints.is_given_up(peer.endpoint) => {
                     peer.public_key = endpoints.public_key;
                 }
                 Some(Lookup::Absent | Lookup::Found(_)) => *tunnel = Tunnel::Closing,
@@ -99,29 +105,30 @@ impl PodMachine {
             }
         }
         let (Some(peer), Some(endpoints)) = (chosen, self.inputs.endpoints(gateway)) else { return };
+        let is_down = current.is_some_and(|current| endpoints.is_down(current.endpoint));
         let Some(current) = current.filter(|current| {
             self.mode != Mode::Starting && !endpoints.may_be_one_node(current.endpoint, peer.endpoint)
         }) else {
             self.redirect(gateway, active, peer);
             if self.mode != Mode::Starting {
                 self.resets.insert(active);
+                self.failovers += u64::from(is_down);
             }
             return self.put_off_standby(now);
         };
-        let has_failed = endpoints.has_failed(current.endpoint);
-        let is_over = endpoints.is_over(current.endpoint);
+        let is_given_up = endpoints.is_given_up(current.endpoint);
         let Some(next) = self.tunnel_to(gateway, peer) else { return self.egress.make_room() };
 
         // While the old endpoint works, no connection is sent to the new one until that does too.
-        if has_failed || load == Load::Idle || self.carries_data(next, peer) {
-            let old = if is_over {
+        if is_down || load == Load::Idle || self.carries_data(next, peer) {
+            let old = if is_given_up {
                 Tunnel::Closing
             } else {
                 Tunnel::Draining { gateway: gateway.clone(), peer: current }
             };
             self.egress.tunnels.insert(active, old);
             self.egress.tunnels.insert(next, Tunnel::Active { gateway: gateway.clone(), peer: Some(peer) });
-            self.failovers += u64::from(has_failed);
+            self.failovers += u64::from(is_down);
         } else {
             self.egress.tunnels.insert(next, Tunnel::Connecting { gateway: gateway.clone(), peer });
         }
@@ -179,7 +186,7 @@ impl PodMachine {
     fn choose_for_new_pod(&mut self, gateway: &GatewayRef, current: Option<Peer>) -> Option<Peer> {
         let endpoints = self.inputs.endpoints(gateway)?;
         let is_lost =
-            |peer: Peer| endpoints.has_failed(peer.endpoint) || self.is_ejected(gateway, peer.endpoint);
+            |peer: Peer| endpoints.is_down(peer.endpoint) || self.is_ejected(gateway, peer.endpoint);
         if !current.is_none_or(is_lost) {
             return None;
         }
@@ -228,7 +235,7 @@ impl PodMachine {
     /// The active tunnel, if it goes through the load balancer though nodes answer directly.
     fn tunnel_to_locate(&self, gateway: &GatewayRef) -> Option<(TunnelId, &GatewayEndpoints)> {
         let (endpoints, (tunnel, peer)) = (self.inputs.endpoints(gateway)?, self.egress.active(gateway)?);
-        let could_go_direct = endpoints.direct
+        let could_go_direct = endpoints.may_bypass_balancer
             && peer?.endpoint == endpoints.balancer
             && endpoints.nodes.iter().any(|node| endpoints.health(node.endpoint) >= Health::Steady);
         could_go_direct.then_some((tunnel, endpoints))
@@ -245,7 +252,7 @@ impl PodMachine {
         let Some((endpoints, node)) = self.inputs.endpoints(&gateway).zip(node) else { return };
         let endpoint = Endpoint::new(node, endpoints.balancer.port());
         if endpoints.health(endpoint) >= Health::Steady
-            && !endpoints.is_over(endpoint)
+            && !endpoints.is_given_up(endpoint)
             && !self.is_ejected(&gateway, endpoint)
         {
             self.redirect(&gateway, tunnel, endpoints.peer(endpoint));

@@ -93,7 +93,7 @@ impl PodMachine {
             Event::Done(Effect::PinUnansweredFlows(_)) | Event::Failed(Effect::PinUnansweredFlows(_)) => {
                 self.flows_pinned();
             }
-            Event::HandshakeChecked { tunnel, is_complete: true } => self.handshake_completed(tunnel),
+            Event::HandshakeChecked { tunnel, is_complete: true } => self.handshake_completed(tunnel, now),
             Event::HandshakeChecked { tunnel, .. } | Event::Failed(Effect::CheckHandshake(tunnel)) => {
                 self.handshake_missing(tunnel, now);
             }
@@ -137,8 +137,12 @@ impl PodMachine {
         self.resets.retain(|tunnel| tunnels.get(tunnel).is_some_and(|found| found.gateway().is_some()));
         self.handshakes.retain(|tunnel, _| peer(tunnel).is_some());
 
-        // A reset comes before a new peer or after the last, so that it meets no connection that could live.
-        if let Some(tunnel) = self.resets.iter().find(|tunnel| peer(tunnel).is_some()) {
+        // A reset comes before a new peer, so that it meets none of that one's connections. Any other must not hold up a repair.
+        let gets_new_peer = |tunnel: &&TunnelId| {
+            peer(tunnel)
+                .is_some_and(|new| self.sessions.get(tunnel).is_none_or(|session| session.peer != new))
+        };
+        if let Some(tunnel) = self.resets.iter().find(gets_new_peer) {
             return Some(Effect::ResetConnections(*tunnel));
         }
         if !self.is_converged() || clock.is_due(self.next_audit) {

@@ -108,6 +108,11 @@ impl Pings {
         self.is_stalled().then_some(self.next_renewal)
     }
 
+    /// Gives a new session time to answer a ping, however long its handshake took.
+    pub fn put_off_renewal(&mut self, now: Instant) {
+        self.next_renewal = self.next_renewal.max(now + RENEWAL_INTERVAL);
+    }
+
     /// Notes that the peer is being made anew, and returns how often it has been in this stall.
     pub fn renew(&mut self, now: Instant) -> u32 {
         self.renewals = self.renewals.saturating_add(1);

@@ -33,7 +33,7 @@ const READING_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Clone, Debug)]
 pub struct Session {
     gateway: GatewayRef,
-    peer: Peer,
+    pub peer: Peer,
     role: Role,
     /// `None` once there has been one, and for a draining tunnel.
     handshake: Option<Handshake>,
@@ -43,7 +43,7 @@ pub struct Session {
     /// What the worker's probes had found at the last step.
     returns: u32,
     is_silent: bool,
-    is_over: bool,
+    is_given_up: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -137,7 +137,7 @@ impl PodMachine {
                 last_reading: now,
                 returns: self.inputs.endpoints(gateway).map_or(0, |found| found.returns(peer.endpoint)),
                 is_silent: false,
-                is_over: false,
+                is_given_up: false,
             });
             session.role = role;
             if old_role != Some(role) {
@@ -173,8 +173,9 @@ impl PodMachine {
                 session.await_handshake(now);
             }
             // The pod has nowhere else to go, or this tunnel would have closed.
-            let is_over = tunnel.is_active() && endpoints.is_some_and(|found| found.is_over(endpoint));
-            if !std::mem::replace(&mut session.is_over, is_over) && is_over {
+            let is_given_up =
+                tunnel.is_active() && endpoints.is_some_and(|found| found.is_given_up(endpoint));
+            if !std::mem::replace(&mut session.is_given_up, is_given_up) && is_given_up {
                 self.resets.insert(*id);
             }
         }
@@ -244,9 +245,12 @@ impl PodMachine {
         }
     }
 
-    pub(super) fn handshake_completed(&mut self, tunnel: TunnelId) {
+    pub(super) fn handshake_completed(&mut self, tunnel: TunnelId, now: Instant) {
         let Some(session) = self.sessions.get_mut(&tunnel) else { return };
         session.handshake = None;
+        if session.pings.is_stalled() {
+            session.pings.put_off_renewal(now);
+        }
         if session.role != Role::OnTrial && !session.pings.is_stalled() {
             let (gateway, endpoint) = (session.gateway.clone(), session.peer.endpoint);
             self.readmit(&gateway, endpoint);

@@ -32,6 +32,8 @@ pub struct Node {
     pub is_up: bool,
     /// Counts the times that it has lost its WireGuard sessions.
     pub epoch: u32,
+    /// It answers handshakes and the worker's probes, but not the pod.
+    pub drops_pods_data: bool,
 }
 
 #[derive(Default)]
@@ -60,7 +62,9 @@ impl Gateway {
             key: PublicKey([number; 32]),
             port: 6000,
             old_port: None,
-            nodes: (0..nodes).map(|_| Node { state: NodeState::Serving, is_up: true, epoch: 0 }).collect(),
+            nodes: (0..nodes)
+                .map(|_| Node { state: NodeState::Serving, is_up: true, epoch: 0, drops_pods_data: false })
+                .collect(),
             is_direct_path_cut: false,
             admits_at: None,
             probes: BTreeMap::new(),
@@ -98,7 +102,7 @@ impl Gateway {
         Some((node, self.nodes[node].epoch))
     }
 
-    pub fn endpoints(&self, direct: bool) -> Lookup<GatewayEndpoints> {
+    pub fn endpoints(&self, may_bypass_balancer: bool) -> Lookup<GatewayEndpoints> {
         let node = |(index, node): (usize, &Node)| NodeEndpoint {
             endpoint: self.node_endpoint(index),
             state: node.state,
@@ -111,7 +115,7 @@ impl Gateway {
                 public_key: self.key,
                 balancer: self.balancer(),
                 nodes: self.nodes.iter().enumerate().map(node).collect(),
-                direct,
+                may_bypass_balancer,
                 reports: self.reports.clone(),
             }),
         }

@@ -44,7 +44,7 @@ pub enum Status {
 }
 
 /// Some come several times, to be likelier.
-const FAULTS: [Fault; 30] = {
+const FAULTS: [Fault; 32] = {
     use Fault::*;
     [
         NodeDies,
@@ -71,6 +71,8 @@ const FAULTS: [Fault; 30] = {
         Edit,
         Edit,
         Loss,
+        CallsFail,
+        CallsFail,
         CallsFail,
         Restart,
         CrashInAnEffect,

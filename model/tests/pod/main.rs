@@ -20,7 +20,9 @@ fn play(seed: u64) {
     let mut world = World::with_started_pod(seed);
     for _ in 0..12 {
         world.inject_fault();
-        let longest = [50, 1_000, 8_000, 8_000, 70_000][world.rng.random_range(0..5)];
+        // A change that has failed half way is most exposed to the next.
+        let choices = if world.now < world.calls_fail_until { 2 } else { 5 };
+        let longest = [50, 1_000, 8_000, 8_000, 70_000][world.rng.random_range(0..choices)];
         let pause = Duration::from_millis(world.rng.random_range(0..longest));
         world.run_for(pause);
     }

@@ -65,7 +65,8 @@ impl World {
         let (peer, (since, session)) = link.peer.zip(link.session)?;
         let gateway = &self.gateways[gateway_at(peer.endpoint)];
         let reached = gateway.reached(peer.endpoint, link.source_port)?;
-        (since <= self.now && reached == session && peer.public_key == gateway.key).then_some(reached.0)
+        let has_session = since <= self.now && reached == session && peer.public_key == gateway.key;
+        (has_session && !gateway.nodes[reached.0].drops_pods_data).then_some(reached.0)
     }
 
     /// Sends one packet, and says whether it was answered.

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use egress_model::pod::{
-    Egress, EgressPlan, Event, Inputs, Mode, PodMachine, Tunnel, TunnelId, TunnelStatus,
+    Effect, Egress, EgressPlan, Event, Inputs, Mode, Next, PodMachine, Tunnel, TunnelId, TunnelStatus,
 };
 use egress_model::wireguard::{Peer, PublicKey};
-use egress_model::{NodeState, Ranges};
+use egress_model::{Lookup, NodeState, Ranges};
 use ipnet::IpNet;
 
 use crate::cluster::Gateway;
@@ -77,6 +77,75 @@ fn a_drain_moves_new_connections_and_keeps_open_ones() {
     world.run_for(SETTLING);
     assert_eq!((place(&world, 0).1, world.working_node(tunnel)), (1 - node, Some(node)));
     assert_eq!((world.netns.connections.len(), world.machine.take_failovers()), (1, 0));
+}
+
+#[test]
+fn a_drain_moves_no_connection_to_a_node_that_carries_no_data() {
+    let mut world = settled(1, 1);
+    let before = place(&world, 0);
+    world.gateways[0].nodes[1 - before.1].drops_pods_data = true;
+    world.inject(Fault::NodeBecomes(NodeState::Draining), 0, before.1);
+    world.run_for(SETTLING);
+    assert_eq!(place(&world, 0), before);
+}
+
+#[test]
+fn a_pod_leaves_a_node_that_drops_only_its_data() {
+    let mut world = settled(1, 1);
+    let (_, node) = place(&world, 0);
+    world.gateways[0].nodes[node].drops_pods_data = true;
+    world.expect_trouble(0, Duration::from_secs(25));
+    world.run_for(SETTLING * 2);
+    assert_eq!(place(&world, 0).1, 1 - node);
+}
+
+#[test]
+fn a_node_that_returns_without_its_sessions_gets_a_handshake_at_once() {
+    let mut world = settled(1, 1);
+    let (tunnel, node) = place(&world, 0);
+    open_connection(&mut world, 0);
+    world.inject(Fault::NodeLosesSessions, 0, node);
+    world.run_for(Duration::from_secs(1));
+    assert_eq!(world.working_node(tunnel), Some(node));
+}
+
+#[test]
+fn a_move_from_dead_nodes_to_the_load_balancer_counts_as_a_failover() {
+    let mut world = settled(1, 1);
+    world.inject(Fault::DirectPathIsCutOrMended, 0, 0);
+    world.run_for(SETTLING);
+    let (_, peer) = world.stored.active(&world.gateways[0].name).unwrap();
+    assert_eq!(peer.unwrap().endpoint, world.gateways[0].balancer());
+    assert!(world.machine.take_failovers() >= 1);
+}
+
+#[test]
+fn a_reset_that_keeps_failing_holds_up_no_repair() {
+    let mut world = settled(1, 1);
+    let mut endpoints = world.gateways[0].endpoints(true).found().unwrap();
+    endpoints.nodes.iter_mut().for_each(|node| node.state = NodeState::OutOfService);
+    let gateways = [(world.gateways[0].name.clone(), Lookup::Found(endpoints))].into();
+    let (machine, now) = (&mut world.machine, world.now);
+    let Next::Do(reset @ Effect::ResetConnections(_)) =
+        machine.step(Event::Inputs(Inputs { plan: world.plan.clone(), gateways }), now)
+    else {
+        panic!("the connections of a node that is out of service are not reset");
+    };
+    machine.step(Event::Failed(reset), now);
+    assert!(matches!(machine.step(Event::Timer, now + SETTLING), Next::Do(Effect::Converge(_))));
+}
+
+#[test]
+fn a_number_is_not_used_again_before_its_tunnel_has_closed() {
+    let mut world = settled(2, 1);
+    world.inject(Fault::GatewayBecomes(Status::Absent), 0, 0);
+    world.run_for(SETTLING);
+    let (old, _) = world.stored.active(&world.gateways[0].name).unwrap();
+    let mut egress = world.stored.clone();
+    for plan in [EgressPlan::default(), plan_for(&world.gateways[1..])] {
+        egress.set_plan(plan).unwrap();
+    }
+    assert_eq!(egress.tunnels[&old], Tunnel::Closing);
 }
 
 #[test]

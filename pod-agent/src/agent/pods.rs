@@ -172,7 +172,7 @@ impl Pods {
         }
     }
 
-    /// Without its permits.
+    /// Waits a moment for the gateway to be usable, and returns the pod's plan without its permits.
     async fn first_plan(&self, namespace: &str, choice: &Choice) -> anyhow::Result<EgressPlan> {
         let (gateway, mut routing) = (&choice.gateway, self.context.routing.clone());
         let deadline = Instant::now() + GATEWAY_WAIT;

@@ -19,7 +19,7 @@ use super::gateways::{GatewayInfo, GatewayNodeInfo, Split};
 use super::node_info::NodeInfo;
 use super::selection::Selection;
 
-/// The watched objects that decide it. Each clone notices changes on its own.
+/// The watched objects from which a pod's ranges and its gateway's endpoints follow. Each clone notices changes on its own.
 #[derive(Clone)]
 pub struct Routing {
     pub selection: Selection,
@@ -31,7 +31,8 @@ pub struct Routing {
 /// How this node can reach gateway nodes.
 #[derive(Clone)]
 pub struct Paths {
-    pub direct: bool,
+    /// Whether tunnels may go to a node's own address.
+    pub may_bypass_balancer: bool,
     pub node_info: Cache<NodeInfo>,
     pub reports: watch::Receiver<Reports>,
 }
@@ -140,7 +141,7 @@ impl Routing {
             public_key,
             balancer,
             nodes: info.nodes.iter().map(endpoint).collect(),
-            direct: self.paths.direct,
+            may_bypass_balancer: self.paths.may_bypass_balancer,
             reports: self.paths.reports.borrow().clone(),
         })
     }

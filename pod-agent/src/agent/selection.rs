@@ -21,7 +21,7 @@ pub struct Refusal {
     pub message: String,
 }
 
-/// The watched objects that decide it. Each clone notices changes on its own.
+/// The watched objects from which each pod's gateway follows. Each clone notices changes on its own.
 #[derive(Clone)]
 pub struct Selection {
     pub gateways: Cache<GatewayInfo>,

@@ -1,4 +1,4 @@
-//! The node's attachments. Memory has the truth, and files a copy for the next agent. No work waits for a file.
+//! The node's attachments. Memory has the truth, and files a copy for the next agent. A write that fails stops no work.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

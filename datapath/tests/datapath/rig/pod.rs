@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
 use egress_datapath::Netns;
-use egress_datapath::pod::{Agent, Driver, NetworkSpec, PodNetns};
+use egress_datapath::pod::{Driver, Environment, NetworkSpec, PodNetns};
 use egress_model::pod::{
     Egress, EgressPlan, GatewayEndpoints, GatewayRef, Inputs, Mode, Reports, Tunnel, TunnelId, TunnelStatus,
 };
@@ -34,7 +34,13 @@ pub fn gateway_named(port: u16) -> GatewayRef {
 /// A gateway that can be reached only through its load balancer.
 pub fn only_at(peer: Peer) -> GatewayEndpoints {
     let Peer { public_key, endpoint: balancer } = peer;
-    GatewayEndpoints { public_key, balancer, nodes: Vec::new(), direct: false, reports: Reports::new() }
+    GatewayEndpoints {
+        public_key,
+        balancer,
+        nodes: Vec::new(),
+        may_bypass_balancer: false,
+        reports: Reports::new(),
+    }
 }
 
 impl Pod {
@@ -181,7 +187,7 @@ impl<'a, 'b> Polling<'a, 'b> {
     }
 }
 
-impl Agent for Polling<'_, '_> {
+impl Environment for Polling<'_, '_> {
     fn inputs(&mut self, _: &Egress) -> Inputs {
         self.given = (self.agent.inputs)();
         self.given.clone()

@@ -54,7 +54,7 @@ impl World {
 
     /// The peers of the tenants `a` and `b`, after a pass in which only some pods could be read.
     fn pass(&mut self, mut answers: impl FnMut() -> bool) -> [BTreeMap<PublicKey, Ipv4Addr>; 2] {
-        let (urgent, backlog) = self.index.follow(None, &self.claims);
+        let PodChecks { urgent, backlog } = self.index.follow(None, &self.claims);
         for (name, claim) in urgent.into_iter().chain(backlog).filter(|_| answers()) {
             let standing = check(&claim, self.pods.get(&name));
             self.index.record(&name, standing);
@@ -166,12 +166,12 @@ proptest! {
                 let pods = [running(address), pod("node", json!({})), pod("elsewhere", json!({}))];
                 world.add(&name.name, Claim { probe, ..own }, Some(pods[state].clone()));
             }
-            let (urgent, backlog) = partial.index.follow(Some([name].into()), &partial.claims);
+            let PodChecks { urgent, backlog } = partial.index.follow(Some([name].into()), &partial.claims);
             for (name, claim) in urgent.into_iter().chain(backlog) {
                 partial.index.record(&name, check(&claim, partial.pods.get(&name)));
             }
             let mut before = pods_of(&assignment);
-            if let Admitted::Only(added) = partial.index.admit(&mut assignment) {
+            if let PeerChange::Added(added) = partial.index.admit(&mut assignment) {
                 added.into_iter().for_each(|(port, peers)| before[usize::from(port)].extend(peers));
                 prop_assert_eq!(before, pods_of(&assignment));
             }
@@ -189,10 +189,13 @@ fn an_ordinary_new_pod_needs_no_whole_pass() {
     let (mut world, names) = (World::default(), BTreeSet::from([Key::new("a", "p")]));
     let mut assignment = world.admitted();
     world.add("p", claim("a", "10.244.0.7/32", key(1), "node", 1).unwrap(), None);
-    for (name, _) in world.index.follow(Some(names), &world.claims).0 {
+    for (name, _) in world.index.follow(Some(names), &world.claims).urgent {
         world.index.record(&name, Standing::Starting);
     }
-    assert_eq!(world.index.admit(&mut assignment), Admitted::Only([(0, [(key(1), VICTIM)].into())].into()));
+    assert_eq!(
+        world.index.admit(&mut assignment),
+        PeerChange::Added([(0, [(key(1), VICTIM)].into())].into())
+    );
     assert_eq!(pods_of(&assignment)[0], [(key(1), VICTIM)].into());
 }
 

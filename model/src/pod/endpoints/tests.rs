@@ -23,7 +23,7 @@ fn endpoints(nodes: &[(NodeState, Health)]) -> GatewayEndpoints {
         nodes: numbered()
             .map(|((state, _), host)| NodeEndpoint { endpoint: at(host), state: *state, nearby: false })
             .collect(),
-        direct: true,
+        may_bypass_balancer: true,
         reports: numbered()
             .map(|((_, health), host)| (at(host), Report { health: *health, returns: 0 }))
             .collect(),

@@ -35,8 +35,8 @@ struct UnattachedPod {
 }
 
 impl Pods {
-    /// `records` is the runtime's folder of CNI results, and `leftovers` has the UIDs of the pods that had an
-    /// endpoint when the agent started. `failures` is told what went wrong, by UID.
+    /// `records` is the runtime's folder of CNI results, and `leftovers` has the UIDs of the pods that had a
+    /// PodEndpoint when the agent started. `failures` is told what went wrong, by UID.
     pub async fn keep_adopting(
         self: Arc<Self>,
         records: PathBuf,

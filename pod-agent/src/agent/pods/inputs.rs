@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use egress_common::key::Key;
 use egress_common::tasks::TASKS;
-use egress_datapath::pod::{Agent, NetworkSpec};
+use egress_datapath::pod::{Environment, NetworkSpec};
 use egress_model::Lookup;
 use egress_model::pod::{Egress, EgressPlan, Inputs};
 use tokio::sync::watch;
@@ -30,7 +30,7 @@ pub struct NewPod<'a> {
     pub routing: Routing,
 }
 
-impl Agent for NewPod<'_> {
+impl Environment for NewPod<'_> {
     fn inputs(&mut self, egress: &Egress) -> Inputs {
         with_endpoints(egress.plan.clone(), egress, &self.routing, &self.attachment.pod)
     }
@@ -139,7 +139,7 @@ impl RunningPod {
     }
 }
 
-impl Agent for RunningPod {
+impl Environment for RunningPod {
     fn inputs(&mut self, egress: &Egress) -> Inputs {
         let (old, desired) = (&egress.plan, self.desired());
         let plan = match self.confirmed_gateway(gateway_of(old), desired.as_ref()) {

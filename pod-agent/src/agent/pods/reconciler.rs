@@ -69,13 +69,15 @@ impl Reconciler {
             }
             drop(turn);
             last_error = error;
+            if last_error.is_none() {
+                backoff.reset();
+            }
+            let longest = if last_error.is_some() { backoff.next_pause() } else { LONGEST_WAIT };
+            // Also after an error, because only its own wait tells the driver that there is news.
             let wait = async {
-                match self.driver.as_mut().filter(|_| last_error.is_none()) {
-                    Some(driver) => {
-                        backoff.reset();
-                        let _ = timeout(LONGEST_WAIT, driver.wait(&mut self.pod)).await;
-                    }
-                    None => sleep(backoff.next_pause()).await,
+                match &mut self.driver {
+                    Some(driver) => drop(timeout(longest, driver.wait(&mut self.pod)).await),
+                    None => sleep(longest).await,
                 }
             };
             tokio::select! {
