@@ -43,7 +43,7 @@ tier_lint() {
 }
 
 tier_unit() {
-  cargo test --locked --workspace --lib --bins --test plugin --test azure
+  cargo test --locked --workspace --lib --bins --test plugin --test azure --test pod
 }
 
 has_wireguard() { unshare --net ip link add probe type wireguard 2>/dev/null; }
@@ -77,6 +77,8 @@ tier_simulation() {
   done
   SEEDS=${SEEDS:-10000} cargo test --locked "${optimise[@]}" --workspace --test azure no_crash
 }
+
+tier_pod-simulation() { SEEDS=${SEEDS:-100000} cargo test --locked --release --package egress-model --test pod; }
 
 tier_az() { scripts/check-az.sh; }
 
