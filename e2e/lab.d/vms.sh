@@ -75,9 +75,10 @@ boot_vm() {
   bridge=br-$(docker network inspect --format '{{slice .Id 0 12}}' "$DOCKER_NETWORK")
   beside_engine ip tuntap add "$tap" mode tap
   beside_engine ip link set "$tap" master "$bridge" up
+  # QEMU translates a program again for each address that it is loaded at, hence norandmaps.
   beside_engine qemu-system-x86_64 -daemonize -nodefaults -no-user-config -display none -no-reboot \
     -accel tcg -cpu qemu64 -m 2048 -kernel "$1/vmlinuz" -initrd "$VMS/initrd" \
-    -append 'console=ttyS0 quiet panic=-1 mitigations=off no_timer_check cryptomgr.notests net.ifnames=0 apparmor=0' \
+    -append 'console=ttyS0 quiet panic=-1 mitigations=off norandmaps no_timer_check cryptomgr.notests net.ifnames=0 apparmor=0' \
     -drive "file=$VMS/$2/disk,format=raw,if=virtio,cache=unsafe" -device virtio-rng-pci \
     -netdev "tap,id=eth0,ifname=$tap,script=no,downscript=no,vnet_hdr=off" \
     -device "virtio-net-pci,netdev=eth0,romfile=,mac=$(machine_field "$2" mac)" -serial "file:$VMS/$2/console"
