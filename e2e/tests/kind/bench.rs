@@ -43,6 +43,20 @@ fn cut(node: &str) -> Cut {
     read_cut(&on("egress-azure", &format!("date +%s%3N; fake-azure cut {node} >/dev/null; date +%s%3N")))
 }
 
+/// How many milliseconds a node's clock is ahead of the machine's, by the quickest of some round trips. An emulated node has its own.
+fn clock_lead(node: &str) -> i64 {
+    let ask = format!(
+        "coproc docker exec -i {node} bash -c 'while read -r _; do echo ${{EPOCHREALTIME/./}}; done'
+        for _ in {{1..50}}; do
+            sent=${{EPOCHREALTIME/./}}; echo >&${{COPROC[1]}}; read -ru ${{COPROC[0]}} there; back=${{EPOCHREALTIME/./}}
+            echo $((back - sent)) $(((there - (sent + back) / 2) / 1000))
+        done"
+    );
+    let read = |line: &str| line.split_once(' ').map(|(trip, lead)| [trip, lead].map(|n| n.parse().unwrap()));
+    let [_, lead] = lab(&["run", "bash", "-ec", &ask]).lines().filter_map(read).min().unwrap();
+    lead
+}
+
 /// Has a pod start a connection to the partner every 50 ms while `cut` runs. Returns the milliseconds from just before
 /// the cut until one that began after it is made.
 fn time_to_connect(test: &Test, namespace: &str, cut: impl FnOnce() -> Cut) -> u64 {
@@ -59,12 +73,13 @@ fn time_to_connect(test: &Test, namespace: &str, cut: impl FnOnce() -> Cut) -> u
             format!("awk '$1 * 1000 > {time} {{ printf \"%.0f\", $2 * 1000; exit }}' /tmp/made | grep .");
         try_on(test.worker(), &find).map(|made| made.trim().parse::<u64>().unwrap())
     };
+    let lead = clock_lead(test.worker());
     std::thread::scope(|scope| {
         scope.spawn(|| {
             on(test.worker(), &format!("ip netns exec {namespace} timeout 300 bash -c '{client}'"))
         });
         eventually(|| first_after(0));
-        let [before, after] = cut();
+        let [before, after] = cut().map(|time| time.saturating_add_signed(lead));
         sleep(OUTAGE);
         let made = eventually(|| first_after(after));
         on(test.worker(), "rm /tmp/connections");
@@ -77,6 +92,7 @@ fn failover_times(test: &Test, name: &str, path: &str, probing: bool, trials: u6
     configure(test, path, probing);
     test.start_pods(&[test.pod("pod", Some("gw"))]);
     let namespace = test.namespace_of("pod");
+    sleep(SETTLING);
     let trial = |_| {
         sleep(if path == "Direct" { DIRECT_REST } else { BALANCER_REST });
         let node = test.node_with(eventually(|| test.try_seen_from_namespace(&namespace)));
