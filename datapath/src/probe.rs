@@ -130,6 +130,7 @@ impl Prober {
             self.send_due();
             let reports = self.schedule.reports(Instant::now());
             if *self.reports.borrow() != reports {
+                log_silences(&self.reports.borrow(), &reports);
                 self.reports.send_replace(reports);
             }
         }
@@ -209,6 +210,16 @@ impl Session {
     /// `None` without keys.
     fn seal(&mut self, packet: &[u8]) -> Option<WgKind> {
         self.tunnel.encapsulate_with_session(Packet::<[u8]>::copy_from(packet)).ok().map(Into::into)
+    }
+}
+
+fn log_silences(old: &Reports, new: &Reports) {
+    for (endpoint, report) in new {
+        match (old.get(endpoint).is_some_and(|old| old.health.is_silent()), report.health.is_silent()) {
+            (false, true) => tracing::info!(%endpoint, "a gateway's tunnel does not answer probes"),
+            (true, false) => tracing::info!(%endpoint, "a gateway's tunnel answers probes again"),
+            _ => {}
+        }
     }
 }
 

@@ -24,7 +24,7 @@ const SHORT_SILENCE_WITHOUT_KEYS: Duration = Duration::from_millis(140);
 const MISSES_ALONE: u32 = 2;
 /// An answer that takes this long shows a busy node or network. One that takes longer ends an outage.
 const SLOW_ANSWER: std::ops::Range<Duration> = Duration::from_millis(40)..Duration::from_secs(1);
-/// How long a slow answer rules a hurry out.
+/// How long a slow answer rules a hurry out. So does the first, until others have shown how quick the node is.
 const WARINESS: Duration = Duration::from_secs(10);
 /// A node needs a moment to learn our key.
 const FIRST_SILENCE: Duration = Duration::from_secs(3);
@@ -74,7 +74,7 @@ pub struct Report {
 struct Liveness {
     last_sent: Option<Instant>,
     last_handshake: Option<Instant>,
-    last_slow_answer: Option<Instant>,
+    wary_since: Option<Instant>,
     silence: Silence,
     answering_since: Option<Instant>,
     /// It was settled at its last answer.
@@ -130,9 +130,10 @@ impl Liveness {
     }
 
     fn answered(&mut self, now: Instant) {
-        let awaited = self.last_sent.filter(|_| self.has_ever_answered() && self.silence.misses > 0);
-        if awaited.is_some_and(|sent| SLOW_ANSWER.contains(&(self.silence.time + (now - sent)))) {
-            self.last_slow_answer = Some(now);
+        let awaited = self.last_sent.filter(|_| self.silence.misses > 0);
+        let is_slow = awaited.is_some_and(|sent| SLOW_ANSWER.contains(&(self.silence.time + (now - sent))));
+        if is_slow || !self.has_ever_answered() {
+            self.wary_since = Some(now);
         }
         match self.answering_since {
             Some(since) if self.health(now).is_silent() => {
@@ -156,8 +157,8 @@ impl Liveness {
         }
     }
 
-    fn was_slow_lately(&self, now: Instant) -> bool {
-        self.last_slow_answer.is_some_and(|time| now - time < WARINESS)
+    fn may_be_slow(&self, now: Instant) -> bool {
+        self.wary_since.is_some_and(|time| now - time < WARINESS)
     }
 
     fn has_ever_answered(&self) -> bool {

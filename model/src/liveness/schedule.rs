@@ -164,10 +164,7 @@ impl Schedule {
 
     /// Where answers are slow, a hurry would add to the load and move pods to and fro.
     fn may_hurry(&self, gateway: PublicKey, now: Instant) -> bool {
-        !self
-            .entries
-            .values()
-            .any(|entry| entry.target.gateway == gateway && entry.liveness.was_slow_lately(now))
+        !self.entries.values().any(|entry| entry.target.gateway == gateway && entry.liveness.may_be_slow(now))
     }
 
     fn gateways_with(&self, is_it: impl Fn(&Entry) -> bool) -> BTreeSet<PublicKey> {

@@ -24,6 +24,10 @@ fn all_is_well(_: Endpoint) -> Option<Duration> {
 
 impl Worker {
     fn settled(gateways: u8) -> Self {
+        Self::started(gateways, MINUTE)
+    }
+
+    fn started(gateways: u8, ago: Duration) -> Self {
         let target = |gateway| Target { gateway: PublicKey([gateway; 32]), is_balancer: false };
         let targets =
             (0..gateways).flat_map(|gateway| [0, 1].map(|node| (at(node, gateway), target(gateway))));
@@ -35,7 +39,7 @@ impl Worker {
             probes: 0,
         };
         worker.schedule.aim(&targets.collect(), worker.now);
-        worker.run(MINUTE, None, all_is_well);
+        worker.run(ago, None, all_is_well);
         worker.probes = 0;
         worker
     }
@@ -108,6 +112,13 @@ fn a_tunnel_that_is_lost_alone_is_silent_soon_after_a_doubt() {
         let silent = worker.run(MINUTE, Some(at(0, 7)), without(|endpoint| endpoint == at(0, 7)));
         assert_eq!(silent, [(at(0, 7), millis)].into());
     }
+}
+
+#[test]
+fn a_worker_that_has_just_started_is_in_no_hurry() {
+    let mut worker = Worker::started(1, 500 * MILLISECOND);
+    let silent = worker.run(MINUTE, Some(at(0, 0)), without(|endpoint| endpoint == at(0, 0)));
+    assert_eq!(silent, [(at(0, 0), 360)].into());
 }
 
 #[test]
