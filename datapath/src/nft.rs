@@ -1,4 +1,4 @@
-//! Our one nftables table in a namespace: described whole, and replaced in one transaction.
+//! Our one nftables table in a namespace: described whole, and brought up to date in one transaction.
 //!
 //! A [`Table`] is written in [`syntax`]. The `compiler` turns it into netlink messages, and a [`Listing`] is what
 //! the kernel has now.
@@ -28,6 +28,8 @@ use wire::{Attributes, Message, Ruleset};
 
 const FAMILY: i32 = NFPROTO_INET;
 pub const NAME: &str = "static-egress";
+/// No packet comes to this chain. Its one rule's comment has the digests of the table's description and of its contents.
+const DIGEST_CHAIN: &str = "digest";
 
 pub fn delete() -> anyhow::Result<()> {
     // Made first, so that it is no error if it has gone.

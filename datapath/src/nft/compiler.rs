@@ -21,7 +21,7 @@ use super::attribute::{TABLE, chain, element, elements, expression, object, rule
 use super::contents::{self, Contents, is_anonymous, is_filled_apart, is_meter, members};
 use super::listing::{ends_a_range, value};
 use super::wire::{self, Attributes, Message, Ruleset};
-use super::{FAMILY, Table, our_table};
+use super::{DIGEST_CHAIN, FAMILY, Table, our_table};
 use crate::Netns;
 
 /// Shorter than a pod's ADD, so that its failure can name the cause.
@@ -46,7 +46,13 @@ impl std::fmt::Display for Uncompilable {
 pub struct Transaction(Arc<Changes>);
 
 struct Changes {
-    messages: Vec<Message>,
+    /// The table, its counters and its chains, all without rules.
+    setup: Vec<Message>,
+    named_sets: Vec<Message>,
+    /// With the sets that are part of them.
+    rules: Vec<Message>,
+    /// Replaces the rule of the [`DIGEST_CHAIN`].
+    digest: Vec<Message>,
     chains: BTreeSet<String>,
     sets: BTreeSet<String>,
 }
@@ -55,7 +61,13 @@ impl Transaction {
     /// Blocks, and acts on the thread's namespace.
     pub(super) fn commit(&self, ruleset: &Ruleset) -> anyhow::Result<()> {
         let removals = self.removals(ruleset).context("cannot read the nftables table")?;
-        super::commit(ruleset, self.0.messages.iter().chain(&removals))
+        let Changes { setup, named_sets, rules, digest, .. } = &*self.0;
+        super::commit(ruleset, [setup, named_sets, rules, digest, &removals].into_iter().flatten())
+    }
+
+    /// The same for a table that has all else already. Rules are most of what a change costs the kernel.
+    pub(super) fn commit_sets(&self, ruleset: &Ruleset) -> anyhow::Result<()> {
+        super::commit(ruleset, self.0.named_sets.iter().chain(&self.0.digest))
     }
 
     /// Of the chains and sets that the table has now, and should not.
@@ -125,28 +137,26 @@ fn slot_for(digest: &str) -> Slot {
 
 /// Flushes rather than deletes: a deleted chain stays hooked, and empty, for a moment after the
 /// transaction, and its policy would drop live traffic.
-///
-/// Each rule's comment gets the digests of the table's description and of its contents.
 fn read_back(description: &str) -> anyhow::Result<Changes> {
     let ruleset = Ruleset::open()?;
     let contents = Contents::read(&ruleset)?.context("there is no table")?;
     let comment = format!("{description} {}\0", contents.digest());
     let comment = wire::user_data_entry(rule::COMMENT, comment.as_bytes());
     let all = |command| ruleset.dump(command, FAMILY, our_table(), Some);
-    let mut changes = vec![
+    let mut setup = vec![
         create(NFT_MSG_NEWTABLE, our_table().with_number(table::FLAGS, 0)),
         Message::new(NFT_MSG_DELRULE, FAMILY, 0, our_table()),
     ];
     for counter in all(NFT_MSG_GETOBJ)? {
-        changes.push(create(NFT_MSG_NEWOBJ, only(&counter, &[object::NAME, object::TYPE, object::DATA])));
+        setup.push(create(NFT_MSG_NEWOBJ, only(&counter, &[object::NAME, object::TYPE, object::DATA])));
     }
     for found in &contents.chains {
-        changes.push(create(
+        setup.push(create(
             NFT_MSG_NEWCHAIN,
             only(found, &[chain::NAME, chain::HOOK, chain::POLICY, chain::TYPE]),
         ));
     }
-    let mut anonymous = BTreeMap::new();
+    let (mut anonymous, mut named_sets, mut rules) = (BTreeMap::new(), Vec::new(), Vec::new());
     for (found, id) in all(NFT_MSG_GETSET)?.iter().zip(1..) {
         let mut name = found.text(set::NAME).unwrap_or_default().to_owned();
         if is_anonymous(found) {
@@ -154,19 +164,29 @@ fn read_back(description: &str) -> anyhow::Result<Changes> {
             let pattern = format!("{}%d", name.trim_end_matches(|last: char| last.is_ascii_digit()));
             anonymous.insert(std::mem::replace(&mut name, pattern.clone()), (pattern, id));
         }
+        let changes = if is_anonymous(found) { &mut rules } else { &mut named_sets };
         changes.extend(replace_set(found, (&name, id), members(&ruleset, found)?));
     }
+    let mut digest =
+        vec![Message::new(NFT_MSG_DELRULE, FAMILY, 0, our_table().with_text(rule::CHAIN, DIGEST_CHAIN))];
     for found in &contents.rules {
         let expressions = found.elements(rule::EXPRESSIONS);
         let expressions = Vec::from_iter(expressions.into_iter().map(|one| portable(one, &anonymous)));
-        let attributes = only(found, &[rule::CHAIN])
-            .with(rule::USER_DATA, &comment)
-            .with(rule::EXPRESSIONS, &Attributes::list(&expressions).0);
-        changes.push(Message::new(NFT_MSG_NEWRULE, FAMILY, NLM_F_CREATE | NLM_F_APPEND, attributes));
+        let attributes =
+            only(found, &[rule::CHAIN]).with(rule::EXPRESSIONS, &Attributes::list(&expressions).0);
+        let append =
+            |attributes| Message::new(NFT_MSG_NEWRULE, FAMILY, NLM_F_CREATE | NLM_F_APPEND, attributes);
+        match found.text(rule::CHAIN) {
+            Some(DIGEST_CHAIN) => digest.push(append(attributes.with(rule::USER_DATA, &comment))),
+            _ => rules.push(append(attributes)),
+        }
     }
     let name = |found: &Attributes, kind| found.text(kind).map(str::to_owned);
     Ok(Changes {
-        messages: changes,
+        setup,
+        named_sets,
+        rules,
+        digest,
         chains: contents.chains.iter().filter_map(|found| name(found, chain::NAME)).collect(),
         sets: contents.sets.iter().filter_map(|(found, _)| name(found, set::NAME)).collect(),
     })

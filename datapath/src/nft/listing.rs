@@ -10,7 +10,7 @@ use nix::libc::{NFT_MSG_GETOBJ, NFT_SET_ELEM_INTERVAL_END};
 use super::attribute::{data, element, object, rule, set};
 use super::contents::Contents;
 use super::wire::{self, Attributes, Ruleset};
-use super::{FAMILY, our_table};
+use super::{DIGEST_CHAIN, FAMILY, our_table};
 
 /// The numbers that `nft` gives to the types `ipv4_addr` and `ifname`.
 const IPV4_ADDRESS: u32 = 7;
@@ -19,9 +19,18 @@ const LINK_NAME: u32 = 41;
 /// Enough to tell that a table is an old version, or has been changed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Fingerprint {
-    /// How many rules carry each comment. In an unchanged table of ours, it is the digest of its description.
-    pub(super) rules: BTreeMap<String, usize>,
+    /// Of its description. `None` if it has been changed since we wrote it.
+    pub(super) digest: Option<String>,
+    pub(super) rules: usize,
     pub(super) elements: usize,
+}
+
+impl Fingerprint {
+    /// Whether both are as we wrote them, and differ at most in their sets' elements.
+    pub(super) fn has_frame_of(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|table| Some(table.digest.as_ref()?.split_once('-')?.0));
+        own.is_some() && own == others
+    }
 }
 
 /// The table as the kernel has it.
@@ -42,7 +51,7 @@ pub struct Count {
 
 impl Listing {
     pub fn has_rules(&self) -> bool {
-        !self.fingerprint.rules.is_empty()
+        self.fingerprint.rules > 0
     }
 
     pub fn has_elements(&self) -> bool {
@@ -80,9 +89,12 @@ pub(super) fn list() -> anyhow::Result<Option<Listing>> {
     let Some(contents) = read.context("cannot read the nftables table")? else { return Ok(None) };
     let (mut listing, if_unchanged) = (Listing::default(), format!(" {}", contents.digest()));
     for rule in &contents.rules {
-        let comment = comment(rule).unwrap_or_default();
-        let description = comment.strip_suffix(&if_unchanged).unwrap_or(comment);
-        *listing.fingerprint.rules.entry(description.to_owned()).or_default() += 1;
+        if rule.text(rule::CHAIN) == Some(DIGEST_CHAIN) {
+            let digest = comment(rule).and_then(|comment| comment.strip_suffix(&if_unchanged));
+            listing.fingerprint.digest = digest.map(str::to_owned);
+        } else {
+            listing.fingerprint.rules += 1;
+        }
     }
     contents.sets.iter().for_each(|(set, members)| listing.add_set(set, members));
     Ok(Some(listing))

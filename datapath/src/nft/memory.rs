@@ -48,8 +48,13 @@ impl Memory {
     ) -> anyhow::Result<impl Send + use<>> {
         let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (generations, ruleset) = (Generations::open()?, Ruleset::open()?);
-        let generation = generations.current()?.wrapping_add(1);
-        transaction.commit(&ruleset)?;
+        let before = generations.current()?;
+        let present = seen.take().filter(|seen| seen.generation == before).and_then(|seen| seen.listing);
+        match present.is_some_and(|present| present.fingerprint.has_frame_of(&listing.fingerprint)) {
+            true => transaction.commit_sets(&ruleset)?,
+            false => transaction.commit(&ruleset)?,
+        }
+        let generation = before.wrapping_add(1);
         // Unless someone else's change came in between.
         *seen = (generations.current()? == generation).then_some(Seen { generation, listing: Some(listing) });
         Ok((generations, ruleset))

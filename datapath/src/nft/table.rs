@@ -1,6 +1,6 @@
 //! The description of a table.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
@@ -14,15 +14,15 @@ use serde_json::json;
 
 use super::listing::{Fingerprint, Listing};
 use super::syntax::{self, ChainType, Expression, Family, Hook, Policy, Rule, SetType};
-use super::{EXPIRING, METER, NAME, learned};
+use super::{DIGEST_CHAIN, EXPIRING, METER, NAME, learned};
 
 #[derive(Clone, Default, PartialEq)]
 pub struct Table {
     counters: Vec<String>,
     sets: Vec<Set>,
     chains: Vec<Chain>,
-    /// Of all that has been added, in order.
-    digest: u64,
+    /// The digest of all that has been added, in order, but for the sets' elements.
+    frame: u64,
     /// What can be read back from its sets.
     contents: Listing,
 }
@@ -101,7 +101,7 @@ impl Table {
     /// Each keeps its count when the table is applied again.
     pub fn counters(mut self, names: impl IntoIterator<Item = String>) -> Self {
         for name in names {
-            self.add_to_digest(&name);
+            self.add_to_frame(&name);
             self.counters.push(name);
         }
         self
@@ -195,7 +195,7 @@ impl Table {
     }
 
     fn declare(mut self, name: &str, shape: Shape, elements: Elements) -> Self {
-        self.add_to_digest((name, &shape, elements.digest));
+        self.add_to_frame((name, &shape));
         self.sets.push(Set { name: name.to_owned(), shape, elements });
         self
     }
@@ -203,25 +203,28 @@ impl Table {
     pub fn chain(mut self, chain: Chain) -> Self {
         let Chain { name, kind, hook, priority, policy, rules } = &chain;
         // The crate's statements cannot be hashed.
-        self.add_to_digest((name, kind, hook, priority, policy, to_json(rules)));
+        self.add_to_frame((name, kind, hook, priority, policy, to_json(rules)));
         self.chains.push(chain);
         self
     }
 
-    fn add_to_digest(&mut self, part: impl Hash) {
+    fn add_to_frame(&mut self, part: impl Hash) {
         let mut hasher = DefaultHasher::new();
-        (self.digest, part).hash(&mut hasher);
-        self.digest = hasher.finish();
+        (self.frame, part).hash(&mut hasher);
+        self.frame = hasher.finish();
     }
 
+    /// That of its frame, a hyphen, and that of its elements.
     pub(super) fn digest(&self) -> String {
-        format!("{:016x}", self.digest)
+        let mut elements = DefaultHasher::new();
+        self.sets.iter().for_each(|set| set.elements.digest.hash(&mut elements));
+        format!("{:016x}-{:016x}", self.frame, elements.finish())
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
-        let rules = self.chains.iter().map(|chain| chain.rules.len()).sum();
         Fingerprint {
-            rules: BTreeMap::from([(self.digest(), rules)]),
+            digest: Some(self.digest()),
+            rules: self.chains.iter().map(|chain| chain.rules.len()).sum(),
             elements: self.sets.iter().map(|set| set.elements.count).sum(),
         }
     }
@@ -266,21 +269,29 @@ impl Table {
                 ));
             }
         }
+        let empty_chain = |name: &'static str| schema::Chain {
+            family,
+            table: table(),
+            name: name.into(),
+            ..Default::default()
+        };
+        // The crate's rule can hold only the crate's statements.
+        let add_rule = |chain: &str, rule: &Rule| {
+            json!({"add": {"rule": {"family": family, "table": NAME, "chain": chain, "expr": rule}}})
+                .to_string()
+        };
         for Chain { name, kind, hook, priority, policy, rules } in &self.chains {
             commands.push(add(NfListObject::Chain(schema::Chain {
-                family,
-                table: table(),
-                name: (*name).into(),
                 _type: Some(*kind),
                 hook: Some(*hook),
                 prio: Some(*priority),
                 policy: Some(*policy),
-                ..Default::default()
+                ..empty_chain(name)
             })));
-            // The crate's rule can hold only the crate's statements.
-            let rule = |rule: &Rule| json!({"add": {"rule": {"family": family, "table": NAME, "chain": name, "expr": rule}}});
-            commands.extend(rules.iter().map(|statements| rule(statements).to_string()));
+            commands.extend(rules.iter().map(|rule| add_rule(name, rule)));
         }
+        commands.push(add(NfListObject::Chain(empty_chain(DIGEST_CHAIN))));
+        commands.push(add_rule(DIGEST_CHAIN, &vec![syntax::DROP]));
         format!(r#"{{"nftables": [{}]}}"#, commands.join(","))
     }
 }

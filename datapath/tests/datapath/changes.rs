@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use egress_datapath::pod::PodNetns;
 use egress_model::pod::{Egress, EgressPlan};
 use ipnet::Ipv4Net;
 
@@ -78,6 +79,33 @@ fn each_connection_keeps_its_path_while_the_pod_joins_changes_and_leaves_gateway
         let (stream, flow) = &mut open_ones[3];
         flow.server_says(b"still here").await;
         echo(stream, BULK).await;
+    });
+}
+
+#[test]
+fn an_edit_of_ranges_leaves_the_rules_alone_unless_they_are_damaged() {
+    run(async |rig| {
+        let mut pod = rig.steered_pod(PORT_A).await;
+        let (netns, tunnelled) = (pod.netns.clone(), pod.spec.egress.plan.clone());
+        let direct =
+            EgressPlan { direct: tunnelled.direct.with(Ipv4Net::from(OTHER_OUTSIDE)), ..tunnelled.clone() };
+        let rules = async |options| {
+            sh(&netns, &format!("nft {options} list chain inet static-egress follow-mark")).await
+        };
+        let (numbered, plain) = (rules("--handle").await, rules("").await);
+
+        pod.spec.egress.plan = direct;
+        pod.converge().await;
+        assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), pod.spec.address);
+        assert_eq!(rules("--handle").await, numbered);
+        let fresh = PodNetns::new(&rig.worker, &netns, &pod.id, &rig.worker_wireguard);
+        assert!(fresh.is_converged(&pod.spec).await.unwrap());
+
+        nft(&netns, "flush chain inet static-egress follow-mark").await;
+        pod.spec.egress.plan = tunnelled;
+        pod.sandbox.converge(&pod.spec).await.unwrap();
+        assert_eq!(rules("").await, plain);
+        assert_eq!(pod.seen_from(OTHER_OUTSIDE).await.unwrap(), SECONDARY_A);
     });
 }
 
