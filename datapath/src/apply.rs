@@ -169,8 +169,8 @@ impl Site {
             Step::SetTable(table) => {
                 let (transaction, listing, memory) =
                     (table.compile().await?, table.listing(), self.memory.clone());
-                let sockets = self.netns.run(move || memory.apply(&transaction, listing)).await?;
-                tokio::task::spawn_blocking(|| drop(sockets));
+                let socket = self.netns.run(move || memory.apply(&transaction, listing)).await?;
+                tokio::task::spawn_blocking(|| drop(socket));
                 Ok(())
             }
             Step::DeleteTable => self.netns.run(nft::delete).await,

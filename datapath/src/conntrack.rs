@@ -11,14 +11,13 @@ use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Protocol, Status,
     TCPFlags, Tuple,
 };
-use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
-use rtnetlink::packet_core::{
-    DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, Nla, parse_u32_be,
-};
+use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterProtoFamily};
+use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL};
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use crate::netfilter;
+use crate::nft::wire::{Attributes, Message};
 pub use connection::{Connection, TCP, UDP};
 
 const IPV4: NetfilterProtoFamily = NetfilterProtoFamily::IPv4;
@@ -43,11 +42,7 @@ impl Table {
 
     pub fn each(&self, mut visit: impl FnMut(Connection)) -> anyhow::Result<()> {
         let listed = ask(&self.0, IPV4, ConntrackMessage::Get(Vec::new()), NLM_F_DUMP, |reply| {
-            if let ConntrackMessage::New(attributes) = reply
-                && let Some(connection) = Connection::read(attributes)
-            {
-                visit(connection);
-            }
+            Connection::read(reply).into_iter().for_each(&mut visit);
         });
         listed.context("cannot list connections")
     }
@@ -68,21 +63,17 @@ impl Table {
         let tuple = write_tuple(if is_tcp { Protocol::Tcp } else { Protocol::Udp }, from, to);
         let (request, mut found) =
             (ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleReply(tuple)]), None);
-        ask(&self.0, IPV4, request, NLM_F_ACK, |reply| {
-            if let ConntrackMessage::New(attributes) = reply {
-                found = Connection::read(attributes);
-            }
-        })?;
+        ask(&self.0, IPV4, request, NLM_F_ACK, |reply| found = Connection::read(reply))?;
         found.context("the connection is not tracked")
     }
 
     pub fn delete(&self, connection: &Connection) -> anyhow::Result<()> {
-        self.change(IPV4, ConntrackMessage::Delete(connection.identity.clone()))
+        self.change(IPV4, ConntrackMessage::Delete(connection.identity()))
             .context("cannot delete a connection")
     }
 
     pub fn set_mark(&self, connection: &Connection, mark: u32) -> anyhow::Result<()> {
-        let attributes = [connection.identity.as_slice(), &[ConntrackAttribute::CtaMark(mark)]].concat();
+        let attributes = [connection.identity(), vec![ConntrackAttribute::CtaMark(mark)]].concat();
         self.change(IPV4, ConntrackMessage::New(attributes)).context("cannot mark a connection")
     }
 
@@ -185,27 +176,23 @@ pub fn failed_inserts() -> anyhow::Result<u64> {
         ConntrackMessage::Other { message_type: IPCTNL_MSG_CT_GET_STATS_CPU, attributes: Vec::new() };
     let mut total = 0;
     ask(&Socket::new(NETLINK_NETFILTER)?, IPV4, request, NLM_F_DUMP, |one_cpu| {
-        let ConntrackMessage::Other { attributes, .. } = one_cpu else { return };
-        for attribute in attributes.iter().filter(|attribute| attribute.kind() == CTA_STATS_INSERT_FAILED) {
-            total += parse_u32_be(&connection::value(attribute)).map_or(0, u64::from);
-        }
+        total += one_cpu.number(CTA_STATS_INSERT_FAILED).map_or(0, u64::from);
     })
     .context("cannot read conntrack's statistics")?;
     Ok(total)
 }
 
+/// `flags` must ask for a dump or an acknowledgement, which ends the replies.
 fn ask(
     socket: &Socket,
     family: NetfilterProtoFamily,
     request: ConntrackMessage,
     flags: u16,
-    mut each_reply: impl FnMut(ConntrackMessage),
+    mut each_reply: impl FnMut(Attributes),
 ) -> io::Result<()> {
-    netfilter::ask(socket, family, request.into(), flags, |reply| {
-        if let NetfilterMessageInner::Conntrack(reply) = reply {
-            each_reply(reply);
-        }
-    })
+    let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request);
+    socket.send(&netfilter::encode(request, flags), 0)?;
+    netfilter::receive(socket, |reply: Message| each_reply(reply.attributes))
 }
 
 fn write_tuple(protocol: Protocol, source: SocketAddr, destination: SocketAddr) -> Vec<Tuple> {

@@ -2,27 +2,11 @@
 
 use std::io;
 
-use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-};
 use rtnetlink::packet_core::{
     NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload,
     NetlinkSerializable,
 };
 use rtnetlink::sys::Socket;
-
-/// `flags` must ask for a dump or an acknowledgement, which ends the replies.
-pub fn ask(
-    socket: &Socket,
-    family: NetfilterProtoFamily,
-    request: NetfilterMessageInner,
-    flags: u16,
-    mut each_reply: impl FnMut(NetfilterMessageInner),
-) -> io::Result<()> {
-    let request = NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), request);
-    socket.send(&encode(request, flags), 0)?;
-    receive(socket, |reply: NetfilterMessage| each_reply(reply.inner))
-}
 
 pub fn encode(request: impl NetlinkSerializable, flags: u16) -> Vec<u8> {
     let mut message = NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));

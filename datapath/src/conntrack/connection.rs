@@ -1,19 +1,25 @@
 //! One entry of the connection table, as a listing or an event has it.
+//!
+//! It is read in place. A typed message takes a dozen allocations, and a gateway reads two for each connection.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddrV4};
 
-use netlink_packet_netfilter::conntrack::{
-    ConntrackAttribute, IPTuple, ProtoInfo, ProtoInfoTCP, ProtoTuple, Status, Tuple,
-};
-use rtnetlink::packet_core::{DefaultNla, NLA_TYPE_MASK, Nla, parse_u32_be};
+use netlink_packet_netfilter::conntrack::{ConntrackAttribute, Status};
+use rtnetlink::packet_core::DefaultNla;
 
 use crate::nft::Count;
-use crate::nft::wire::Attributes;
+use crate::nft::wire::{Attributes, each_attribute};
 
 const ICMP: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 
+const CTA_TUPLE_ORIG: u16 = 1;
+const CTA_TUPLE_REPLY: u16 = 2;
+const CTA_STATUS: u16 = 3;
+const CTA_PROTOINFO: u16 = 4;
+const CTA_TIMEOUT: u16 = 7;
+const CTA_MARK: u16 = 8;
 const CTA_COUNTERS_ORIG: u16 = 9;
 const CTA_COUNTERS_REPLY: u16 = 10;
 const CTA_ID: u16 = 12;
@@ -51,8 +57,7 @@ pub struct Connection {
     pub received: Count,
     pub started: Option<i64>,
     pub removed: Option<i64>,
-    /// The original tuple, and the zone. A zone for that direction alone is part of the tuple.
-    pub(super) identity: Vec<ConntrackAttribute>,
+    attributes: Attributes,
 }
 
 impl Connection {
@@ -60,45 +65,34 @@ impl Connection {
         SocketAddrV4::new(self.translated, self.translated_port)
     }
 
-    pub fn read(attributes: Vec<ConntrackAttribute>) -> Option<Self> {
-        let (mut original, mut reply, mut zone, mut status) = (None, None, None, Status::empty());
-        let (mut id, mut mark, mut tcp_state, mut seconds_left) = (0, 0, None, None);
-        let [mut sent, mut received, mut times] = [[None; 2]; 3];
-        for attribute in attributes {
-            match &attribute {
-                ConntrackAttribute::Other(other) => match other.kind() & NLA_TYPE_MASK {
-                    CTA_ZONE => zone = Some(attribute),
-                    CTA_ID => id = parse_u32_be(&value(other)).unwrap_or_default(),
-                    CTA_COUNTERS_ORIG => sent = two_numbers(other),
-                    CTA_COUNTERS_REPLY => received = two_numbers(other),
-                    CTA_TIMESTAMP => times = two_numbers(other),
-                    _ => {}
-                },
-                ConntrackAttribute::CtaTupleOrig(parts) => original = Some((read_tuple(parts), attribute)),
-                ConntrackAttribute::CtaTupleReply(parts) => reply = Some(read_tuple(parts)),
-                ConntrackAttribute::CtaStatus(found) => status = *found,
-                ConntrackAttribute::CtaMark(value) => mark = *value,
-                ConntrackAttribute::CtaTimeout(seconds) => seconds_left = Some(*seconds),
-                ConntrackAttribute::CtaProtoInfo(infos) => tcp_state = infos.iter().find_map(read_tcp_state),
-                _ => {}
-            }
-        }
-        let (((source, destination, protocol), tuple), (answerer, translated, _)) = (original?, reply?);
+    pub fn read(attributes: Attributes) -> Option<Self> {
+        let found: [_; CTA_TIMESTAMP as usize] = numbered(&attributes.0);
+        let part = |kind: u16| found[usize::from(kind - 1)];
+        let number = |kind| part(kind).try_into().ok().map(u32::from_be_bytes);
+        let two_numbers =
+            |kind| numbered(part(kind)).map(|bytes| bytes.try_into().ok().map(u64::from_be_bytes));
+        let (source, destination, protocol) = read_tuple(part(CTA_TUPLE_ORIG))?;
+        let (answerer, translated, _) = read_tuple(part(CTA_TUPLE_REPLY))?;
+        let status = Status::from_bits_retain(number(CTA_STATUS).unwrap_or_default());
+        let [of_tcp] = numbered(part(CTA_PROTOINFO));
+        let [state] = numbered(of_tcp);
+        let tcp_state = state.first().copied();
         let has_ended = tcp_state.is_some_and(|state| ENDED_TCP_STATES.contains(&state));
         let only_reserves_a_port = status.contains(Status::FixedTimeout);
         let count = |[packets, bytes]: [Option<u64>; 2]| Count {
             packets: packets.unwrap_or_default(),
             bytes: bytes.unwrap_or_default(),
         };
-        let [started, removed] = times.map(|nanoseconds| i64::try_from(nanoseconds? / 1000).ok());
+        let [started, removed] =
+            two_numbers(CTA_TIMESTAMP).map(|nanoseconds| i64::try_from(nanoseconds? / 1000).ok());
         Some(Self {
-            id,
+            id: number(CTA_ID).unwrap_or_default(),
             source,
             destination,
             translated: *translated.ip(),
             translated_port: translated.port(),
             answerer,
-            mark,
+            mark: number(CTA_MARK).unwrap_or_default(),
             protocol,
             is_tcp: protocol == TCP,
             tcp_state,
@@ -106,52 +100,41 @@ impl Connection {
             is_answered: status.contains(Status::SeenReply),
             is_assured: status.contains(Status::Assured),
             is_local: answerer.ip().is_loopback() || answerer.ip() == source.ip(),
-            seconds_left,
-            sent: count(sent),
-            received: count(received),
+            seconds_left: number(CTA_TIMEOUT),
+            sent: count(two_numbers(CTA_COUNTERS_ORIG)),
+            received: count(two_numbers(CTA_COUNTERS_REPLY)),
             started,
             removed,
-            identity: [tuple].into_iter().chain(zone).collect(),
+            attributes,
         })
     }
+
+    /// The original tuple, and the zone. A zone for that direction alone is part of the tuple.
+    pub(super) fn identity(&self) -> Vec<ConntrackAttribute> {
+        let copy = |kind| Some(DefaultNla::new(kind, self.attributes.get(kind)?.to_vec()));
+        [CTA_TUPLE_ORIG, CTA_ZONE].into_iter().filter_map(copy).map(ConntrackAttribute::Other).collect()
+    }
 }
 
-pub(super) fn value(attribute: &DefaultNla) -> Vec<u8> {
-    let mut value = vec![0; attribute.value_len()];
-    attribute.emit_value(&mut value);
-    value
-}
-
-/// The first two attributes inside one.
-fn two_numbers(attribute: &DefaultNla) -> [Option<u64>; 2] {
-    let inside = Attributes(value(attribute));
-    [1, 2].map(|kind| inside.long_number(kind))
-}
-
-fn read_tcp_state(info: &ProtoInfo) -> Option<u8> {
-    let ProtoInfo::TCP(parts) = info else { return None };
-    parts.iter().find_map(|part| if let ProtoInfoTCP::State(state) = part { Some(*state) } else { None })
-}
-
-/// Source, destination and protocol.
-fn read_tuple(parts: &[Tuple]) -> (SocketAddrV4, SocketAddrV4, u8) {
-    let nowhere = SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0);
-    let (mut source, mut destination, mut protocol) = (nowhere, nowhere, 0);
-    for part in parts {
-        match part {
-            Tuple::Ip(ends) => ends.iter().for_each(|end| match end {
-                IPTuple::SourceAddress(IpAddr::V4(address)) => source.set_ip(*address),
-                IPTuple::DestinationAddress(IpAddr::V4(address)) => destination.set_ip(*address),
-                _ => {}
-            }),
-            Tuple::Proto(fields) => fields.iter().for_each(|field| match field {
-                ProtoTuple::SourcePort(port) => source.set_port(*port),
-                ProtoTuple::DestinationPort(port) => destination.set_port(*port),
-                ProtoTuple::Protocol(found) => protocol = (*found).into(),
-                _ => {}
-            }),
-            _ => {}
+/// The values of the attributes of kinds 1 to `N`. One that is absent is empty.
+fn numbered<const N: usize>(bytes: &[u8]) -> [&[u8]; N] {
+    let mut values = [&[][..]; N];
+    for (kind, value) in each_attribute(bytes) {
+        if let Some(place) = usize::from(kind).checked_sub(1).and_then(|index| values.get_mut(index)) {
+            *place = value;
         }
     }
-    (source, destination, protocol)
+    values
+}
+
+/// Source, destination and protocol. `None` unless it is IPv4.
+fn read_tuple(tuple: &[u8]) -> Option<(SocketAddrV4, SocketAddrV4, u8)> {
+    let [addresses, transport] = numbered(tuple);
+    let ([source, destination], [protocol, source_port, destination_port]) =
+        (numbered(addresses), numbered(transport));
+    let end = |address: &[u8], port: &[u8]| {
+        let address = <[u8; 4]>::try_from(address).ok()?;
+        Some(SocketAddrV4::new(address.into(), port.try_into().map_or(0, u16::from_be_bytes)))
+    };
+    Some((end(source, source_port)?, end(destination, destination_port)?, *protocol.first()?))
 }

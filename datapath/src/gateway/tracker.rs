@@ -10,18 +10,21 @@ use std::time::{Duration, Instant};
 
 use egress_model::sharing::spare::Destination;
 use egress_model::sharing::{PortRange, Refusal, Refused, Usage};
-use netlink_packet_netfilter::NetfilterMessageInner;
-use netlink_packet_netfilter::conntrack::ConntrackMessage;
-use netlink_packet_netfilter::nflog::ULogMessage;
+use nix::libc::{NFNL_SUBSYS_CTNETLINK, NFNL_SUBSYS_ULOG, NFULNL_MSG_PACKET};
 
 use super::controls::{self, FLOODS, IN_BAND, SHORT_OF_ENTRIES, SHORT_OF_PORTS};
 use super::{rules, tracking};
 use crate::conntrack::{self, Connection};
 use crate::nft::expiring::{self, Key};
-use crate::nft::wire::Ruleset;
+use crate::nft::wire::{Message, Ruleset};
 use crate::{Netns, nft};
 pub use flow::{Flow, now};
 pub use sockets::Wakeup;
+
+/// The types of the kernel's messages.
+const NEW_CONNECTION: i32 = NFNL_SUBSYS_CTNETLINK << 8;
+const DELETED_CONNECTION: i32 = NFNL_SUBSYS_CTNETLINK << 8 | 2;
+const LOGGED_PACKET: i32 = NFNL_SUBSYS_ULOG << 8 | NFULNL_MSG_PACKET;
 
 /// What has happened to a connection.
 pub enum Event {
@@ -91,8 +94,8 @@ impl Tracker {
 
     /// Gives all the events that came before the call.
     pub fn read(&mut self, mut take: impl FnMut(Event)) -> anyhow::Result<()> {
-        self.wakeup.drain(|message| match message {
-            NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) => {
+        self.wakeup.drain(|Message { message_type, attributes, .. }| match message_type.into() {
+            NEW_CONNECTION => {
                 let Some(connection) = Connection::read(attributes) else { return };
                 count(&mut self.usage, &connection, Usage::add);
                 let time = now();
@@ -100,13 +103,13 @@ impl Tracker {
                 flow.into_iter()
                     .for_each(|flow| take(Event::Began(Flow { start: Some(time), end: None, ..flow })));
             }
-            NetfilterMessageInner::Conntrack(ConntrackMessage::Delete(attributes)) => {
+            DELETED_CONNECTION => {
                 let Some(mut connection) = Connection::read(attributes) else { return };
                 count(&mut self.usage, &connection, Usage::remove);
                 connection.is_open = false;
                 Flow::of(&connection, now()).into_iter().for_each(|flow| take(Event::Ended(flow)));
             }
-            NetfilterMessageInner::ULog(ULogMessage::Packet(attributes)) => {
+            LOGGED_PACKET => {
                 flow::read_refusal(&attributes).into_iter().for_each(&mut take);
             }
             _ => {}

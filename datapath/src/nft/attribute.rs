@@ -3,6 +3,7 @@
 /// The table's name. It has this number in a table, chain, rule, set, list of elements and object.
 pub const TABLE: u16 = 1;
 pub const LIST_ELEMENT: u16 = 1;
+pub const GENERATION: u16 = 1;
 
 pub mod table {
     pub const FLAGS: u16 = 2;

@@ -4,15 +4,11 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Context;
-use netlink_packet_netfilter::nftables::{GenAttribute, GenMessage, NfTablesMessage};
-use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
-use rtnetlink::packet_core::NLM_F_ACK;
-use rtnetlink::sys::Socket;
-use rtnetlink::sys::protocols::NETLINK_NETFILTER;
+use nix::libc::{NFPROTO_UNSPEC, NFT_MSG_GETGEN};
 
-use super::wire::Ruleset;
+use super::attribute::GENERATION;
+use super::wire::{Attributes, Ruleset};
 use super::{Listing, Transaction};
-use crate::netfilter;
 
 /// Of a namespace that has never had a rule, as a new pod's.
 const FIRST_GENERATION: u32 = 1;
@@ -30,7 +26,7 @@ impl Memory {
     /// Blocks, and acts on the thread's namespace.
     pub(crate) fn list(&self) -> anyhow::Result<Option<Listing>> {
         let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let generation = Generations::open()?.current()?;
+        let generation = generation(&Ruleset::open()?)?;
         match &*seen {
             Some(seen) if seen.generation == generation => Ok(seen.listing.clone()),
             _ if generation == FIRST_GENERATION => Ok(None),
@@ -40,46 +36,27 @@ impl Memory {
 
     /// `listing` is what the transaction makes. Blocks, and acts on the thread's namespace.
     ///
-    /// Returns its sockets. To close one blocks until the kernel has freed the old rules, which takes far longer than the change.
-    pub(crate) fn apply(
-        &self,
-        transaction: &Transaction,
-        listing: Listing,
-    ) -> anyhow::Result<impl Send + use<>> {
+    /// Returns its socket. To close that blocks until the kernel has freed the old rules, which takes far longer than the change.
+    pub(crate) fn apply(&self, transaction: &Transaction, listing: Listing) -> anyhow::Result<Ruleset> {
         let mut seen = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let (generations, ruleset) = (Generations::open()?, Ruleset::open()?);
-        let before = generations.current()?;
+        let ruleset = Ruleset::open()?;
+        let before = generation(&ruleset)?;
         let present = seen.take().filter(|seen| seen.generation == before).and_then(|seen| seen.listing);
         match present.is_some_and(|present| present.fingerprint.has_frame_of(&listing.fingerprint)) {
             true => transaction.commit_sets(&ruleset)?,
             false => transaction.commit(&ruleset)?,
         }
-        let generation = before.wrapping_add(1);
+        let after = generation(&ruleset)?;
         // Unless someone else's change came in between.
-        *seen = (generations.current()? == generation).then_some(Seen { generation, listing: Some(listing) });
-        Ok((generations, ruleset))
+        *seen =
+            (after == before.wrapping_add(1)).then_some(Seen { generation: after, listing: Some(listing) });
+        Ok(ruleset)
     }
 }
 
-struct Generations(Socket);
-
-impl Generations {
-    fn open() -> anyhow::Result<Self> {
-        Ok(Self(Socket::new(NETLINK_NETFILTER)?))
-    }
-
-    fn current(&self) -> anyhow::Result<u32> {
-        let (request, mut found) = (NfTablesMessage::GetGen(GenMessage { attributes: Vec::new() }), None);
-        let asked =
-            netfilter::ask(&self.0, NetfilterProtoFamily::Unspec, request.into(), NLM_F_ACK, |reply| {
-                if let NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(reply)) = reply {
-                    found = reply.attributes.into_iter().find_map(|attribute| match attribute {
-                        GenAttribute::Id(generation) => Some(generation),
-                        _ => None,
-                    });
-                }
-            });
-        asked.context("cannot ask the kernel about nftables")?;
-        found.context("the kernel did not number its nftables rules")
-    }
+fn generation(ruleset: &Ruleset) -> anyhow::Result<u32> {
+    let reply = ruleset.get(NFT_MSG_GETGEN, NFPROTO_UNSPEC, Attributes::default());
+    let number =
+        reply.context("cannot ask the kernel about nftables")?.and_then(|found| found.number(GENERATION));
+    number.context("the kernel did not number its nftables rules")
 }

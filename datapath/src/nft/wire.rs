@@ -51,12 +51,7 @@ impl Attributes {
     }
 
     fn iter(&self) -> impl Iterator<Item = (u16, &[u8])> {
-        NlasIterator::new(self.0.as_slice()).map_while(|attribute| {
-            let attribute = attribute.ok()?;
-            let (kind, end) = (attribute.kind(), usize::from(attribute.length()));
-            let start = end - attribute.value_length();
-            Some((kind, attribute.into_inner().get(start..end)?))
-        })
+        each_attribute(&self.0)
     }
 
     pub fn get(&self, kind: u16) -> Option<&[u8]> {
@@ -86,6 +81,16 @@ impl Attributes {
     }
 }
 
+/// The kind and the value of each attribute of a run.
+pub fn each_attribute(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    NlasIterator::new(bytes).map_while(|attribute| {
+        let attribute = attribute.ok()?;
+        let (kind, end) = (attribute.kind(), usize::from(attribute.length()));
+        let start = end - attribute.value_length();
+        Some((kind, attribute.into_inner().get(start..end)?))
+    })
+}
+
 /// The text before the first zero byte.
 pub fn text(bytes: &[u8]) -> Option<&str> {
     str::from_utf8(bytes.split(|byte| *byte == 0).next()?).ok()
@@ -106,12 +111,13 @@ pub fn user_data_entry(kind: u8, value: &[u8]) -> Vec<u8> {
     [&[kind, value.len() as u8], value].concat()
 }
 
+/// What is read may be of any of netfilter's subsystems.
 #[derive(Clone, Debug)]
 pub struct Message {
-    message_type: u16,
+    pub message_type: u16,
     family: u8,
     flags: u16,
-    attributes: Attributes,
+    pub attributes: Attributes,
 }
 
 impl Message {

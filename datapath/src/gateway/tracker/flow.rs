@@ -3,13 +3,14 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use netlink_packet_netfilter::nflog::PacketNla;
+use nix::libc::{NFULA_MARK, NFULA_PAYLOAD};
 
 use super::Event;
 use crate::conntrack::{Connection, TCP, UDP};
 use crate::gateway::controls::Verdict;
 use crate::gateway::tracking;
 use crate::nft::Count;
+use crate::nft::wire::Attributes;
 
 const SCTP: u8 = 132;
 
@@ -63,16 +64,9 @@ pub fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_micros() as i64)
 }
 
-pub(super) fn read_refusal(attributes: &[PacketNla]) -> Option<Event> {
-    let (mut verdict, mut packet) = (None, None);
-    for attribute in attributes {
-        match attribute {
-            PacketNla::Mark(mark) => verdict = Verdict::read(*mark),
-            PacketNla::Payload(bytes) => packet = read_packet(bytes),
-            _ => {}
-        }
-    }
-    let (Verdict { reason, tunnel, is_inbound }, (protocol, from, to)) = (verdict?, packet?);
+pub(super) fn read_refusal(attributes: &Attributes) -> Option<Event> {
+    let Verdict { reason, tunnel, is_inbound } = Verdict::read(attributes.number(NFULA_MARK as u16)?)?;
+    let (protocol, from, to) = read_packet(attributes.get(NFULA_PAYLOAD as u16)?)?;
     let ((pod, destination), time) = (if is_inbound { (to, from) } else { (from, to) }, Some(now()));
     let (translated, none) = (SocketAddrV4::new(Ipv4Addr::UNSPECIFIED, 0), Count::default());
     let flow = Flow {

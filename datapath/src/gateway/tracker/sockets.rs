@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use netlink_packet_netfilter::nflog::{ConfigCmd, ConfigMode, ConfigNla, config_request};
-use netlink_packet_netfilter::{NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
+use netlink_packet_netfilter::{NetfilterMessage, NetfilterProtoFamily};
 use nix::libc::{MSG_DONTWAIT, NFNLGRP_CONNTRACK_DESTROY, NFNLGRP_CONNTRACK_NEW};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
@@ -18,6 +18,7 @@ use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use crate::gateway::controls::LOG_GROUP;
 use crate::netfilter;
+use crate::nft::wire::Message;
 
 /// The kernel doubles it, which is room for about 50,000 events. It takes only what is waiting.
 const BUFFER_BYTES: usize = 32 << 20;
@@ -54,7 +55,7 @@ impl Wakeup {
         poll(&mut sockets, PollTimeout::try_from(longest).unwrap_or(PollTimeout::MAX)) != Ok(0)
     }
 
-    pub(super) fn drain(&self, mut take: impl FnMut(NetfilterMessageInner)) -> anyhow::Result<()> {
+    pub(super) fn drain(&self, mut take: impl FnMut(Message)) -> anyhow::Result<()> {
         let mut datagram = Vec::with_capacity(1 << 16);
         for socket in &self.sockets {
             for _ in 0..MOST_READS {
@@ -64,11 +65,11 @@ impl Wakeup {
                     read => read.context("cannot read the kernel's events")?,
                 };
                 let mut rest = datagram.as_slice();
-                while let Ok(message) = NetlinkMessage::<NetfilterMessage>::deserialize(rest) {
+                while let Ok(message) = NetlinkMessage::<Message>::deserialize(rest) {
                     rest =
                         rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
                     if let NetlinkPayload::InnerMessage(message) = message.payload {
-                        take(message.inner);
+                        take(message);
                     }
                 }
             }
