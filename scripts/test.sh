@@ -141,13 +141,17 @@ tier_kernel() {
     e2e/demo
     e2e/lab run kubectl delete pods,sgc --all
     in_lab kernel:: audit::a_partner names::however destinations::one_gateway_fails live::a_running failover::{a_dead_node,kubectl_drain} lifecycle::a_connection_outlives
+    [[ $kernel != 6.1 ]] || upgrade_from_releases --kernel "$kernel"
   done
 }
 
-tier_upgrade() {
+tier_upgrade() { upgrade_from_releases; }
+
+# upgrade_from_releases [LAB-OPTION]...
+upgrade_from_releases() {
   local release
   for release in "${RELEASES[@]}"; do
-    start_lab --release "$release"
+    start_lab --release "$release" "$@"
     in_lab release_upgrade::
   done
 }
