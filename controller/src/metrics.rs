@@ -1,7 +1,7 @@
 //! The controller's metrics. Those that begin with `controller_` are kube-egress-gateway's.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use egress_common::addresses::Summary;
@@ -98,7 +98,7 @@ pub(crate) fn step_down() {
 }
 
 /// Also removes the series of gateways that have gone.
-pub(crate) fn show_gateways(gateways: &Objects<StaticGatewayConfiguration>) {
+pub(crate) fn show_gateways(gateways: &Objects<Arc<StaticGatewayConfiguration>>) {
     GATEWAY_READY.clear();
     GATEWAY_DEGRADED.clear();
     NODE_READY.clear();

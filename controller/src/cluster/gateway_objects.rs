@@ -1,5 +1,7 @@
 //! A gateway and its two children, which share its name.
 
+use std::sync::Arc;
+
 use egress_common::api::{
     AzureNames, GatewayLBConfiguration, GatewayVMConfiguration, ReclaimPolicy, StaticGatewayConfiguration,
 };
@@ -19,14 +21,15 @@ pub const MACHINES_FINALIZER: &str = "gateway-vm-configuration-controller.micros
 /// On a GatewayVMConfiguration, whose owner is not the gateway itself.
 pub const GATEWAY_UID_ANNOTATION: &str = "egressgateway.kubernetes.azure.com/gateway-uid";
 
+/// The objects are shared with the watches, because several loops look at all gateways after each change to one.
 #[derive(Clone, Debug)]
 pub struct GatewayObjects {
     pub key: Key,
-    pub gateway: Option<StaticGatewayConfiguration>,
+    pub gateway: Option<Arc<StaticGatewayConfiguration>>,
     /// Why the gateway, which exists, cannot be read.
     pub malformed: Option<String>,
-    pub balancer: Option<GatewayLBConfiguration>,
-    pub machines: Option<GatewayVMConfiguration>,
+    pub balancer: Option<Arc<GatewayLBConfiguration>>,
+    pub machines: Option<Arc<GatewayVMConfiguration>>,
 }
 
 pub fn is_deleted(metadata: &ObjectMeta) -> bool {
@@ -42,7 +45,7 @@ pub fn inherit_from(gateway: &StaticGatewayConfiguration) -> Option<Key> {
 
 impl GatewayObjects {
     pub fn children(&self) -> impl Iterator<Item = &ObjectMeta> {
-        self.balancer.iter().map(Resource::meta).chain(self.machines.iter().map(Resource::meta))
+        self.balancer.iter().map(|child| child.meta()).chain(self.machines.iter().map(|child| child.meta()))
     }
 
     pub fn created(&self) -> Option<Timestamp> {
@@ -51,7 +54,7 @@ impl GatewayObjects {
 
     /// The UID of the gateway that the children were made for.
     pub fn parent_uid(&self) -> Option<&String> {
-        let owners = self.balancer.iter().flat_map(ResourceExt::owner_references);
+        let owners = self.balancer.iter().flat_map(|child| child.owner_references());
         let owner = owners
             .into_iter()
             .find(|owner| owner.kind == StaticGatewayConfiguration::kind(&()))
@@ -62,7 +65,7 @@ impl GatewayObjects {
     /// The gateway, unless the children belong to an earlier one of the same name.
     pub fn parent(&self) -> Option<&StaticGatewayConfiguration> {
         self.gateway
-            .as_ref()
+            .as_deref()
             .filter(|gateway| self.parent_uid().is_none_or(|uid| gateway.metadata.uid.as_ref() == Some(uid)))
     }
 
@@ -86,8 +89,8 @@ impl GatewayObjects {
         let is_held = |child: Option<&ObjectMeta>, finalizer: &str| {
             child.is_some_and(|child| child.finalizers.iter().flatten().any(|found| found == finalizer))
         };
-        is_held(self.balancer.as_ref().map(Resource::meta), BALANCER_FINALIZER)
-            && is_held(self.machines.as_ref().map(Resource::meta), MACHINES_FINALIZER)
+        is_held(self.balancer.as_deref().map(Resource::meta), BALANCER_FINALIZER)
+            && is_held(self.machines.as_deref().map(Resource::meta), MACHINES_FINALIZER)
     }
 
     /// `None` while there is nowhere to record what would be done.

@@ -219,10 +219,10 @@ impl Keeper {
         }) {
             return Ok(());
         }
-        if let Some(child) = &objects.machines {
+        if let Some(child) = objects.machines.as_deref() {
             self.api.delete(child).await?;
         }
-        if let Some(child) = &objects.balancer {
+        if let Some(child) = objects.balancer.as_deref() {
             self.api.delete(child).await?;
         }
         Ok(())

@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::Context;
-use egress_common::api::StaticGatewayConfiguration;
 use egress_common::cache::Cache;
 use egress_common::key::Key;
 use egress_common::names;
@@ -104,8 +103,7 @@ impl Keeper {
 
     fn demand(&self, nodes: &status::Nodes) -> Demand {
         let mut demand = Demand::default();
-        let gateways: Vec<(Key, StaticGatewayConfiguration)> =
-            self.watches.gateways.read().valid.clone().into_iter().collect();
+        let gateways = self.watches.gateways.read().valid.clone();
         for (key, gateway) in gateways.iter().filter(|(_, gateway)| !is_deleted(gateway.meta())) {
             let due = self.watches.objects(key).and_then(|objects| self.watches.observe(&objects, nodes).1);
             demand.add(key, gateway.status.as_ref(), due.as_ref(), nodes);

@@ -39,8 +39,9 @@ pub fn of(watches: &Watches) -> Intent {
         fixed: gateway.spec.egress.fixed_addresses().unwrap_or_default(),
         inherit_from: inherit_from(gateway),
     });
+    let placements = watches.own_placements();
     let stored =
-        watches.own_placements().into_iter().map(|stored| (stored.placement.id, stored.release_request));
+        placements.iter().map(|stored| (stored.placement.id.clone(), stored.release_request.clone()));
     Intent {
         gateways: all_objects.iter().filter_map(gateway).collect(),
         declared: declared.chain(gateways.malformed.keys().map(unreadable)).collect(),
@@ -53,7 +54,7 @@ pub fn of(watches: &Watches) -> Intent {
 pub async fn publish(mut watches: Watches, sender: watch::Sender<Intent>) {
     loop {
         let intent = of(&watches);
-        sender.send_if_modified(|old| std::mem::replace(old, intent.clone()) != intent);
+        sender.send_if_modified(|old| std::mem::replace(old, intent) != *old);
         watches.changed().await;
     }
 }

@@ -77,10 +77,10 @@ fn with_children(objects: &GatewayObjects) -> GatewayObjects {
     };
     let name = objects.key.name.clone();
     let balancer =
-        objects.balancer.get_or_insert_with(|| GatewayLBConfiguration::new(&name, Default::default()));
-    adopt(balancer.meta_mut(), BALANCER_FINALIZER);
+        objects.balancer.get_or_insert_with(|| GatewayLBConfiguration::new(&name, Default::default()).into());
+    adopt(Arc::make_mut(balancer).meta_mut(), BALANCER_FINALIZER);
     let machines =
-        objects.machines.get_or_insert_with(|| GatewayVMConfiguration::new(&name, Default::default()));
-    adopt(machines.meta_mut(), MACHINES_FINALIZER);
+        objects.machines.get_or_insert_with(|| GatewayVMConfiguration::new(&name, Default::default()).into());
+    adopt(Arc::make_mut(machines).meta_mut(), MACHINES_FINALIZER);
     objects
 }

@@ -1,5 +1,6 @@
 //! Where the provisioner's records are stored: placements in ConfigMaps, and the rest in each gateway's children.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -34,7 +35,8 @@ impl RecordStore {
     /// Removes the records that were restored from another cluster's backup. They name that cluster's
     /// machines, and only a prefix's tags can say whether it is this one's too.
     pub async fn discard_foreign_placements(&self) {
-        let foreign = |stored: &Stored| (!self.watches.is_own(stored)).then(|| stored.placement.id.clone());
+        let foreign =
+            |stored: &Arc<Stored>| (!self.watches.is_own(stored)).then(|| stored.placement.id.clone());
         let ids = Vec::from_iter(self.watches.placements.read().valid.values().filter_map(foreign));
         for id in ids {
             while let Err(error) = self.remove_placement(&id).await {
@@ -106,7 +108,7 @@ impl RecordStore {
 #[async_trait]
 impl Records for RecordStore {
     fn placements(&self) -> Vec<Placement> {
-        self.watches.own_placements().into_iter().map(|stored| stored.placement).collect()
+        self.watches.own_placements().iter().map(|stored| stored.placement.clone()).collect()
     }
 
     async fn save_placement(&self, placement: &Placement) -> anyhow::Result<()> {
@@ -125,14 +127,14 @@ impl Records for RecordStore {
         let objects = self.objects_of(gateway)?;
         with_deadline(async {
             // First, because the agents and the gateway's status go by it.
-            if let Some(child) = &objects.machines {
+            if let Some(child) = objects.machines.as_deref() {
                 let old = child.status.clone().unwrap_or_default();
                 let new = machines_status(record, &old);
                 if changed || new != old {
                     self.replace_status(child, json!(new)).await?;
                 }
             }
-            if let Some(child) = &objects.balancer {
+            if let Some(child) = objects.balancer.as_deref() {
                 let old = child.status.clone().unwrap_or_default();
                 let new = balancer_status(record, &old);
                 if changed || new != old {
@@ -148,17 +150,17 @@ impl Records for RecordStore {
         let objects = self.objects_of(gateway)?;
         with_deadline(async {
             // Otherwise a restart between the two children would take what is left for unfinished work.
-            if let Some(child) = &objects.balancer {
+            if let Some(child) = objects.balancer.as_deref() {
                 self.replace_status(child, json!({})).await?;
             }
-            if let Some(child) = &objects.machines {
+            if let Some(child) = objects.machines.as_deref() {
                 self.api.delete(child).await?;
                 self.api.remove_finalizer(child, MACHINES_FINALIZER).await?;
             }
             if objects.parent().is_none() {
                 self.api.delete_key(&gateway.uid).await?;
             }
-            if let Some(child) = &objects.balancer {
+            if let Some(child) = objects.balancer.as_deref() {
                 self.api.delete(child).await?;
                 self.api.remove_finalizer(child, BALANCER_FINALIZER).await?;
             }

@@ -1,6 +1,7 @@
 //! The objects that the controller watches, and what follows from them. It only reads.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use egress_common::api::{
     GatewayLBConfiguration, GatewayStatus, GatewayStatusSpec, GatewayVMConfiguration,
@@ -30,11 +31,11 @@ pub struct Watches {
     pub namespace: String,
     secret_namespace: String,
     pub settings: Settings,
-    pub placements: Cache<placements::Stored>,
+    pub placements: Cache<Arc<placements::Stored>>,
     pub selectors: Cache<Record>,
-    pub gateways: Cache<StaticGatewayConfiguration>,
-    pub balancers: Cache<GatewayLBConfiguration>,
-    pub machines: Cache<GatewayVMConfiguration>,
+    pub gateways: Cache<Arc<StaticGatewayConfiguration>>,
+    pub balancers: Cache<Arc<GatewayLBConfiguration>>,
+    pub machines: Cache<Arc<GatewayVMConfiguration>>,
     pub keys: Cache<keys::Stored>,
     pub reports: Cache<GatewayStatusSpec>,
     pub nodes: Cache<NodeFacts>,
@@ -54,21 +55,19 @@ impl Watches {
         let all = Config::default;
         let gateway_agents = all().labels("app.kubernetes.io/component=gateway-agent");
         let (placements, selectors, gateways, balancers, machines, keys, reports, nodes, agents) = tokio::join!(
-            Cache::start(
-                Api::namespaced(client.clone(), namespace),
-                all().labels(addresses::LABEL),
-                placements::read
-            ),
+            Cache::start(Api::namespaced(client.clone(), namespace), all().labels(addresses::LABEL), |map| {
+                placements::read(map).map(Arc::new)
+            }),
             Cache::start(
                 Api::namespaced(client.clone(), namespace),
                 all().labels(selector_records::LABEL).page_size(listing::SMALL_PAGE),
                 |map| Record::read(&map)
             ),
-            Cache::start_within(Quota::of_gateways(), Api::all(client.clone()), |gateway| Some(trim(
-                gateway
+            Cache::start_within(Quota::of_gateways(), Api::all(client.clone()), |gateway| Some(Arc::new(
+                trim(gateway)
             ))),
-            Cache::start(Api::all(client.clone()), all(), Some),
-            Cache::start(Api::all(client.clone()), all(), Some),
+            Cache::start(Api::all(client.clone()), all(), |child| Some(Arc::new(child))),
+            Cache::start(Api::all(client.clone()), all(), |child| Some(Arc::new(child))),
             Cache::start(Api::namespaced(client.clone(), secret_namespace), all(), keys::read),
             Cache::start(Api::namespaced(client.clone(), namespace), all(), |report: GatewayStatus| Some(
                 report.spec
@@ -114,7 +113,7 @@ impl Watches {
         stored.cluster_uid.as_ref() == Some(&self.settings.cluster.uid)
     }
 
-    pub fn own_placements(&self) -> Vec<placements::Stored> {
+    pub fn own_placements(&self) -> Vec<Arc<placements::Stored>> {
         self.placements.read().valid.values().filter(|stored| self.is_own(stored)).cloned().collect()
     }
 

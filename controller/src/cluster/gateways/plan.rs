@@ -84,20 +84,26 @@ fn plan_key(
 
 fn plan_children(objects: &GatewayObjects, gateway: &StaticGatewayConfiguration) -> Vec<Step> {
     let (name, egress) = (&objects.key.name, &gateway.spec.egress);
-    let mut balancer =
-        objects.balancer.clone().unwrap_or_else(|| GatewayLBConfiguration::new(name, Default::default()));
+    let mut balancer = objects
+        .balancer
+        .as_deref()
+        .cloned()
+        .unwrap_or_else(|| GatewayLBConfiguration::new(name, Default::default()));
     balancer.spec = GatewayLBConfigurationSpec { egress: egress.clone() };
     adopt(balancer.meta_mut(), gateway.controller_owner_ref(&()), BALANCER_FINALIZER);
-    if objects.balancer.as_ref() != Some(&balancer) {
+    if objects.balancer.as_deref() != Some(&balancer) {
         return vec![Step::WriteBalancer(balancer)];
     }
 
-    let mut machines =
-        objects.machines.clone().unwrap_or_else(|| GatewayVMConfiguration::new(name, Default::default()));
+    let mut machines = objects
+        .machines
+        .as_deref()
+        .cloned()
+        .unwrap_or_else(|| GatewayVMConfiguration::new(name, Default::default()));
     machines.spec = GatewayVMConfigurationSpec { egress: egress.clone() };
     machines.annotations_mut().insert(GATEWAY_UID_ANNOTATION.to_owned(), gateway.uid().unwrap_or_default());
     adopt(machines.meta_mut(), balancer.controller_owner_ref(&()), MACHINES_FINALIZER);
-    (objects.machines.as_ref() != Some(&machines))
+    (objects.machines.as_deref() != Some(&machines))
         .then_some(Step::WriteMachines(machines))
         .into_iter()
         .collect()

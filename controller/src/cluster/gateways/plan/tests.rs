@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use egress_common::api::{GatewayNode, Reason};
 use egress_common::key::Key;
 use k8s_openapi::jiff::Timestamp;
@@ -25,7 +27,7 @@ impl Snapshot {
         Self {
             objects: GatewayObjects {
                 key,
-                gateway: Some(gateway),
+                gateway: Some(gateway.into()),
                 malformed: None,
                 balancer: None,
                 machines: None,
@@ -65,17 +67,23 @@ impl Snapshot {
         let with_uid =
             |metadata: &mut ObjectMeta| metadata.uid = metadata.uid.take().or(Some(self.made.to_string()));
         match step {
-            Step::AddFinalizer(held) => self.objects.gateway = Some(*held),
+            Step::AddFinalizer(held) => self.objects.gateway = Some(held.into()),
             Step::CreateKey { rotation } => (self.key, self.rotation) = (Some(self.made), rotation),
             Step::RotateKey { rotation, resource_version } => {
                 assert_eq!(self.key.unwrap().to_string(), resource_version);
                 (self.key, self.rotation) = (Some(self.made), Some(rotation));
             }
-            Step::WriteBalancer(child) => with_uid(self.objects.balancer.insert(child).meta_mut()),
-            Step::WriteMachines(child) => with_uid(self.objects.machines.insert(child).meta_mut()),
+            Step::WriteBalancer(child) => {
+                with_uid(Arc::make_mut(self.objects.balancer.insert(child.into())).meta_mut())
+            }
+            Step::WriteMachines(child) => {
+                with_uid(Arc::make_mut(self.objects.machines.insert(child.into())).meta_mut())
+            }
             Step::Finish => self.key = None,
             Step::DeleteOrphans => panic!("the children of a live gateway were deleted"),
-            Step::WriteStatus(status) => self.objects.gateway.as_mut().unwrap().status = Some(status),
+            Step::WriteStatus(status) => {
+                Arc::make_mut(self.objects.gateway.as_mut().unwrap()).status = Some(status)
+            }
             Step::LabelKey => {}
         }
     }
@@ -86,20 +94,26 @@ impl Snapshot {
             (0, objects) => objects.balancer = None,
             (1, objects) => objects.machines = None,
             (2, GatewayObjects { machines: Some(child), .. }) => {
-                child.metadata.deletion_timestamp = Some(now)
+                Arc::make_mut(child).metadata.deletion_timestamp = Some(now)
             }
-            (3, GatewayObjects { balancer: Some(child), .. }) => child.metadata.owner_references = None,
-            (4, GatewayObjects { gateway: Some(gateway), .. }) => gateway.metadata.finalizers = None,
+            (3, GatewayObjects { balancer: Some(child), .. }) => {
+                Arc::make_mut(child).metadata.owner_references = None
+            }
+            (4, GatewayObjects { gateway: Some(gateway), .. }) => {
+                Arc::make_mut(gateway).metadata.finalizers = None
+            }
             (5, GatewayObjects { gateway: Some(gateway), .. }) => {
-                gateway.spec.egress.gateway_nodepool_name.push('x')
+                Arc::make_mut(gateway).spec.egress.gateway_nodepool_name.push('x')
             }
             (6, GatewayObjects { gateway: Some(gateway), .. }) => {
                 self.requests += 1;
-                gateway
+                Arc::make_mut(gateway)
                     .annotations_mut()
                     .insert(names::ROTATE_KEY_ANNOTATION.to_owned(), self.requests.to_string());
             }
-            (7, GatewayObjects { gateway: Some(gateway), .. }) => gateway.metadata.annotations = None,
+            (7, GatewayObjects { gateway: Some(gateway), .. }) => {
+                Arc::make_mut(gateway).metadata.annotations = None
+            }
             (8, _) => self.agent_running = false,
             (9, _) => self.key = None,
             (10 | u8::MAX, _) => self.agent_running = true,
