@@ -6,15 +6,16 @@
 mod addresses;
 mod balancer;
 mod compute;
+mod document;
 mod interface;
 mod subnet;
 
 use std::ops::Deref;
-use std::sync::Arc;
 
 pub use addresses::{PublicIp, PublicIpPrefix};
 pub use balancer::{LoadBalancer, Probe, Rule};
 pub use compute::{InstanceView, Machine, ScaleSet};
+pub use document::Document;
 pub use interface::{Interface, IpConfiguration, Nic, Shape};
 use serde_json::Value;
 pub use subnet::{NatGateway, RouteTable, Subnet};
@@ -38,20 +39,22 @@ pub struct Resource<V> {
     pub id: ResourceId,
     pub state: State,
     pub zones: Vec<String>,
-    /// As Azure sent it. It is for writes.
-    pub document: Arc<Value>,
+    pub document: Document,
+    tags: Vec<(String, String)>,
     view: V,
 }
 
 impl<V: View> Resource<V> {
     /// `None` if the document has no id.
     pub fn read(document: Value) -> Option<Self> {
+        let tags = document["tags"].as_object().into_iter().flatten();
         Some(Self {
             id: json::id_of(&document)?,
             state: json::state(&document),
             zones: items(&document["zones"]).iter().map(|zone| text(zone).to_owned()).collect(),
             view: V::read(&document),
-            document: Arc::new(document),
+            document: Document::new(&document),
+            tags: tags.map(|(name, value)| (name.clone(), text(value).to_owned())).collect(),
         })
     }
 }
@@ -59,7 +62,7 @@ impl<V: View> Resource<V> {
 impl<V> Resource<V> {
     /// The value of the tag that has this name, in any case.
     pub fn tag(&self, name: &str) -> Option<&str> {
-        json::tag(&self.document, name)
+        self.tags.iter().find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
     }
 }
 

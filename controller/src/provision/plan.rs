@@ -205,7 +205,7 @@ impl Planner<'_> {
         let is_needed = |pool_spec: &PoolSpec| {
             balancer::plan(
                 self.config,
-                existing.map(|found| &*found.document),
+                existing.map(|found| found.document.tree()),
                 &[pool_spec],
                 PortScope::Frontend,
             )

@@ -180,13 +180,13 @@ fn reconcile(
             *placement = placement.with_role(Role::Retained, settings.clock.now());
             return None;
         }
-        return Some(Write::delete(prefix.id, &found.document));
+        return Some(Write::delete(prefix.id, found.document.tree()));
     }
 
     let owner = all.wanted_tags(placement, settings)?;
     let tags = owner.tags(prefix.tagged.as_ref(), Some(found), &settings.tags);
-    if !tags.are_on(&found.document) {
-        return Some(tags.rewrite(prefix.id, &found.document));
+    if !tags.are_on(found.document.tree()) {
+        return Some(tags.rewrite(prefix.id, found.document.tree()));
     }
     // Ours, or those of a cluster that has taken the prefix on since.
     let tagged = Owner::tagged_on(found)?;

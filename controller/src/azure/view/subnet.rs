@@ -35,7 +35,7 @@ impl View for Subnet {
 impl super::Resource<Subnet> {
     /// Each ipConfiguration and frontend in it. There can be thousands, so they are read only when they are needed.
     pub fn occupants(&self) -> Vec<ResourceId> {
-        ids(&self.document["properties"]["ipConfigurations"])
+        ids(&self.document.tree()["properties"]["ipConfigurations"])
     }
 }
 

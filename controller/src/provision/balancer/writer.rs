@@ -81,7 +81,8 @@ async fn write(arm: &Arm, pool_specs: &[&PoolSpec]) -> Result<(), Error> {
             "someone else is changing the load balancer",
         ));
     }
-    let plan = |scope| plan(&arm.config, existing.as_ref().map(|found| &*found.document), pool_specs, scope);
+    let plan =
+        |scope| plan(&arm.config, existing.as_ref().map(|found| found.document.tree()), pool_specs, scope);
     let Some(write) = plan(PortScope::Frontend) else { return Ok(()) };
     match arm.write(&write).await {
         // Azure's specification says that ports are unique in a balancer; its docs, in a frontend.

@@ -84,7 +84,7 @@ impl Planner<'_> {
         }
         for found in self.unwanted_public_ips(goal, allocation) {
             if !found.is_attached && self.snapshot.pool.unclear.is_empty() {
-                let write = Write::delete(found.id.clone(), &found.document);
+                let write = Write::delete(found.id.clone(), found.document.tree());
                 changes.push(change(goal, Phase::Discard, write, found.state.is_unsettled()));
             }
         }
@@ -150,9 +150,12 @@ fn ensure<V>(
             tags.put_on(&mut body);
             Some(change(goal, Phase::Prepare, Write::create(id, body), false))
         }
-        Some(found) if found.state == State::Failed || !tags.are_on(&found.document) => {
-            Some(change(goal, Phase::Prepare, tags.rewrite(id, &found.document), found.state.is_unsettled()))
-        }
+        Some(found) if found.state == State::Failed || !tags.are_on(found.document.tree()) => Some(change(
+            goal,
+            Phase::Prepare,
+            tags.rewrite(id, found.document.tree()),
+            found.state.is_unsettled(),
+        )),
         _ => None,
     }
 }

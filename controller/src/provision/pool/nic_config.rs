@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::azure::json::{self, State, items};
-use crate::azure::view::{Interface, Machine, Nic, Resource, ScaleSet, Shape};
+use crate::azure::view::{Document, Interface, Machine, Nic, Resource, ScaleSet, Shape};
 use crate::azure::{ResourceId, Write};
 
 /// A scale set's model, an instance or a NIC. It dereferences to its primary NIC, or that NIC's configuration.
@@ -15,7 +15,7 @@ pub struct NicConfig {
     pub id: ResourceId,
     pub shape: Shape,
     pub state: State,
-    document: Arc<Value>,
+    document: Document,
     interface: Arc<Interface>,
 }
 
@@ -41,7 +41,7 @@ impl NicConfig {
     }
 
     fn new<V>(resource: &Resource<V>, shape: Shape, interface: Option<&Arc<Interface>>) -> Option<Self> {
-        let (id, document) = (resource.id.clone(), Arc::clone(&resource.document));
+        let (id, document) = (resource.id.clone(), resource.document.clone());
         Some(Self { id, shape, state: resource.state, document, interface: Arc::clone(interface?) })
     }
 
@@ -54,7 +54,7 @@ impl NicConfig {
     }
 
     fn raw_interface(&self) -> &Value {
-        self.shape.interface_in(&self.document).unwrap_or(&Value::Null)
+        self.shape.interface_in(self.document.tree()).unwrap_or(&Value::Null)
     }
 
     /// Its ipConfigurations as Azure sent them, to be edited and given to [`Self::rewrite`].
@@ -71,7 +71,7 @@ impl NicConfig {
     /// profile is sent: a stale `sku` would resize the set, and an AKS image would be refused.
     /// A scale set's tags go along, for a policy that demands them of every write.
     pub fn rewrite(&self, ip_configurations: Vec<Value>) -> Write {
-        let (document, old) = (&*self.document, self.raw_interface());
+        let (document, old) = (self.document.tree(), self.raw_interface());
         let mut nic = old.clone();
         json::set(&mut nic, &["properties", "ipConfigurations"], ip_configurations.into());
         if self.shape == Shape::Nic {

@@ -29,7 +29,7 @@ impl Changes {
             match &change.action {
                 Action::Balance(pool_spec) => {
                     self.pool_specs.push(pool_spec.clone());
-                    self.balancer = planner.snapshot.balancer().map(|found| (*found.document).clone());
+                    self.balancer = planner.snapshot.balancer().map(|found| found.document.tree().clone());
                     self.balancer_gateways.extend(gateways);
                 }
                 Action::Write(write) => {
@@ -102,8 +102,8 @@ fn present(snapshot: &Snapshot, id: &ResourceId) -> Option<Value> {
     {
         Some(nic_config) => nic_config.unchanged_body(),
         None => {
-            let prefix = snapshot.prefixes.get(id).map(|found| &*found.document);
-            prefix.or(snapshot.public_ips.get(id).map(|found| &*found.document)).cloned()
+            let prefix = snapshot.prefixes.get(id).map(|found| found.document.tree());
+            prefix.or(snapshot.public_ips.get(id).map(|found| found.document.tree())).cloned()
         }
     }
 }
