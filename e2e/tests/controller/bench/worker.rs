@@ -13,6 +13,8 @@ use super::writes::start_pod;
 use crate::cluster::*;
 
 const JOINS: u32 = 11;
+/// The first bucket of the API server's histogram of watch events.
+const SMALL_EVENT_BYTES: usize = 1024;
 
 /// None is next to another, as with a node subnet, so they cannot be merged.
 fn node_address(number: u32) -> Ipv4Addr {
@@ -59,7 +61,9 @@ fn a_node_joins() {
 
 fn add_policy(network: &Network, namespace: &str, name: &str) {
     let egress = json!([{"to": [{"ipBlock": {"cidr": "192.0.2.0/24"}}], "ports": [{"port": 443}]}]);
-    let policy = json!({"metadata": {"name": name}, "spec": {"podSelector": {}, "egress": egress}});
+    // So that its event cannot pass for a bookmark.
+    let metadata = json!({"name": name, "annotations": {"padding": "x".repeat(SMALL_EVENT_BYTES)}});
+    let policy = json!({"metadata": metadata, "spec": {"podSelector": {}, "egress": egress}});
     network.create(&format!("/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies"), &policy);
 }
 
@@ -91,8 +95,13 @@ fn other_namespaces() {
     // It would provision the other gateways.
     drop(controller);
 
-    // No other client watches policies.
-    let events = || network.metric("apiserver_watch_events_total", r#"resource="networkpolicies""#);
+    // No other client watches policies. Every watch also gets a bookmark each minute, which holds no object.
+    let up_to = |bytes: &str| {
+        let labels = format!(r#"resource="networkpolicies",version="v1",le="{bytes}""#);
+        network.metric("apiserver_watch_events_sizes_bucket", &labels)
+    };
+    let bookmarks = || up_to(&SMALL_EVENT_BYTES.to_string());
+    let events = || up_to("+Inf") - bookmarks();
     let (before, empty_worker) = (events(), network.worker(1));
     for namespaces in [0..500, 500..5000] {
         network.create_many(namespaces.clone(), |number| add_namespace(&network, number));
@@ -106,5 +115,6 @@ fn other_namespaces() {
     add_policy(&network, "default", "own");
     eventually(|| require(events() == before + foreign + 1.0, "its own policy's event is not counted"));
     sample("foreign-policy-events", foreign);
+    println!("beside {} bookmarks", bookmarks());
     drop(agent);
 }
