@@ -56,7 +56,12 @@ impl Figure {
     }
 
     pub fn is_missed(&self) -> bool {
-        self.target.is_some() && !self.share().is_some_and(|share| share <= 1.0)
+        let holds = match self.target {
+            None => return false,
+            Some(Target::AtMost(_) | Target::AtLeast(_)) => |share: f64| share <= 1.0,
+            Some(Target::Under(_) | Target::AddsUnder(_)) => |share: f64| share < 1.0,
+        };
+        !self.share().is_some_and(holds)
     }
 
     fn cells(&self) -> [String; 5] {
@@ -170,12 +175,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_kind_of_target_is_missed_only_past_its_limit() {
+    fn a_ratio_may_reach_its_limit_and_an_amount_may_not() {
         for (name, baseline, holds, misses) in [
             ("cold-start-10000", "cold-start-1000", 120.0, 121.0),
             ("userspace-connections-100", "userspace-connections-1", 9.6, 9.4),
-            ("controller-memory-100", "other", 63.0, 65.0),
-            ("idle-with-probing", "idle-without-probing", 10.9, 11.1),
+            ("controller-memory-100", "other", 63.9, 64.0),
+            ("idle-with-probing", "idle-without-probing", 10.9, 11.0),
         ] {
             let verdicts = |value: f64| {
                 let figures = read(&format!("test x ... sample {name} {value}\nsample {baseline} 10\r\n"));
