@@ -11,7 +11,6 @@ spec:
   # The old pod and the new share the port by SO_REUSEPORT. Declaring it would keep the new one pending.
   updateStrategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-  minReadySeconds: 2
   selector:
     matchLabels:
       {{- include "static-egress.selector" $component | nindent 6 }}
@@ -32,7 +31,12 @@ spec:
           args:
             - --gateway-lb-probe-port={{ .Values.common.gatewayLbProbePort }}
           # No liveness probe: a restart takes the node out of the load balancer.
-          readinessProbe: {httpGet: {path: /healthz, port: {{ .Values.common.gatewayLbProbePort }}}, timeoutSeconds: 5, periodSeconds: 2}
+          readinessProbe:
+            httpGet: {path: /healthz, port: {{ .Values.common.gatewayLbProbePort }}}
+            # The old pod may be the one that answers, so the new gets time to listen. With a surge, minReadySeconds can stall an upgrade.
+            initialDelaySeconds: 2
+            timeoutSeconds: 5
+            periodSeconds: 2
           securityContext: {{ include "static-egress.unprivilegedContainer" . }}
           volumeMounts:
             - {name: gateways, mountPath: /var/run/static-egress/gateways}

@@ -6,8 +6,6 @@ kind: DaemonSet
 metadata:
   {{- include "static-egress.metadata" $component | nindent 2 }}
 spec:
-  # A restart ends a node's tunnels. They are back before the next node's go, so that the pauses do not add up.
-  minReadySeconds: 10
   # The new engine waits beside the old. Connections through a node that is silent for 10 s would be reset.
   updateStrategy: {rollingUpdate: {maxSurge: 1, maxUnavailable: 0}}
   selector:
@@ -27,7 +25,13 @@ spec:
           {{- include "static-egress.container" (list . $values) | nindent 10 }}
           command: [egress-wireguard]
           # No liveness probe: a restart ends every tunnel on the node.
-          readinessProbe: {exec: {command: [egress-wireguard, --check]}, timeoutSeconds: 5, periodSeconds: 10}
+          readinessProbe:
+            exec: {command: [egress-wireguard, --check]}
+            # In an upgrade, one node's tunnels are back before the next node's go, so that the pauses do not add up.
+            # With a surge, minReadySeconds can stall an upgrade.
+            initialDelaySeconds: 8
+            timeoutSeconds: 5
+            periodSeconds: 10
           # For /dev/net/tun.
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           volumeMounts:

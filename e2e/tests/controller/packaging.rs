@@ -131,6 +131,27 @@ fn a_packaged_chart_names_its_own_images_unless_it_is_given_others() {
     }
 }
 
+/// Kubernetes keeps one timer for a DaemonSet, and does not set it again for a surge pod that is not yet available.
+/// With `minReadySeconds`, an upgrade can so stop for good with both pods ready.
+#[test]
+fn a_daemon_set_that_surges_is_paced_by_its_probe_and_not_by_min_ready_seconds() {
+    let settings = "userspaceWireguard.enabled=true";
+    let manifests = Package::new().render("chart.tgz", UPSTREAM_VALUES, settings).unwrap();
+    let surges = |object: &&str| object.contains("\nkind: DaemonSet") && object.contains("maxSurge:");
+    let paces = manifests.split("\n---").filter(surges).map(|object| {
+        let source = object.trim().lines().next().unwrap().rsplit('/').next().unwrap();
+        (source, object.contains("minReadySeconds:"), object.contains("initialDelaySeconds:"))
+    });
+    assert_eq!(
+        Vec::from_iter(paces),
+        [
+            ("dns-proxy.yaml", false, false),
+            ("gateway-probe.yaml", false, true),
+            ("userspace-wireguard.yaml", false, true)
+        ]
+    );
+}
+
 #[test]
 fn values_for_upstreams_images_are_refused_by_name() {
     let package = Package::new();
