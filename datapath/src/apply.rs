@@ -108,20 +108,21 @@ impl Site {
         changed
     }
 
-    pub async fn apply(&self, step: &Step, host: &Site, wireguard: &WireGuard) -> anyhow::Result<()> {
+    pub async fn apply(&self, step: &Step, host: &Netns, wireguard: &WireGuard) -> anyhow::Result<()> {
         tracing::debug!(?step, "applying");
         self.carry_out(step, host, wireguard).await.with_context(|| describe(step))
     }
 
-    async fn carry_out(&self, step: &Step, host: &Site, wireguard: &WireGuard) -> anyhow::Result<()> {
+    async fn carry_out(&self, step: &Step, host: &Netns, wireguard: &WireGuard) -> anyhow::Result<()> {
         match step {
             Step::CreateTunnel(TunnelName { on_host, link }) => {
+                let host = Netlink::open(host).await?;
                 // A crash may have left one that was never moved.
-                host.netlink.delete_link(on_host).await?;
-                wireguard.create(&host.netlink, on_host).await?;
-                let moved = host.netlink.move_link(on_host, &self.netns, link).await;
+                host.delete_link(on_host).await?;
+                wireguard.create(&host, on_host).await?;
+                let moved = host.move_link(on_host, &self.netns, link).await;
                 if moved.is_err() {
-                    host.netlink.delete_link(on_host).await?;
+                    host.delete_link(on_host).await?;
                 }
                 moved
             }
@@ -150,8 +151,9 @@ impl Site {
                 self.configure(tunnel, |device| async move { device.remove_peers(keys).await }).await
             }
             Step::CreateVeth { link, on_host } => {
-                host.netlink.create_veth(on_host, link).await?;
-                host.netlink.move_link(link, &self.netns, link).await
+                let host = Netlink::open(host).await?;
+                host.create_veth(on_host, link).await?;
+                host.move_link(link, &self.netns, link).await
             }
             Step::Claim(link) => self.netlink.claim(link).await,
             Step::DeleteLink(link) => self.netlink.delete_link(link).await,

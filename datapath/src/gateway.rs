@@ -155,7 +155,7 @@ impl Node {
         let namespace = Netns::open(&self.namespace_path)?.context("the gateway namespace is gone")?;
         let (host, inner) = tokio::try_join!(Site::open(&self.host), Site::open(&namespace))?;
         for step in steps {
-            inner.apply(&step, &host, &self.wireguard).await?;
+            inner.apply(&step, &host.netns, &self.wireguard).await?;
         }
         Ok(())
     }
@@ -218,7 +218,7 @@ impl Node {
                 continue;
             }
             let site = if planned.side == Side::Host { &host } else { &inner };
-            if let Err(error) = site.apply(&planned.step, &host, &self.wireguard).await {
+            if let Err(error) = site.apply(&planned.step, &host.netns, &self.wireguard).await {
                 let Some(port) = planned.port else { return Err(error) };
                 outcome.failed.insert(port, error);
             }
@@ -256,7 +256,7 @@ impl Node {
         };
         let steps = plan::reserved::without_tunnels(intent, &host.observe().await.context(Unseen)?, &inside);
         for step in &steps {
-            host.apply(step, &host, &self.wireguard).await?;
+            host.apply(step, &host.netns, &self.wireguard).await?;
         }
         Ok(steps.len())
     }
@@ -270,13 +270,13 @@ impl Node {
             // The kernel destroys a namespace lazily, and would hold the UDP ports until then.
             for port in inner.observe().await?.links.keys().filter_map(|link| port_of(link)) {
                 let step = Step::DeleteTunnel(tunnel_name(port));
-                inner.apply(&step, &host, &self.wireguard).await?;
+                inner.apply(&step, &host.netns, &self.wireguard).await?;
                 count += 1;
             }
         }
         let on_host = host.observe_with_chains(Which::All).await?;
         for step in plan::reserved::without_tunnels(intent, &on_host, &Observed::default()) {
-            host.apply(&step, &host, &self.wireguard).await?;
+            host.apply(&step, &host.netns, &self.wireguard).await?;
             count += 1;
         }
         Netns::remove(&self.namespace_path)?;

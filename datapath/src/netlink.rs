@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use futures::TryStreamExt;
 use ipnet::{IpNet, Ipv4Net};
 use netlink_packet_route::AddressFamily;
@@ -28,6 +28,7 @@ const ALIAS: &str = "static-egress";
 const MOST_ROUTES: usize = 1 << 17;
 
 pub struct Netlink {
+    netns: Netns,
     handle: Handle,
     connection: JoinHandle<()>,
     /// The links of the routes changed since the last observation: a plan may have thousands on one.
@@ -44,7 +45,27 @@ impl Drop for Netlink {
 impl Netlink {
     pub async fn open(netns: &Netns) -> anyhow::Result<Self> {
         let (connection, handle, _) = netns.run(|| Ok(rtnetlink::new_connection()?)).await?;
-        Ok(Self { handle, connection: tokio::spawn(connection), route_links: Mutex::default() })
+        let connection = tokio::spawn(connection);
+        Ok(Self { netns: netns.clone(), handle, connection, route_links: Mutex::default() })
+    }
+
+    /// Makes a request on a thread of its own. The kernel carries one out within the call that sends it, and takes tens
+    /// of milliseconds to move or delete a link. On an agent's one thread, that would hold up every other pod.
+    async fn request_apart(
+        &self,
+        request: impl AsyncFnOnce(Handle) -> anyhow::Result<()> + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let ask = move || {
+            let (connection, handle, _) = rtnetlink::new_connection()?;
+            tokio::runtime::Handle::current().block_on(async {
+                tokio::select! {
+                    biased;
+                    outcome = request(handle) => outcome,
+                    () = connection => bail!("the kernel closed a netlink socket"),
+                }
+            })
+        };
+        self.netns.run(ask).await
     }
 
     /// Fills in links, addresses, routes and rules.
@@ -128,10 +149,14 @@ impl Netlink {
 
     pub async fn move_link(&self, name: &str, to: &Netns, new_name: &str) -> anyhow::Result<()> {
         let link = LinkUnspec::new_with_index(self.index(name).await?)
-            .setns_by_fd(to.descriptor())
             .name(new_name)
             .append_extra_attribute(LinkAttribute::IfAlias(ALIAS.to_owned()));
-        Ok(self.handle.link().set(link.build()).execute().await?)
+        // The thread may outlive the caller's descriptor.
+        let to = to.clone();
+        self.request_apart(async move |handle| {
+            Ok(handle.link().set(link.setns_by_fd(to.descriptor()).build()).execute().await?)
+        })
+        .await
     }
 
     pub async fn claim(&self, name: &str) -> anyhow::Result<()> {
@@ -158,7 +183,7 @@ impl Netlink {
         let Some((index, _)) = self.link(name).await? else {
             return Ok(());
         };
-        unless_gone(self.handle.link().del(index).execute().await)
+        self.request_apart(async move |handle| unless_gone(handle.link().del(index).execute().await)).await
     }
 
     pub async fn add_address(&self, address: &Address) -> anyhow::Result<()> {

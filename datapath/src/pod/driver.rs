@@ -7,10 +7,12 @@ use egress_model::names::NameRules;
 use egress_model::pod::{
     Effect, Egress, Event, GatewayRef, Inputs, Mode, Next, PodMachine, TunnelId, TunnelStatus,
 };
+use futures::FutureExt;
 use futures::future::OptionFuture;
 use tokio::time::sleep_until;
 
 use super::counters::Counters;
+use super::netns::Pass;
 use super::pinger::Pinger;
 use super::traffic_watch::TrafficWatch;
 use super::{NetworkSpec, PodNetns, layout, locate};
@@ -48,6 +50,8 @@ pub struct Driver {
     next: Next,
     has_new_inputs: bool,
     has_netns_changed: bool,
+    /// The monitor has reported a change since the netns was last brought up to date.
+    is_disturbed: bool,
     unanswered: Vec<TunnelId>,
     last_converged: Instant,
     /// `None` for a pod that is starting.
@@ -90,6 +94,7 @@ impl Driver {
             next: Next::WaitUntil(now),
             has_new_inputs: true,
             has_netns_changed: false,
+            is_disturbed: false,
             unanswered: Vec::new(),
             last_converged: now,
             sensors,
@@ -165,7 +170,7 @@ impl Driver {
             traffic.flatten().map(|(traffic, counters)| traffic.run(counters, &self.spec.egress));
         tokio::select! {
             () = environment.changed() => self.has_new_inputs = true,
-            Some(()) = OptionFuture::from(netns_changed) => self.has_netns_changed = true,
+            Some(()) = OptionFuture::from(netns_changed) => (self.has_netns_changed, self.is_disturbed) = (true, true),
             Some(tunnels) = OptionFuture::from(unanswered) => self.unanswered = tunnels,
             () = sleep_until(deadline.into()) => {}
         }
@@ -263,11 +268,12 @@ impl Driver {
             log_moves(&old, egress);
         }
         environment.save(&self.spec).await;
-        let traffic = self.sensors.as_ref().and_then(|sensors| sensors.traffic.as_ref());
-        let steps = match traffic.is_some_and(TrafficWatch::has_doubted_lately) {
-            true => self.netns.converge_urgently(&self.spec).await,
-            false => self.netns.converge(&self.spec).await,
-        };
+        let was_disturbed = std::mem::take(&mut self.is_disturbed);
+        let pass = self.sensors.as_mut().map(|Sensors { monitor, traffic, .. }| Pass {
+            is_urgent: traffic.as_ref().is_some_and(TrafficWatch::has_doubted_lately),
+            is_undisturbed: monitor.changed().now_or_never().is_none() && !was_disturbed,
+        });
+        let steps = self.netns.converge_in(pass.unwrap_or_default(), &self.spec).await;
         self.last_converged = Instant::now();
         let has_changed_netns = steps? > 0;
         if self.sensors.is_some() && (has_changed_netns || self.backend.is_none()) {

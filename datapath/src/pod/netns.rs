@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Context;
 use egress_model::names::NameTarget;
@@ -24,6 +25,9 @@ use crate::{Backend, Netns, WireGuard, conntrack};
 
 /// The alias of a pod's loopback link once its containers may start. They can read it with no privilege.
 pub const MAY_START: &str = "static-egress-ready";
+
+/// A look at a namespace with more routes is not kept: each pod would hold a copy of its gateway's ranges.
+const MOST_KEPT_ROUTES: usize = 64;
 
 /// Each pass starts several threads, and a failover brings all of a node's pods here at once.
 static TURNS: Semaphore = Semaphore::const_new(8);
@@ -53,13 +57,19 @@ pub struct PodNetns {
     pub(super) sandbox_id: String,
     wireguard: WireGuard,
     memory: Memory,
-    /// Opened when they are first needed.
-    sites: OnceCell<Sites>,
+    /// Opened when it is first needed.
+    site: OnceCell<Site>,
+    /// What the last look found, if that left nothing to do and nothing has been applied since.
+    settled: Mutex<Option<Observed>>,
 }
 
-struct Sites {
-    host: Site,
-    pod: Site,
+/// How a pass goes about its work.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pass {
+    /// The pod's traffic is waiting, so it does not queue behind idle pods.
+    pub is_urgent: bool,
+    /// The kernel has reported no change since the last pass. A look is most of a pass, and a change of the spec then needs none.
+    pub is_undisturbed: bool,
 }
 
 /// A clone shares what has been read of the nftables table, and opens sockets of its own.
@@ -80,26 +90,27 @@ impl PodNetns {
             sandbox_id: sandbox_id.to_owned(),
             wireguard: wireguard.clone(),
             memory: Memory::default(),
-            sites: OnceCell::new(),
+            site: OnceCell::new(),
+            settled: Mutex::default(),
         }
     }
 
     /// Frees the netlink sockets and their buffers until they are needed again.
     pub(super) fn close_sockets(&mut self) {
-        self.sites.take();
-    }
-
-    async fn sites(&self) -> anyhow::Result<&Sites> {
-        let open = async || {
-            let (host, mut pod) = (Site::open(&self.host).await?, Site::open(&self.pod).await?);
-            pod.memory = self.memory.clone();
-            anyhow::Ok(Sites { host, pod })
-        };
-        self.sites.get_or_try_init(open).await
+        self.site.take();
     }
 
     pub(super) async fn site(&self) -> anyhow::Result<&Site> {
-        Ok(&self.sites().await?.pod)
+        let open = async || {
+            let mut site = Site::open(&self.pod).await?;
+            site.memory = self.memory.clone();
+            Ok(site)
+        };
+        self.site.get_or_try_init(open).await
+    }
+
+    fn settled(&self) -> MutexGuard<'_, Option<Observed>> {
+        self.settled.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Keeps the connections of a running pod on its own network, whatever is tunnelled later.
@@ -153,17 +164,19 @@ impl PodNetns {
 
     /// Brings the pod's netns to the spec, and returns how many steps that took.
     pub async fn converge(&self, spec: &NetworkSpec) -> anyhow::Result<usize> {
-        self.converge_in_turn(spec, &TURNS).await
+        self.converge_in(Pass::default(), spec).await
     }
 
-    /// The same for a pod whose traffic is waiting. It does not queue behind idle pods.
-    pub(super) async fn converge_urgently(&self, spec: &NetworkSpec) -> anyhow::Result<usize> {
-        self.converge_in_turn(spec, &URGENT_TURNS).await
-    }
-
-    async fn converge_in_turn(&self, spec: &NetworkSpec, turns: &Semaphore) -> anyhow::Result<usize> {
+    pub(super) async fn converge_in(&self, pass: Pass, spec: &NetworkSpec) -> anyhow::Result<usize> {
+        let turns = if pass.is_urgent { &URGENT_TURNS } else { &TURNS };
         let turn = turns.acquire().await?;
-        let steps = self.plan(spec).await?;
+        let settled = self.settled().take().filter(|_| pass.is_undisturbed);
+        let planned = settled.and_then(|settled| plan::converge(spec, &self.sandbox_id, &settled).ok());
+        // Only a look can show that there is nothing to do: the kernel reports no change of a WireGuard device.
+        let steps = match planned.filter(|steps| !steps.is_empty()) {
+            Some(steps) => steps,
+            None => self.plan(spec).await?,
+        };
         let _turn = match steps.first() {
             // A run of nft that is slow, or hangs, must not hold up the pods that need none.
             Some(Step::SetTable(table)) if !table.is_compiled() => {
@@ -185,7 +198,14 @@ impl PodNetns {
     }
 
     async fn plan(&self, spec: &NetworkSpec) -> anyhow::Result<Vec<Step>> {
-        with_retries(|| async { plan::converge(spec, &self.sandbox_id, &self.observe().await?) }).await
+        let look = || async {
+            let observed = self.observe().await?;
+            let steps = plan::converge(spec, &self.sandbox_id, &observed)?;
+            let is_small = observed.routes.len() + observed.main_ipv6_routes.len() <= MOST_KEPT_ROUTES;
+            *self.settled() = (steps.is_empty() && is_small).then_some(observed);
+            Ok(steps)
+        };
+        with_retries(look).await
     }
 
     /// Lets the pod's `egress-guard` init container exit, since its traffic now goes as it should.
@@ -295,8 +315,11 @@ impl PodNetns {
     }
 
     pub(super) async fn apply(&self, steps: Vec<Step>) -> anyhow::Result<usize> {
-        let Sites { host, pod } = self.sites().await?;
-        let apply = |step| pod.apply(step, host, &self.wireguard);
+        if !steps.is_empty() {
+            self.settled().take();
+        }
+        let site = self.site().await?;
+        let apply = |step| site.apply(step, &self.host, &self.wireguard);
         let (together, in_order) = plan::split_preparations(&steps);
         // Each to its end, so that none outlasts the undoing of another's failure.
         join_all(together.iter().map(apply)).await.into_iter().collect::<anyhow::Result<()>>()?;

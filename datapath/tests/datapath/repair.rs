@@ -1,8 +1,13 @@
 //! Damage is noticed by event, leaks nothing meanwhile, and is repaired.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
 use std::path::Path;
 
 use egress_datapath::{Monitor, Netns};
+use egress_model::Lookup;
+use egress_model::pod::Inputs;
 use futures::FutureExt;
 
 use crate::rig::*;
@@ -73,6 +78,33 @@ fn a_newcomer_gets_through_without_a_pass_and_wakes_nobody() {
         for verb in ["replace", "delete"] {
             ip(&rig.inner(), &format!("route {verb} {} dev host0", earlier.spec.address)).await;
             assert!(has_fired(&mut monitor), "{verb}");
+        }
+    });
+}
+
+/// An edit is planned from the last look, which the damage has outdated.
+#[test]
+fn damage_that_comes_with_an_edit_is_repaired_in_the_same_pass() {
+    run(async |rig| {
+        let mut pod = rig.steered_pod(PORT_A).await;
+        // The kernel reports a new link's carrier up to a second late, which alone would bring a new look.
+        for host in 1..=8 {
+            let plan = RefCell::new(pod.plan().clone());
+            let gateways =
+                BTreeMap::from([(gateway_named(PORT_A), Lookup::Found(only_at(pod.peer().unwrap())))]);
+            let agent =
+                TestAgent::new(&pod, || Inputs { plan: plan.borrow().clone(), gateways: gateways.clone() });
+            let (mut driver, mut environment) = agent.start().await;
+            driver.reconcile(&mut environment).await;
+
+            ip(&pod.netns, "route delete default table 8739").await;
+            pod.add_direct(ipnet::Ipv4Net::from(Ipv4Addr::new(192, 0, 2, host)));
+            plan.replace(pod.plan().clone());
+            while driver.egress().plan != *plan.borrow() {
+                driver.wait(&mut environment).await;
+                driver.reconcile(&mut environment).await;
+            }
+            assert!(pod.sandbox.is_converged(&pod.spec).await.unwrap(), "edit {host}");
         }
     });
 }

@@ -187,11 +187,16 @@ impl<'a> TestAgent<'a> {
         self.converged.replace(self.stored.borrow().egress.clone());
     }
 
+    /// A driver with only what was last stored, for a test that takes the loop's steps itself.
+    pub async fn start(&self) -> (Driver, impl Environment) {
+        let spec = self.stored.borrow().clone();
+        let driver = Driver::new(self.netns.clone(), spec, Mode::Running, self.doubts.clone()).await;
+        (driver.unwrap(), Polling::new(self))
+    }
+
     /// Starts with only what was last stored, and never returns.
     pub async fn run(&self) {
-        let (spec, mut agent) = (self.stored.borrow().clone(), Polling::new(self));
-        let mut driver =
-            Driver::new(self.netns.clone(), spec, Mode::Running, self.doubts.clone()).await.unwrap();
+        let (mut driver, mut agent) = self.start().await;
         let starts = self.starts.get() + 1;
         loop {
             driver.reconcile(&mut agent).await;
