@@ -41,11 +41,6 @@ pub fn address(value: &Value) -> Option<Ipv4Addr> {
     text(value).parse().ok()
 }
 
-pub fn tag<'a>(resource: &'a Value, name: &str) -> Option<&'a str> {
-    let mut tags = resource["tags"].as_object()?.iter();
-    tags.find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| text(value))
-}
-
 /// Sets a nested field. Unlike indexing, it cannot panic on a document of the wrong shape.
 pub fn set(value: &mut Value, path: &[&str], new: Value) {
     let Some((key, rest)) = path.split_first() else {

@@ -76,12 +76,13 @@ pub fn plan(
 ) -> Option<Write> {
     let blank = json!({"location": config.location, "sku": {"name": "Standard", "tier": "Regional"}});
     let before = Draft::new(config, existing.unwrap_or(&blank));
-    let mut draft = before.clone();
+    let (mut draft, mut lacks_tags) = (before.clone(), false);
     for pool_spec in pool_specs {
         draft.remove_unwanted(pool_spec);
         draft.add_wanted(pool_spec, scope);
         // Also on the way out, since a policy may refuse any write that lacks them.
         pool_spec.tags.put_on(&mut draft.document);
+        lacks_tags |= !pool_spec.rules.is_empty() && draft.document["tags"] != before.document["tags"];
     }
     let has_changed = draft.lists != before.lists;
     let mut lacks_note = false;
@@ -97,8 +98,6 @@ pub fn plan(
         return Some(Write::delete(id, existing));
     }
     // Writing it again is how a failed resource is repaired.
-    let lacks_tags =
-        pool_specs.iter().any(|pool_spec| !pool_spec.rules.is_empty() && !pool_spec.tags.are_on(existing));
     let changed = has_changed || lacks_note || lacks_tags || json::state(existing) == State::Failed;
     changed.then(|| Write::update(id, existing, draft.into_document()))
 }

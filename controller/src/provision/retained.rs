@@ -185,7 +185,7 @@ fn reconcile(
 
     let owner = all.wanted_tags(placement, settings)?;
     let tags = owner.tags(prefix.tagged.as_ref(), Some(found), &settings.tags);
-    if !tags.are_on(found.document.tree()) {
+    if !tags.are_on(found) {
         return Some(tags.rewrite(prefix.id, found.document.tree()));
     }
     // Ours, or those of a cluster that has taken the prefix on since.

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use serde_json::{Value, json};
 
+use crate::azure::view::Resource;
 use crate::azure::{ResourceId, Write, json};
 
 /// The controller's own tags, which say whose a prefix is.
@@ -81,8 +82,8 @@ impl Tags {
         Write::update(id, found, body)
     }
 
-    pub(super) fn are_on(&self, resource: &Value) -> bool {
-        self.0.iter().all(|(name, value)| json::tag(resource, name) == Some(value))
+    pub(super) fn are_on<V>(&self, resource: &Resource<V>) -> bool {
+        self.0.iter().all(|(name, value)| resource.tag(name) == Some(value))
     }
 
     /// Keeps the resource's other tags, and its spelling of a name that it has.

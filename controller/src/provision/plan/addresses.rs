@@ -150,7 +150,7 @@ fn ensure<V>(
             tags.put_on(&mut body);
             Some(change(goal, Phase::Prepare, Write::create(id, body), false))
         }
-        Some(found) if found.state == State::Failed || !tags.are_on(found.document.tree()) => Some(change(
+        Some(found) if found.state == State::Failed || !tags.are_on(found) => Some(change(
             goal,
             Phase::Prepare,
             tags.rewrite(id, found.document.tree()),
