@@ -169,28 +169,33 @@ impl PodNetns {
 
     pub(super) async fn converge_in(&self, pass: Pass, spec: &NetworkSpec) -> anyhow::Result<usize> {
         let turns = if pass.is_urgent { &URGENT_TURNS } else { &TURNS };
-        let turn = turns.acquire().await?;
         let settled = self.settled().take().filter(|_| pass.is_undisturbed);
-        let planned = settled.and_then(|settled| plan::converge(spec, &self.sandbox_id, &settled).ok());
-        // Only a look can show that there is nothing to do: the kernel reports no change of a WireGuard device.
-        let steps = match planned.filter(|steps| !steps.is_empty()) {
-            Some(steps) => steps,
-            None => self.plan(spec).await?,
+        let mut turn = turns.acquire().await?;
+        let mut steps = self.plan_from(settled.as_ref(), spec).await?;
+        // A run of nft that is slow, or hangs, must not hold up the pods that need none.
+        if let Some(Step::SetTable(table)) = steps.first()
+            && !table.is_compiled()
+        {
+            let table = table.clone();
+            drop((turn, steps));
+            table.compile().await.context("cannot write the nftables table")?;
+            turn = turns.acquire().await?;
+            steps = self.plan_from(settled.as_ref(), spec).await?;
+        }
+        let outcome = match self.apply(steps).await {
+            Err(_) => with_retries(|| async { self.apply(self.plan(spec).await?).await }).await,
+            applied => applied,
         };
-        let _turn = match steps.first() {
-            // A run of nft that is slow, or hangs, must not hold up the pods that need none.
-            Some(Step::SetTable(table)) if !table.is_compiled() => {
-                let table = table.clone();
-                drop((turn, steps));
-                table.compile().await.context("cannot write the nftables table")?;
-                turns.acquire().await?
-            }
-            _ => match self.apply(steps).await {
-                Ok(count) => return Ok(count),
-                Err(_) => turn,
-            },
-        };
-        with_retries(|| async { self.apply(self.plan(spec).await?).await }).await
+        drop(turn);
+        outcome
+    }
+
+    async fn plan_from(&self, settled: Option<&Observed>, spec: &NetworkSpec) -> anyhow::Result<Vec<Step>> {
+        match settled.map(|settled| plan::converge(spec, &self.sandbox_id, settled)) {
+            Some(Ok(steps)) if !steps.is_empty() => Ok(steps),
+            // Only a look can show that there is nothing to do: the kernel reports no change of a WireGuard device.
+            _ => self.plan(spec).await,
+        }
     }
 
     pub async fn is_converged(&self, spec: &NetworkSpec) -> anyhow::Result<bool> {

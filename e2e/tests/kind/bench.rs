@@ -151,7 +151,9 @@ fn time_to_routes(test: &Test, pattern: &str, count: usize, act: impl FnOnce()) 
 fn edit_times(test: &Test) {
     let trial = |number: usize| {
         let excluded = Vec::from_iter(number.is_multiple_of(2).then_some(test.other_host));
-        let patch = json!({"spec": {"excludeCidrs": excluded}}).to_string();
+        // No edit repeats an earlier list, whose table the agent would still have compiled.
+        let unused = Ipv4Addr::new(192, 0, 2, number as u8 + 1);
+        let patch = json!({"spec": {"excludeCidrs": ([&excluded[..], &[unused]].concat())}}).to_string();
         let time = time_to_routes(test, &format!("throw {}", test.other_host), 100, || {
             test.kubectl(&["patch", "sgc/gw", "--type=merge", "-p", &patch]);
         });
