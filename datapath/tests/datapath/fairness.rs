@@ -61,28 +61,37 @@ fn a_pod_that_takes_a_destinations_ports_is_refused_and_its_neighbour_connects()
 }
 
 #[test]
-fn beside_a_flood_a_neighbour_gets_ports_from_a_band_and_the_flood_keeps_its_own() {
+fn beside_a_flood_a_neighbour_gets_ports_from_a_band_with_room_and_the_flood_keeps_its_own() {
     run(async |rig| {
         let ([heavy, light], mut tracker) = fair_node(rig).await;
         let server = rig.network.run(|| Ok(UdpSocket::bind((OUTSIDE, 5000))?)).await.unwrap();
         server.set_read_timeout(Some(PATIENCE)).unwrap();
-        let mut seen = async |pod: &Pod, ports: std::ops::Range<u16>| {
+        let mut seen = async |pod: &Pod, ports: Vec<u16>| {
             let server = server.try_clone().unwrap();
             let send = move |port| {
                 UdpSocket::bind(("0.0.0.0", port))?.send_to(b"?", (OUTSIDE, 5000))?;
                 Ok(server.recv_from(&mut [0])?.1.port())
             };
-            let seen: Vec<_> = pod.netns.run(move || ports.map(send).collect()).await.unwrap();
+            let seen: Vec<_> = pod.netns.run(move || ports.into_iter().map(send).collect()).await.unwrap();
             tracker.read(drop).and_then(|()| tracker.enforce()).unwrap();
             seen
         };
-        assert_eq!(seen(&light, 50_000..50_001).await, [50_000]);
+        assert_eq!(seen(&light, vec![50_000]).await, [50_000]);
         for first in (33_000..46_000).step_by(500) {
-            assert_eq!(seen(&heavy, first..first + 500).await, Vec::from_iter(first..first + 500));
+            let ports = Vec::from_iter(first..first + 500);
+            assert_eq!(seen(&heavy, ports.clone()).await, ports);
         }
-        let ports = seen(&light, 40_000..40_050).await;
-        assert!(ports.iter().all(|port| (1024..32_768).contains(port)), "{ports:?}");
-        assert_eq!(seen(&light, 700..701).await, [700]);
+        let taken = seen(&light, (40_000..40_050).collect()).await;
+        assert!(taken.iter().all(|port| (1024..32_768).contains(port)), "{taken:?}");
+        assert_eq!(seen(&light, vec![700]).await, [700]);
+
+        for first in (2000..24_000).step_by(500) {
+            // For one that is taken, NAT would search among the flood's own runs, and may give up.
+            let ports = Vec::from_iter((first..first + 500).filter(|port| !taken.contains(port)));
+            assert_eq!(seen(&heavy, ports.clone()).await, ports);
+        }
+        let ports = seen(&light, (41_000..41_050).collect()).await;
+        assert!(ports.iter().all(|port| *port >= 61_000), "{ports:?}");
     });
 }
 
