@@ -67,6 +67,21 @@ fn behind_a_default_route_to_a_firewall_a_gateway_is_not_ready_and_drops_its_tra
     assert!(prefix.contains(&eventually(|| test.try_seen_from("pod", test.partner))));
 }
 
+#[test]
+fn behind_a_firewall_verify_says_that_a_private_gateways_address_may_have_been_translated() {
+    let test = Test::start("firewall");
+    test.apply(&[test.gateway("gw", json!({"provisionPublicIps": false}))]);
+    test.serving_on("gw", test.names("gatewayNodes").len());
+    test.start_pods(&[test.pod("pod", Some("gw"))]);
+    let (_route, firewall) = (Route::to_firewall(&test, "0.0.0.0/0"), text(&test.info["firewallIp"]));
+    eventually(|| require(test.try_seen_from("pod", test.other_host)?.to_string() == firewall, "not routed"));
+
+    let verify = format!("kubectl egress verify -n $ns pod http://{} || echo exit $?", test.other_host);
+    let answer = test.script(&verify).unwrap();
+    assert!(answer.contains(&format!("as {firewall}, which your network may have put in place")), "{answer}");
+    assert!(answer.ends_with("exit 2\n"), "{answer}");
+}
+
 /// The lab's API server has a node's address, so an outside host stands in for AKS's public one.
 #[test]
 fn a_public_api_server_is_reached_directly_and_an_earlier_connection_to_it_goes_on() {

@@ -25,7 +25,7 @@ impl Test {
     }
 
     /// Runs a script beside `kubectl`, with a folder of its own.
-    fn script(&self, script: &str) -> Result<String, String> {
+    pub fn script(&self, script: &str) -> Result<String, String> {
         let script = format!("cd $(mktemp -d); trap 'rm -r $PWD' EXIT; {script}");
         try_lab(
             &[
