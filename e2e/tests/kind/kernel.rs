@@ -27,3 +27,18 @@ fn both_ends_are_the_kernels_own_links_on_cgroup_v2() {
         on(node, "grep '[1-9a-f]' /sys/class/net/host-gateway/queues/rx-0/rps_cpus");
     }
 }
+
+/// A container's network namespace may not change it, so only these nodes can show it.
+#[test]
+#[ignore = "needs e2e/lab up --kernel VERSION"]
+fn a_gateway_nodes_connection_table_has_an_entry_for_each_8_kib_of_memory() {
+    let test = Test::start("table");
+    let number = |node, script| on(node, script).trim().parse::<u32>().unwrap();
+    let size = |node| number(node, "sysctl -n net.netfilter.nf_conntrack_max");
+    for node in test.names("gatewayNodes") {
+        let kibibytes = number(node, "grep MemTotal /proc/meminfo | tr -dc 0-9");
+        assert_eq!(size(node), kibibytes / 8);
+        assert!(number(node, "sysctl -n net.netfilter.nf_conntrack_buckets") >= size(node));
+        assert!(size(node) > size(test.worker()));
+    }
+}
