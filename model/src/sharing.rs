@@ -5,9 +5,10 @@
 
 pub mod spare;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
+use hashbrown::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use spare::{Spare, Steering};
 

@@ -6,8 +6,8 @@ use std::io::{self, ErrorKind};
 use nix::libc::{NFNL_MSG_BATCH_BEGIN, NFNL_MSG_BATCH_END, NFNL_SUBSYS_NFTABLES};
 use nix::sys::socket::{setsockopt, sockopt};
 use rtnetlink::packet_core::{
-    DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NetlinkDeserializable, NetlinkHeader, NetlinkSerializable,
-    NlasIterator,
+    DefaultNla, Emitable, NLA_HEADER_SIZE, NLA_TYPE_MASK, NLM_F_ACK, NLM_F_DUMP, NetlinkDeserializable,
+    NetlinkHeader, NetlinkSerializable,
 };
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
@@ -81,13 +81,14 @@ impl Attributes {
     }
 }
 
-/// The kind and the value of each attribute of a run.
-pub fn each_attribute(bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
-    NlasIterator::new(bytes).map_while(|attribute| {
-        let attribute = attribute.ok()?;
-        let (kind, end) = (attribute.kind(), usize::from(attribute.length()));
-        let start = end - attribute.value_length();
-        Some((kind, attribute.into_inner().get(start..end)?))
+/// The kind and the value of each attribute of a run, up to the first that is not whole. `NlasIterator` makes several
+/// calls for each, and a gateway node reads about 70 for every connection.
+pub fn each_attribute(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let [length, kind] = bytes.as_chunks().0.first_chunk()?.map(u16::from_ne_bytes);
+        let value = bytes.get(NLA_HEADER_SIZE..length.into())?;
+        bytes = bytes.get(usize::from(length).next_multiple_of(4)..).unwrap_or_default();
+        Some((kind & NLA_TYPE_MASK, value))
     })
 }
 
@@ -225,6 +226,8 @@ impl Ruleset {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
+    use proptest::sample::select;
+    use rtnetlink::packet_core::NlasIterator;
 
     use super::*;
 
@@ -240,6 +243,12 @@ mod tests {
             prop_assert_eq!(inner.filtered(|kind| kind == 2), Attributes::default().with_number(2, number));
             let entries = [user_data_entry(4, &bytes), user_data_entry(0, &[])].concat();
             prop_assert_eq!(Vec::from_iter(user_data(&entries)), [(4, &*bytes), (0, &[][..])]);
+        }
+
+        #[test]
+        fn any_bytes_give_the_attributes_that_the_library_finds(bytes in vec(select(&[0u8, 0, 0, 0, 3, 4, 5, 8, 0x80, 0xc0]), 0..40)) {
+            let found = NlasIterator::new(&bytes).map_while(Result::ok).map(|found| (found.kind(), found.value().to_vec()));
+            prop_assert_eq!(Vec::from_iter(each_attribute(&bytes).map(|(kind, value)| (kind, value.to_vec()))), Vec::from_iter(found));
         }
 
         #[test]

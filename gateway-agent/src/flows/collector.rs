@@ -1,12 +1,12 @@
 //! Takes the kernel's events, names their pods, and hands them on. Everything here blocks.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use egress_datapath::Netns;
 use egress_datapath::gateway::{Event, Flow, Totals, Tracker, Wakeup, now};
 use egress_model::sharing::Refusal;
+use hashbrown::HashMap;
 
 use super::entry::{Entry, Kind};
 use super::history::Checkpoint;

@@ -1,12 +1,13 @@
 //! Which pod has each address now, and which gateway each tunnel.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use egress_datapath::probe;
 use egress_model::wireguard::PublicKey;
+use hashbrown::{HashMap, HashSet};
 
 use super::entry::{Exit, Pod};
 
@@ -81,7 +82,7 @@ impl Directory {
         }
         if is_whole {
             let before = changes.holders.len() + changes.exits.len();
-            let gone = self.holders.keys().filter(|address| !served.contains(address));
+            let gone = self.holders.keys().filter(|address| !served.contains(*address));
             changes.holders.extend(gone.map(|address| (*address, None)));
             changes
                 .exits

@@ -6,7 +6,7 @@
 
 mod encoding;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
@@ -15,6 +15,7 @@ use std::path::{Path, PathBuf};
 use egress_datapath::gateway::now;
 pub use encoding::Item;
 use encoding::{ENTRY_BYTES, Label};
+use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
 use super::entry::Entry;
@@ -93,7 +94,7 @@ impl History {
             Some(segment) => segment,
             None => self.begin_segment()?,
         };
-        let (mut labels, mut flows) = (Vec::new(), Vec::with_capacity(entries.len() * ENTRY_BYTES));
+        let mut labels = Vec::new();
         let mut number_of = |label: Label| {
             let next = segment.numbers.len() as u16 + 1;
             *segment.numbers.entry(label).or_insert_with_key(|label| {
@@ -101,10 +102,11 @@ impl History {
                 next
             })
         };
-        entries.iter().for_each(|entry| flows.extend(encoding::write_entry(entry, &mut number_of)));
-        flows.extend(gap.into_iter().flat_map(encoding::write_gap));
+        let of_entries = entries.iter().map(|entry| encoding::write_entry(entry, &mut number_of));
+        let flows = Vec::from_iter(of_entries.chain(gap.map(encoding::write_gap)));
+        let flows = flows.as_flattened().as_flattened();
         segment.labels.write_all(&labels)?;
-        segment.flows.write_all(&flows)?;
+        segment.flows.write_all(flows)?;
         segment.bytes += (labels.len() + flows.len()) as u64;
         self.open = Some(segment);
         Ok(())

@@ -65,7 +65,10 @@ impl Wakeup {
                     read => read.context("cannot read the kernel's events")?,
                 };
                 let mut rest = datagram.as_slice();
-                while let Ok(message) = NetlinkMessage::<Message>::deserialize(rest) {
+                // The library would format an error for the end of each datagram.
+                while !rest.is_empty()
+                    && let Ok(message) = NetlinkMessage::<Message>::deserialize(rest)
+                {
                     rest =
                         rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
                     if let NetlinkPayload::InnerMessage(message) = message.payload {

@@ -22,6 +22,9 @@ use crate::flows::entry::{Entry, Exit, Kind, Pod};
 const WORDS: usize = 10;
 pub const ENTRY_BYTES: usize = WORDS * 8;
 
+/// An entry's bytes, word by word.
+pub type Encoded = [[u8; 8]; WORDS];
+
 /// None is 0, which is what a file may hold after a power cut.
 const BEGAN: u8 = 1;
 const FOUND: u8 = 2;
@@ -45,7 +48,7 @@ pub enum Label {
     Name(Arc<str>),
 }
 
-pub fn write_entry(entry: &Entry, mut number_of: impl FnMut(Label) -> u16) -> impl Iterator<Item = u8> {
+pub fn write_entry(entry: &Entry, mut number_of: impl FnMut(Label) -> u16) -> Encoded {
     let Flow { id, protocol, pod, destination, translated, start, end, sent, received } = entry.flow;
     let (kind, reason) = match entry.kind {
         Kind::Began => (BEGAN, 0),
@@ -73,12 +76,12 @@ pub fn write_entry(entry: &Entry, mut number_of: impl FnMut(Label) -> u16) -> im
         received.packets,
         received.bytes,
     ];
-    words.into_iter().flat_map(u64::to_le_bytes)
+    words.map(u64::to_le_bytes)
 }
 
-pub fn write_gap(Gap { start, end, lost }: Gap) -> impl Iterator<Item = u8> {
+pub fn write_gap(Gap { start, end, lost }: Gap) -> Encoded {
     let words: [u64; WORDS] = [GAP.into(), 0, 0, 0, start as u64, end as u64, lost, 0, 0, 0];
-    words.into_iter().flat_map(u64::to_le_bytes)
+    words.map(u64::to_le_bytes)
 }
 
 /// `labels` has `None` for a line that cannot be read.
