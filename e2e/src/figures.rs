@@ -98,12 +98,14 @@ fn rounded(value: f64) -> String {
 
 /// Of the ratio of two medians, as a share of it. A median's is about 1.25 times that of a mean.
 fn standard_error(one: &[f64], other: &[f64]) -> f64 {
-    let squared = |values: &[f64]| {
-        let count = values.len() as f64;
-        let mean = values.iter().sum::<f64>() / count;
-        values.iter().map(|value| (value / mean - 1.0).powi(2)).sum::<f64>() / (count - 1.0) / count
-    };
-    1.25 * (squared(one) + squared(other)).sqrt()
+    1.25 * error_of_mean(one).hypot(error_of_mean(other))
+}
+
+/// The standard error of their mean, as a share of it.
+pub fn error_of_mean(values: &[f64]) -> f64 {
+    let count = values.len() as f64;
+    let mean = values.iter().sum::<f64>() / count;
+    (values.iter().map(|value| (value / mean - 1.0).powi(2)).sum::<f64>() / (count - 1.0) / count).sqrt()
 }
 
 /// The figures for which the output has samples, of the baseline too.

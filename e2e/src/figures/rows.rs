@@ -165,6 +165,7 @@ fn flows() -> Vec<Row> {
     };
     vec![
         cost("New connections with recording and fairness", "connections", "a second"),
+        median("Error of that ratio", "connections-recording-error", "%").must(Under(1.5)),
         cost("Throughput with recording and fairness", "throughput", "Gbit/s"),
         worst("Lost at that rate", "records-lost", "records").must(Under(1.0)),
         worst("A search of a million records, slowest", "search-million", "s").must(Under(2.0)),

@@ -17,6 +17,26 @@ const SMALL_BYTES: usize = 64;
 const BURST: usize = 32;
 const BUFFER_BYTES: usize = 128 << 10;
 
+/// How much was done, and in what time.
+#[derive(Clone, Copy, Default)]
+pub struct Work {
+    pub amount: f64,
+    pub time: Duration,
+}
+
+impl Work {
+    pub fn a_second(self) -> f64 {
+        self.amount / self.time.as_secs_f64()
+    }
+}
+
+impl std::ops::AddAssign for Work {
+    fn add_assign(&mut self, more: Self) {
+        self.amount += more.amount;
+        self.time += more.time;
+    }
+}
+
 pub async fn serve(netns: &Netns) {
     let sink = netns.run(|| Ok(TcpListener::bind((OUTSIDE, SINK_PORT))?)).await.unwrap();
     std::thread::spawn(move || {
@@ -46,15 +66,20 @@ fn busy_seconds() -> f64 {
 
 /// Gbit/s, and seconds of CPU for each GB.
 pub fn upload() -> anyhow::Result<(f64, f64)> {
+    let (busy, gigabits) = (busy_seconds(), upload_for(TURN)?);
+    Ok((gigabits.a_second(), (busy_seconds() - busy) / (gigabits.amount / 8.0)))
+}
+
+/// In gigabits.
+pub fn upload_for(turn: Duration) -> anyhow::Result<Work> {
     let (mut stream, buffer) = (TcpStream::connect((OUTSIDE, SINK_PORT))?, vec![0; BUFFER_BYTES]);
-    let (start, busy, mut bytes) = (Instant::now(), busy_seconds(), 0);
-    while start.elapsed() < TURN {
+    let (start, mut bytes) = (Instant::now(), 0);
+    while start.elapsed() < turn {
         bytes += stream.write(&buffer)?;
     }
     stream.shutdown(Shutdown::Write)?;
     stream.read_to_end(&mut Vec::new())?;
-    let gigabytes = bytes as f64 / 1e9;
-    Ok((gigabytes * 8.0 / start.elapsed().as_secs_f64(), (busy_seconds() - busy) / gigabytes))
+    Ok(Work { amount: bytes as f64 * 8.0 / 1e9, time: start.elapsed() })
 }
 
 pub fn round_trip_microseconds() -> anyhow::Result<f64> {
@@ -71,13 +96,15 @@ pub fn round_trip_microseconds() -> anyhow::Result<f64> {
 }
 
 pub fn connections_a_second() -> anyhow::Result<f64> {
-    Ok(times_a_second(|| {
-        || _ = TcpStream::connect((OUTSIDE, 80)).unwrap().read_to_end(&mut Vec::new()).unwrap()
-    }))
+    Ok(connect_for(TURN).a_second())
+}
+
+pub fn connect_for(turn: Duration) -> Work {
+    repeat(turn, || || _ = TcpStream::connect((OUTSIDE, 80)).unwrap().read_to_end(&mut Vec::new()).unwrap())
 }
 
 pub fn small_packets_a_second() -> anyhow::Result<f64> {
-    let bursts = times_a_second(|| {
+    let bursts = repeat(TURN, || {
         let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
         socket.connect((OUTSIDE, SINK_PORT)).and_then(|()| socket.set_read_timeout(Some(TURN))).unwrap();
         move || {
@@ -88,15 +115,15 @@ pub fn small_packets_a_second() -> anyhow::Result<f64> {
             let _ = socket.recv(&mut [0; SMALL_BYTES]);
         }
     });
-    Ok(bursts * BURST as f64)
+    Ok(bursts.a_second() * BURST as f64)
 }
 
 /// Each client makes its own action, and repeats it for one turn.
-fn times_a_second<F: FnMut()>(make_action: impl Fn() -> F + Sync) -> f64 {
+fn repeat<F: FnMut()>(turn: Duration, make_action: impl Fn() -> F + Sync) -> Work {
     let start = Instant::now();
-    let client = || std::iter::repeat_with(make_action()).take_while(|()| start.elapsed() < TURN).count() + 1;
+    let client = || std::iter::repeat_with(make_action()).take_while(|()| start.elapsed() < turn).count() + 1;
     let done: usize = std::thread::scope(|scope| {
         [(); CLIENTS].map(|()| scope.spawn(client)).map(|client| client.join().unwrap()).iter().sum()
     });
-    done as f64 / start.elapsed().as_secs_f64()
+    Work { amount: done as f64, time: start.elapsed() }
 }

@@ -1,5 +1,6 @@
 //! What recording and fairness cost a gateway node, and what they achieve.
 
+mod cost;
 #[path = "../../../../datapath/tests/datapath/bench/load.rs"]
 #[expect(dead_code, reason = "the data path's benchmarks use the rest")]
 mod load;
@@ -13,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use egress_datapath::Netns;
-use egress_datapath::gateway::{Count, Flow, now};
+use egress_datapath::gateway::{Count, Flow};
 use egress_e2e::cloud::text;
 use egress_gateway_agent::flows::{Entry, Exit, History, Kind, Pod};
 use nix::sched::{CloneFlags, setns};
@@ -27,7 +28,6 @@ use crate::cluster::*;
 
 /// An address of the benchmark's own namespace.
 const OUTSIDE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 10);
-const ROUNDS: usize = 30;
 const OPEN_CONNECTIONS: u64 = 200_000;
 const RECORDS: u32 = 1_000_000;
 const ATTEMPTS: u32 = 1000;
@@ -40,35 +40,27 @@ struct Scene<'a> {
 
 fn with_scene(measure: impl FnOnce(&Scene)) {
     let network = network::start(1);
-    let scene = Scene::new(&network);
+    let scene = Scene::new(&network, 0);
     let _pod_agent = scene.worker.pod_agent();
     {
-        let _agent = scene.agent(&[]);
-        scene.node.shell(&format!(
-            "echo probed >/run/static-egress/gateways/{}",
-            text(&network.gateway["metadata"]["uid"])
-        ));
+        let _agent = scene.agent();
+        scene.node.mark_as_probed();
         (0..2).for_each(|index| start_pod(&network, &scene.worker, 0, index));
     }
     measure(&scene);
 }
 
 impl<'a> Scene<'a> {
-    fn new(network: &'a Network) -> Self {
-        let (node, secondary) =
-            (network.gateway_node(0), text(&network.gateway["status"]["nodes"][0]["privateIp"]));
-        shell(&format!("ip address add {OUTSIDE} dev lo; ip route add {secondary} via {}", node.address));
-        node.shell(&format!(
-            "ip route add {OUTSIDE} via {API_SERVER}; echo 1 >/proc/sys/net/ipv4/ip_forward"
-        ));
+    fn new(network: &'a Network, index: usize) -> Self {
+        shell(&format!("ip address add {OUTSIDE} dev lo"));
         tokio::runtime::Runtime::new().unwrap().block_on(load::serve(&Netns::current().unwrap()));
         let closer = TcpListener::bind((OUTSIDE, 80)).unwrap();
         std::thread::spawn(move || closer.incoming().for_each(drop));
-        Self { node, worker: network.worker(0) }
+        Self { node: routed_node(network, index), worker: network.worker(0) }
     }
 
-    fn agent(&self, arguments: &[&str]) -> Process {
-        self.node.agent("egress-gateway-agent", &[&["--pod-uid=uid"], arguments].concat())
+    fn agent(&self) -> Process {
+        self.node.agent("egress-gateway-agent", &["--pod-uid=uid"])
     }
 
     fn in_pod<T: Send>(&self, index: u8, work: impl FnOnce() -> T + Send) -> T {
@@ -92,10 +84,15 @@ impl<'a> Scene<'a> {
         let answer = self.ask(8081, "POST /flows/search", &query.to_string());
         serde_json::from_str::<Value>(&answer).expect(&answer)["found"]["total"].as_u64().unwrap()
     }
+}
 
-    fn in_gateway(&self, script: &str) {
-        self.node.shell(&format!("ip netns exec ns-static-egress-gateway sh -ec '{script}'"));
-    }
+/// A gateway node with the routes to `OUTSIDE` and back.
+fn routed_node(network: &Network, index: usize) -> Node<'_> {
+    let (node, secondary) =
+        (network.gateway_node(index), text(&network.gateway["status"]["nodes"][index]["privateIp"]));
+    shell(&format!("ip route add {secondary} via {}", node.address));
+    node.shell(&format!("ip route add {OUTSIDE} via {API_SERVER}; echo 1 >/proc/sys/net/ipv4/ip_forward"));
+    node
 }
 
 fn within<T: Send>(netns: &std::path::Path, work: impl FnOnce() -> T + Send) -> T {
@@ -103,45 +100,11 @@ fn within<T: Send>(netns: &std::path::Path, work: impl FnOnce() -> T + Send) -> 
     std::thread::scope(|scope| scope.spawn(enter).join().unwrap())
 }
 
-/// With both off there is no agent at all, and the kernel makes no events and keeps no counts.
-#[test]
-#[ignore = "make bench"]
-fn with_and_without_recording_and_fairness() {
-    with_scene(|scene| {
-        // Ports are soon used again, so that each turn has as many ends as starts.
-        scene.in_pod(0, || std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "40000 40999").unwrap());
-        let mut lost = 0.0;
-        for side in ["on", "off", "off", "on"].repeat(ROUNDS / 2) {
-            let mut agent = Some(scene.agent(if side == "on" { &[] } else { &["--fairness=false"] }));
-            if side == "off" {
-                agent = None;
-                scene.in_gateway("for name in acct timestamp events; do echo 0 >/proc/sys/net/netfilter/nf_conntrack_$name; done");
-            }
-            let connections = || scene.in_pod(0, load::connections_a_second).unwrap();
-            connections();
-            let (since, rate) = (now(), connections());
-            let turn = (now() - since) as f64 / 1e6;
-            sample(&format!("connections-recording-{side}"), rate);
-            sample(&format!("throughput-recording-{side}"), scene.in_pod(0, load::upload).unwrap().0);
-            if agent.is_some() {
-                assert!(scene.count(json!({"since": since})) as f64 >= rate * turn.min(1.0));
-                let metrics = scene.ask(8080, "GET /metrics", "");
-                let losses = metrics
-                    .lines()
-                    .filter(|line| line.contains("records_lost_total{") && !line.contains("agent_down"));
-                lost +=
-                    losses.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum::<f64>();
-            }
-        }
-        sample("records-lost", lost);
-    });
-}
-
 #[test]
 #[ignore = "make bench"]
 fn memory_with_many_open_connections() {
     with_scene(|scene| {
-        let agent = scene.agent(&[]);
+        let agent = scene.agent();
         // Each has a destination of its own, which costs the most.
         shell("ip route add local 198.51.100.0/29 dev lo");
         scene.node.shell(&format!("ip route add 198.51.100.0/29 via {API_SERVER}"));
@@ -207,7 +170,7 @@ fn a_search_of_a_million_records() {
                     .unwrap();
             }
         }
-        let _agent = scene.agent(&[]);
+        let _agent = scene.agent();
         let searches = [
             (json!({"destinationPort": 443}), RECORDS),
             (json!({"pod": "pod7"}), RECORDS / 1000),
@@ -227,8 +190,7 @@ fn a_search_of_a_million_records() {
 #[ignore = "make bench"]
 fn a_neighbour_beside_a_flood() {
     with_scene(|scene| {
-        let (_agent, is_refused, is_over) =
-            (scene.agent(&[]), AtomicBool::new(false), AtomicBool::new(false));
+        let (_agent, is_refused, is_over) = (scene.agent(), AtomicBool::new(false), AtomicBool::new(false));
         let flood = |first: u16| {
             let start = Instant::now();
             for port in (first..=u16::MAX).step_by(4).cycle() {
