@@ -1,6 +1,8 @@
 //! Connection tracking over ctnetlink. Everything here blocks, and acts on the thread's namespace.
 
 mod connection;
+mod events;
+mod reservations;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -18,7 +20,9 @@ use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use crate::netfilter;
 use crate::nft::wire::{Attributes, Message};
-pub use connection::{Connection, TCP, UDP};
+pub use connection::{Connection, TCP, TCP_TIME_WAIT, UDP};
+pub use events::DefaultEvents;
+pub use reservations::Reservations;
 
 const IPV4: NetfilterProtoFamily = NetfilterProtoFamily::IPv4;
 const CTA_MARK_MASK: u16 = 21;
@@ -117,23 +121,6 @@ impl Table {
         .context("cannot track an open connection")
     }
 
-    /// Keeps NAT from giving a deleted connection's port to another, while its destination may still know it. The
-    /// entry begins at the translated address, so no reply is led anywhere.
-    fn reserve_port(&self, deleted: &Connection) -> anyhow::Result<()> {
-        let (local, remote) = (deleted.translated_socket().into(), deleted.destination.into());
-        let seconds = deleted.seconds_left.filter(|_| !deleted.is_open).unwrap_or(TIME_WAIT_SECONDS);
-        let entry = vec![
-            ConntrackAttribute::CtaTupleOrig(write_tuple(deleted.protocol.into(), local, remote)),
-            ConntrackAttribute::CtaTupleReply(write_tuple(deleted.protocol.into(), remote, local)),
-            ConntrackAttribute::CtaStatus(Status::Confirmed | Status::SeenReply | Status::FixedTimeout),
-            ConntrackAttribute::CtaTimeout(seconds + 1),
-        ];
-        match ask(&self.0, IPV4, ConntrackMessage::New(entry), NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL, drop) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-            other => other.context("cannot reserve a source port"),
-        }
-    }
-
     fn change(&self, family: NetfilterProtoFamily, request: ConntrackMessage) -> io::Result<()> {
         match ask(&self.0, family, request, NLM_F_ACK, drop) {
             // It ended by itself.
@@ -151,6 +138,7 @@ pub fn flush(addresses: &BTreeSet<Ipv4Addr>, spared: &BTreeSet<(Ipv4Addr, Ipv4Ad
             && !spared.contains(&(*found.source.ip(), found.translated))
     };
     let (table, mut deleted, mut reserved) = (Table::open()?, Ok(()), Ok(()));
+    let reservations = Reservations::open()?;
     // They go while they are listed, since one pod may have a million.
     Table::open()?.each(|connection| {
         if deleted.is_err() || !is_doomed(&connection) {
@@ -159,7 +147,7 @@ pub fn flush(addresses: &BTreeSet<Ipv4Addr>, spared: &BTreeSet<(Ipv4Addr, Ipv4Ad
         deleted = table.delete(&connection);
         if [TCP, UDP].contains(&connection.protocol)
             && !addresses.contains(&connection.translated)
-            && let Err(error) = table.reserve_port(&connection)
+            && let Err(error) = reservations.add(&connection, None)
         {
             reserved = Err(error);
         }

@@ -226,6 +226,7 @@ impl Node {
         if first_admission.is_none() {
             prepare().await;
         }
+        tracking::choose_events(&namespace, intent.controls.is_tracked).await;
         for planned in &steps {
             if let Step::DeleteTunnel(tunnel) = &planned.step
                 && let Some(port) = port_of(&tunnel.link).filter(|port| !intent.tunnels.contains_key(port))

@@ -178,7 +178,7 @@ async fn run(options: Options) -> anyhow::Result<()> {
         let mut inner_events = watch_namespace(&datapath).await;
         let mut assignment = inputs.assignment(|probe| probe_files.has(probe));
         peers.admit_all(&mut assignment);
-        (assignment.intent.controls.is_fair, assignment.intent.controls.logs_refusals) =
+        (assignment.intent.controls.is_fair, assignment.intent.controls.is_tracked) =
             (options.fairness, true);
         let name_pods = async |namespace: &Netns| {
             let (intent, holder) = (&assignment.intent, |key, address| peers.holder(key, address));

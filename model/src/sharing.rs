@@ -144,6 +144,11 @@ impl Usage {
         self.spare.remove(key, port, self.ports.get(&key).copied().unwrap_or_default());
     }
 
+    /// Whether the pod holds so much of the range that its neighbours are steered away from it.
+    pub fn is_flood(&self, range: PortRange, pod: Ipv4Addr) -> bool {
+        self.spare.floods.contains(&(range, pod))
+    }
+
     /// Who is to be refused now, after `old` were. The table has room for `table_size` entries.
     pub fn refuse(&mut self, old: &Refused, table_size: u32) -> Refused {
         let mut new = Refused { steering: self.spare.steering(), ..Refused::default() };

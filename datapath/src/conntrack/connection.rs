@@ -25,8 +25,9 @@ const CTA_COUNTERS_REPLY: u16 = 10;
 const CTA_ID: u16 = 12;
 const CTA_ZONE: u16 = 18;
 const CTA_TIMESTAMP: u16 = 20;
-/// Conntrack's TIME_WAIT and CLOSE.
-const ENDED_TCP_STATES: [u8; 2] = [7, 8];
+/// Two of conntrack's states.
+pub const TCP_TIME_WAIT: u8 = 7;
+const TCP_CLOSE: u8 = 8;
 
 /// The ports are 0 for a protocol that has none.
 pub struct Connection {
@@ -45,6 +46,8 @@ pub struct Connection {
     pub tcp_state: Option<u8>,
     /// Whether anything could still be lost with it. A ping is over when it is answered.
     pub is_open: bool,
+    /// It only keeps a port from being given out.
+    pub is_reservation: bool,
     pub is_answered: bool,
     /// It has gone on after its first exchange.
     pub is_assured: bool,
@@ -77,8 +80,8 @@ impl Connection {
         let [of_tcp] = numbered(part(CTA_PROTOINFO));
         let [state] = numbered(of_tcp);
         let tcp_state = state.first().copied();
-        let has_ended = tcp_state.is_some_and(|state| ENDED_TCP_STATES.contains(&state));
-        let only_reserves_a_port = status.contains(Status::FixedTimeout);
+        let has_ended = matches!(tcp_state, Some(TCP_TIME_WAIT | TCP_CLOSE));
+        let is_reservation = status.contains(Status::FixedTimeout);
         let count = |[packets, bytes]: [Option<u64>; 2]| Count {
             packets: packets.unwrap_or_default(),
             bytes: bytes.unwrap_or_default(),
@@ -96,7 +99,8 @@ impl Connection {
             protocol,
             is_tcp: protocol == TCP,
             tcp_state,
-            is_open: !has_ended && !only_reserves_a_port && protocol != ICMP,
+            is_open: !has_ended && !is_reservation && protocol != ICMP,
+            is_reservation,
             is_answered: status.contains(Status::SeenReply),
             is_assured: status.contains(Status::Assured),
             is_local: answerer.ip().is_loopback() || answerer.ip() == source.ip(),

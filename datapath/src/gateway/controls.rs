@@ -30,14 +30,16 @@ const PORT_MASK: u32 = 0xffff;
 const REASON_MASK: u32 = 0xff << u16::BITS;
 /// In the mark of a packet that was on its way to the pod.
 const INBOUND: u32 = 1 << 24;
+/// Conntrack's `new`, `related` and `destroy`.
+const START_AND_END: u32 = 0b111;
 
 /// What a node does beside carrying traffic.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Controls {
     /// It refuses the pods that a [`super::Tracker`] finds to hold more than their share.
     pub is_fair: bool,
-    /// It tells the tracker what it refuses.
-    pub logs_refusals: bool,
+    /// It tells the tracker what it refuses, and chooses the events that each connection has.
+    pub is_tracked: bool,
     /// By the tunnel's port.
     pub limits: BTreeMap<u16, Limits>,
 }
@@ -61,7 +63,7 @@ impl Controls {
     pub(super) fn fewer(&self) -> Option<Self> {
         let mut uncounted = self.clone();
         uncounted.limits.values_mut().for_each(|limits| limits.connections = None);
-        let unlogged = Self { logs_refusals: false, ..uncounted.clone() };
+        let unlogged = Self { is_tracked: false, ..uncounted.clone() };
         let only_fair = Self { is_fair: self.is_fair, ..Self::default() };
         [uncounted, unlogged, only_fair, Self::default()].into_iter().find(|fewer| fewer != self)
     }
@@ -102,7 +104,7 @@ impl Controls {
                 );
             }
         }
-        if self.logs_refusals {
+        if self.is_tracked {
             let meter = format!("{METER}-refusals");
             table = table.meter(&meter, true).counters([REFUSED, LOGGED].map(str::to_owned));
             let is_within = within_rate(&meter, pod(), Rate::Packets(LOGS_A_SECOND));
@@ -124,6 +126,11 @@ impl Controls {
         (self.add_bandwidth(table, ports), rules)
     }
 
+    /// For a connection's first packet. See [`super::tracking::choose_events`].
+    pub(super) fn ask_for_events(&self) -> Vec<Statement> {
+        Vec::from_iter(self.is_tracked.then(|| assign(ct("event"), START_AND_END)))
+    }
+
     /// The rules that translate a new connection to `address`, if its port is to come from a part of the range.
     pub(super) fn steer(&self, address: &Expression) -> Vec<Rule> {
         let destination = || concat([field("ip", "daddr"), meta(L4proto), field("th", "dport")]);
@@ -134,7 +141,7 @@ impl Controls {
             // A privileged port must stay one.
             let is_high = is(field("th", "sport"), range(1024, u16::MAX));
             let has_ports = is(meta(L4proto), any_of(["tcp", "udp"]));
-            vec![has_ports, is_case, is_high, snat(address.clone(), Some(ports))]
+            vec![is_case, has_ports, is_high, snat(address.clone(), Some(ports))]
         };
         cases.filter(|_| self.is_fair).map(rule).collect()
     }
@@ -158,7 +165,7 @@ impl Controls {
                     [is(meta(link), link_name(*port)), over_rate(&meter, pod.clone(), Rate::Bytes(*rate))];
                 rules.push([&is_over[..], &mark_as(Refusal::BandwidthLimit, link, &[*port])].concat());
             }
-            if self.logs_refusals {
+            if self.is_tracked {
                 rules.push(vec![
                     is_not(reason(), 0),
                     within_rate(&notices, pod, Rate::Packets(1)),

@@ -101,6 +101,11 @@ pub fn inner(
         ],
         vec![from_prober(), DROP],
     ];
+    let is_probe = vec![
+        from_pod(),
+        is(field("ip", "daddr"), probe::ANSWERER),
+        is(field("icmp", "type"), "echo-request"),
+    ];
     let new_connections =
         vec![vec![from_pod(), outbound(), is_allowed(), ACCEPT], vec![tally(Iifname, Tally::Forbidden)]];
 
@@ -119,12 +124,7 @@ pub fn inner(
             priority: FILTER,
             policy: Policy::Drop,
             rules: vec![
-                vec![
-                    from_pod(),
-                    is(field("ip", "daddr"), probe::ANSWERER),
-                    is(field("icmp", "type"), "echo-request"),
-                    ACCEPT,
-                ],
+                [is_probe, controls.ask_for_events(), vec![ACCEPT]].concat(),
                 vec![tally(Iifname, Tally::Forbidden)],
             ],
         })
@@ -161,7 +161,10 @@ pub fn inner(
             policy: Policy::Accept,
             rules: [
                 vec![vec![is_not(meta(Oifname), INNER_VETH), ACCEPT]],
-                vec![vec![tally(Iifname, Tally::NewConnections), count(BEGUN)]],
+                vec![
+                    [controls.ask_for_events(), vec![tally(Iifname, Tally::NewConnections), count(BEGUN)]]
+                        .concat(),
+                ],
                 controls.steer(&secondary),
                 vec![vec![snat(secondary, None)]],
             ]

@@ -8,13 +8,14 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use egress_model::sharing::spare::Destination;
 use egress_model::sharing::{PortRange, Refusal, Refused, Usage};
 use nix::libc::{NFNL_SUBSYS_CTNETLINK, NFNL_SUBSYS_ULOG, NFULNL_MSG_PACKET};
 
 use super::controls::{self, FLOODS, IN_BAND, SHORT_OF_ENTRIES, SHORT_OF_PORTS};
 use super::{rules, tracking};
-use crate::conntrack::{self, Connection};
+use crate::conntrack::{self, Connection, DefaultEvents, Reservations, TCP_TIME_WAIT};
 use crate::nft::expiring::{self, Key};
 use crate::nft::wire::{Message, Ruleset};
 use crate::{Netns, nft};
@@ -56,6 +57,7 @@ pub struct Totals {
 pub struct Tracker {
     wakeup: Arc<Wakeup>,
     table: conntrack::Table,
+    reservations: Reservations,
     ruleset: Ruleset,
     /// `None` if the node need not be fair.
     usage: Option<Usage>,
@@ -69,7 +71,9 @@ impl Tracker {
     pub async fn open(namespace: &Netns, is_fair: bool) -> anyhow::Result<Self> {
         let open = move || {
             // By default a connection has no events if nobody listened when it began.
-            tracking::set("events", 1)?;
+            DefaultEvents::open()
+                .and_then(|events| events.set(true))
+                .context("cannot set nf_conntrack_events")?;
             for name in ["acct", "timestamp"] {
                 if let Err(error) = tracking::set(name, 1) {
                     tracing::warn!("flow records will lack something: {error:#}");
@@ -78,6 +82,7 @@ impl Tracker {
             Ok(Self {
                 wakeup: Arc::new(Wakeup::open()?),
                 table: conntrack::Table::open()?,
+                reservations: Reservations::open()?,
                 ruleset: Ruleset::open()?,
                 usage: is_fair.then(Usage::default),
                 table_size: tracking::table_size()?,
@@ -107,6 +112,11 @@ impl Tracker {
                 let Some(mut connection) = Connection::read(attributes) else { return };
                 count(&mut self.usage, &connection, Usage::remove);
                 connection.is_open = false;
+                if self.usage.as_ref().is_some_and(|usage| needs_reservation(&connection, usage))
+                    && let Err(error) = self.reservations.add(&connection, Some(connection.holder()))
+                {
+                    tracing::debug!("{error:#}");
+                }
                 Flow::of(&connection, now()).into_iter().for_each(|flow| take(Event::Ended(flow)));
             }
             LOGGED_PACKET => {
@@ -182,16 +192,28 @@ pub fn each_flow(mut take: impl FnMut(Flow)) -> anyhow::Result<()> {
     conntrack::Table::open()?.each(|connection| Flow::of(&connection, now()).into_iter().for_each(&mut take))
 }
 
-/// A reserved port counts as held by the gateway's own address.
+/// Whether an entry has gone early and left its port free. The kernel drops one in TIME_WAIT when its pod uses the local
+/// port again, and only a port that NAT had kept is then taken anew.
+///
+/// A flood gets no reservation: each would displace several of its later connections, until it had no port left.
+fn needs_reservation(deleted: &Connection, usage: &Usage) -> bool {
+    deleted.translated_port != deleted.source.port()
+        && deleted.tcp_state == Some(TCP_TIME_WAIT)
+        && deleted.seconds_left.is_some_and(|seconds| seconds > 0)
+        && range_of(deleted).is_some_and(|range| !usage.is_flood(range, deleted.holder()))
+}
+
+fn range_of(connection: &Connection) -> Option<PortRange> {
+    PortRange::of(connection.translated_socket(), connection.destination, connection.protocol)
+}
+
 fn count(
     usage: &mut Option<Usage>,
     connection: &Connection,
     change: fn(&mut Usage, u64, Ipv4Addr, Option<PortRange>, u16),
 ) {
     if let Some(usage) = usage {
-        let range =
-            PortRange::of(connection.translated_socket(), connection.destination, connection.protocol);
         let key = flow::key(connection.id, connection.source.port(), connection.translated_port);
-        change(usage, key, *connection.source.ip(), range, connection.translated_port);
+        change(usage, key, connection.holder(), range_of(connection), connection.translated_port);
     }
 }

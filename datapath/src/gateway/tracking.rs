@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Context;
 
 use crate::Netns;
-use crate::conntrack::{Connection, TCP, TIME_WAIT_SECONDS, UDP};
+use crate::conntrack::{Connection, DefaultEvents, TCP, TIME_WAIT_SECONDS, UDP};
 
 const SETTINGS: &str = "/proc/sys/net/netfilter";
 /// As Azure's NAT gateway keeps an idle mapping.
@@ -30,6 +30,21 @@ pub(super) async fn set_timeouts(namespace: &Netns) {
     };
     if let Err(error) = namespace.run(set_all).await {
         tracing::warn!("idle UDP flows may be forgotten early: {error:#}");
+    }
+}
+
+/// Leaves the events to our rules, once they are in force and if they ask for any. By itself the kernel would report each
+/// change of a connection's state too, which is a fifth more work even with no listener for those.
+pub(super) async fn choose_events(namespace: &Netns, rules_ask: bool) {
+    let choose = move || {
+        let events = DefaultEvents::open()?;
+        if events.are_on()? == rules_ask {
+            events.set(!rules_ask)?;
+        }
+        Ok(())
+    };
+    if let Err(error) = namespace.run(choose).await {
+        tracing::debug!("cannot set nf_conntrack_events: {error:#}");
     }
 }
 

@@ -1,10 +1,12 @@
 //! No pod can starve another. The tests drive the tracker themselves, since no real table may be filled.
 
-use std::io::ErrorKind;
-use std::net::{Ipv4Addr, TcpStream, UdpSocket};
+use std::io::{ErrorKind, Read};
+use std::net::{Ipv4Addr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
 
-use egress_datapath::gateway::Tracker;
+use egress_datapath::gateway::{Controls, Event, Tracker};
 use egress_model::sharing::Refusal;
+use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrIn};
 
 use crate::rig::*;
 
@@ -12,9 +14,12 @@ use crate::rig::*;
 const NARROW_RANGE: usize = 424;
 
 async fn fair_node(rig: &Rig) -> ([Pod; 2], Tracker) {
-    rig.intent.borrow_mut().controls.is_fair = true;
+    rig.intent.borrow_mut().controls = Controls { is_fair: true, is_tracked: true, ..Controls::default() };
     let pods = [rig.steered_pod(PORT_A).await, rig.steered_pod(PORT_A).await];
-    (pods, Tracker::open(&rig.inner(), true).await.unwrap())
+    let tracker = Tracker::open(&rig.inner(), true).await.unwrap();
+    // The agent opens it in the middle of a pass.
+    rig.converge_gateway().await;
+    (pods, tracker)
 }
 
 /// Opens connections until one is refused. The tracker looks after each.
@@ -117,5 +122,81 @@ fn a_refusal_is_no_damage_to_the_table_and_lapses_without_the_agent() {
         let _open = flood(&heavy, OUTSIDE, tracker).await.0;
         assert_eq!(rig.converge_gateway().await.steps, 0);
         eventually("the pod connects again", async || heavy.reaches(OUTSIDE).await).await;
+    });
+}
+
+/// The port that the server sees of a connection from this one. The server closes first, and so waits in TIME_WAIT.
+async fn port_seen(pod: &Pod, port: u16, server: &TcpListener) -> std::io::Result<u16> {
+    let server = server.try_clone()?;
+    let call = move || {
+        let own = socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::empty(), None)?;
+        socket::setsockopt(&own, socket::sockopt::ReuseAddr, &true)?;
+        socket::bind(own.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, port))?;
+        let to = SockaddrIn::from(SocketAddrV4::new(OUTSIDE, server.local_addr()?.port()));
+        if let Err(error) = socket::connect(own.as_raw_fd(), &to) {
+            return Ok(Err(error.into()));
+        }
+        let seen = server.accept()?.1.port();
+        TcpStream::from(own).read_to_end(&mut Vec::new())?;
+        Ok(Ok(seen))
+    };
+    let seen = pod.netns.run(call).await.unwrap();
+    let is_closed = async || sh(&pod.netns, &format!("ss -Htn sport = :{port}")).await.is_empty();
+    eventually("the server has had the pod's FIN", is_closed).await;
+    seen
+}
+
+#[test]
+fn a_port_stays_held_when_its_pod_uses_the_local_port_again_and_gets_another() {
+    run(async |rig| {
+        let ([first, second], mut tracker) = fair_node(rig).await;
+        let server = rig.network.run(|| Ok(TcpListener::bind((OUTSIDE, 8080))?)).await.unwrap();
+        assert_eq!(port_seen(&first, 40_000, &server).await.unwrap(), 40_000);
+        let given = port_seen(&second, 40_000, &server).await.unwrap();
+        port_seen(&second, 40_000, &server).await.unwrap();
+        tracker.read(drop).unwrap();
+        assert_ne!(port_seen(&first, given, &server).await.unwrap(), given);
+        // A port that NAT has kept is the same pod's again.
+        for _ in 0..2 {
+            assert_eq!(port_seen(&first, 40_000, &server).await.unwrap(), 40_000);
+            tracker.read(drop).unwrap();
+        }
+    });
+}
+
+#[test]
+fn ports_that_are_held_for_a_pod_count_as_its_own() {
+    run(async |rig| {
+        let ([light, heavy], mut tracker) = fair_node(rig).await;
+        tracker.assume_table_size(20);
+        let server = rig.network.run(|| Ok(TcpListener::bind((OUTSIDE, 8080))?)).await.unwrap();
+        port_seen(&light, 40_000, &server).await.unwrap();
+        let mut made = 0;
+        while port_seen(&heavy, 40_000, &server).await.is_ok() {
+            made += 1;
+            assert!(made < 30, "nothing was refused");
+            tracker.read(drop).and_then(|()| tracker.enforce()).unwrap();
+        }
+        assert_eq!(limited(rig, Refusal::ConnectionTableShort).await, 1);
+        port_seen(&light, 40_001, &server).await.unwrap();
+    });
+}
+
+#[test]
+fn only_the_rules_ask_for_events_unless_the_kernel_cannot_have_them() {
+    run(async |rig| {
+        let setting = async || sh(&rig.inner(), "cat /proc/sys/net/netfilter/nf_conntrack_events").await;
+        let ([pod, _], mut tracker) = fair_node(rig).await;
+        let server = rig.network.run(|| Ok(TcpListener::bind((OUTSIDE, 8080))?)).await.unwrap();
+        for (is_tracked, expected) in [(true, "0"), (false, "1")] {
+            rig.intent.borrow_mut().controls.is_tracked = is_tracked;
+            rig.converge_gateway().await;
+            assert_eq!(setting().await.trim(), expected);
+            port_seen(&pod, 40_000 + u16::from(is_tracked), &server).await.unwrap();
+            flush_conntrack(&rig.inner()).await;
+            let mut told = Vec::new();
+            tracker.read(|event| told.push(event)).unwrap();
+            assert!(matches!(told[..], [Event::Began(_), Event::Ended(_)]), "{} events", told.len());
+        }
     });
 }

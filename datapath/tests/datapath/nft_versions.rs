@@ -30,7 +30,7 @@ async fn pod_with_unique_tables(rig: &Rig, number: u8) -> Pod {
     let limits =
         Limits { connections: Some(9), new_connections_a_second: Some(9), bytes_a_second: Some(1 << 20) };
     rig.intent.borrow_mut().controls =
-        Controls { is_fair: true, logs_refusals: true, limits: [(PORT_A, limits)].into() };
+        Controls { is_fair: true, is_tracked: true, limits: [(PORT_A, limits)].into() };
     let mut pod = rig.pod(PORT_A).await;
     pod.add_direct(ipnet::Ipv4Net::from(address));
     pod

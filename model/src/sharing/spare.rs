@@ -30,7 +30,7 @@ pub struct Steering {
 
 #[derive(Default)]
 pub(super) struct Spare {
-    floods: BTreeSet<(PortRange, Ipv4Addr)>,
+    pub floods: BTreeSet<(PortRange, Ipv4Addr)>,
     /// By destination, band and translated address.
     used: BTreeMap<(Destination, usize, Ipv4Addr), usize>,
 }

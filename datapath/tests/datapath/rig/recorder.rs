@@ -39,7 +39,7 @@ impl Recorder {
             pod_agent_port: 0,
         });
         rig.intent.borrow_mut().controls.is_fair = true;
-        rig.intent.borrow_mut().controls.logs_refusals = true;
+        rig.intent.borrow_mut().controls.is_tracked = true;
         let recorder = Self { flows, notices };
         assert_eq!(recorder.converge(rig).await, None);
         recorder

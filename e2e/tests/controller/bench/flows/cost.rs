@@ -16,6 +16,12 @@ const CONNECTION_TURNS: usize = 80;
 const UPLOAD_TURNS: usize = 30;
 /// Not timed. The agent reads events late, and would otherwise do one turn's work in the next.
 const LEAD_IN: Duration = Duration::from_millis(30);
+const RECORD_NOTHING: &str = r#"
+    for name in acct timestamp events; do echo 0 >/proc/sys/net/netfilter/nf_conntrack_$name; done
+    rule=$(nft -a list chain inet static-egress translate | grep "ct event")
+    kept=$(echo "$rule" | sed "s/ct event set [a-z,]*//; s/#.*//")
+    nft "replace rule inet static-egress translate handle ${rule##* } $kept"
+"#;
 const ON: usize = 0;
 const OFF: usize = 1;
 
@@ -55,15 +61,16 @@ fn report(name: &str, rounds: Vec<[Work; 2]>) {
 fn round(index: usize) -> Round {
     let network = network::start(2);
     let (scene, plain) = (Scene::new(&network, index), routed_node(&network, 1 - index));
-    let (_agent, _pod_agent) = (scene.agent(), scene.worker.pod_agent());
+    let (_agent, pod_agent) = (scene.agent(), scene.worker.pod_agent());
     let plain_agent = plain.agent("egress-gateway-agent", &["--fairness=false"]);
     scene.node.mark_as_probed();
     plain.mark_as_probed();
     network.cluster.await_reason("gw", "Ready", "Serving");
 
-    // Each pod chooses its node.
+    // Each pod chooses its node. The first takes the one that answers first, and may move later.
+    start_pod(&network, &scene.worker, 0, 0);
     let mut pods = [None; 2];
-    for pod in 0.. {
+    for pod in 1.. {
         start_pod(&network, &scene.worker, 0, pod);
         let node = eventually(|| {
             let endpoint = network.cluster.get(&format!("podendpoint/pod0-{pod}"));
@@ -79,11 +86,7 @@ fn round(index: usize) -> Round {
     }
     let pods = pods.map(Option::unwrap);
     drop(plain_agent);
-    plain.shell(
-        "for name in acct timestamp events; do
-            ip netns exec ns-static-egress-gateway sh -c \"echo 0 >/proc/sys/net/netfilter/nf_conntrack_$name\"
-        done",
-    );
+    plain.shell(&format!("ip netns exec ns-static-egress-gateway sh -ec '{RECORD_NOTHING}'"));
 
     let (mut round, mut made) = (Round::default(), 0.0);
     let mut connect = |side: usize, lead_in, turn| {
@@ -105,9 +108,12 @@ fn round(index: usize) -> Round {
     }
 
     let recorded = scene.count(json!({"destinationPort": 80})) as f64;
-    assert!(recorded <= made, "{recorded} records of {made} connections: a pod has changed its node");
+    assert!(
+        !pod_agent.log().lines().any(|line| line.contains("moved") && !line.contains("pod0-0")),
+        "a pod has changed its node"
+    );
     let metrics = scene.ask(8080, "GET /metrics", "");
     let losses = metrics.lines().filter(|line| line.contains("records_lost_total{"));
     let counted: f64 = losses.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum();
-    Round { lost_records: counted.max(made - recorded), ..round }
+    Round { lost_records: counted.max((made - recorded).abs()), ..round }
 }
