@@ -33,8 +33,8 @@ pub(super) async fn set_timeouts(namespace: &Netns) {
     }
 }
 
-/// Leaves the events to our rules, once they are in force and if they ask for any. By itself the kernel would report each
-/// change of a connection's state too, which is a fifth more work even with no listener for those.
+/// Leaves the events to our rules, once they are in force and if they ask for any. By itself the kernel would prepare a report
+/// of each change of a connection's state too, even with no listener for those.
 pub(super) async fn choose_events(namespace: &Netns, rules_ask: bool) {
     let choose = move || {
         let events = DefaultEvents::open()?;
